@@ -90,7 +90,10 @@ impl Plan {
             Pieces::Filling(wanted) => {
                 // Batch-invariant sets do not get fewer pieces as they get more numerous.
                 let (units, limit) = match self.batch_invariant && launch.sink == Sink::Partials {
-                    true => (launch.grid.units(1, len), (self.set_bytes.at(len) / LEAST_PIECE_BYTES).min(MAX_PIECES)),
+                    true => (
+                        if self.grouped { launch.grid.units(1, len) } else { 1 },
+                        (self.set_bytes.at(len) / LEAST_PIECE_BYTES).min(MAX_PIECES),
+                    ),
                     false => (units, MAX_PIECES),
                 };
                 evenly(launch.grid.chunks(len), (u64::from(wanted) / launch.grid.blocks(units, len).max(1)).min(limit))

@@ -62,6 +62,7 @@ pub struct Plan {
     routes: Vec<Route>,
     sm: u32,
     batch_invariant: bool,
+    grouped: bool,
     set_bytes: Extent,
     needs_workspace: bool,
 }
@@ -97,8 +98,15 @@ impl Plan {
         if gpu.sm < 89 && matches!(problem.spec.dtypes[Role::Y], Some(DType::F8E4M3 | DType::F8E5M2)) {
             return Err(SpecError::OldGpu { feature: "an fp8 output", needs: 89, sm: gpu.sm });
         }
-        let (batch_invariant, set_bytes) = (problem.spec.flags.batch_invariant, problem.set_bytes());
-        Ok(Self { variants: Vec::new(), routes: Vec::new(), sm, batch_invariant, set_bytes, needs_workspace: false })
+        Ok(Self {
+            variants: Vec::new(),
+            routes: Vec::new(),
+            sm,
+            batch_invariant: problem.spec.flags.batch_invariant,
+            grouped: problem.grouped,
+            set_bytes: problem.set_bytes(),
+            needs_workspace: false,
+        })
     }
 
     /// Every kernel that a call may launch.

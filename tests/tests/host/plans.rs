@@ -112,6 +112,26 @@ fn a_workspace_is_at_most_a_hundredth_of_x_and_a_megabyte() {
     });
 }
 
+/// The schedule and the number of pieces fix the order of summation.
+#[test]
+fn batch_invariant_sets_are_shared_out_alike_whatever_the_kept_axes() {
+    let modulated = |kept, len| Case::layer("modulated", F16, &[2, kept, len]).per_sample(Role::Scale);
+    let channels = |kept, len| Case::new("channels", F32, &[4, kept, len / 4], Sets::Axes(vec![0, 2]));
+    for (gpu, len) in gpus().flat_map(|gpu| (10..24).map(move |power| (gpu, 3 << power))) {
+        let order = |case: Case| {
+            let case = Case { batch_invariant: true, ..case };
+            let (problem, plan) = case.plan(&gpu).unwrap();
+            let (first, [_, pieces], _) = launches(&plan, &case.call(&problem, |_| 0)).unwrap()[0];
+            let Schedule { tiling, width, vectors, .. } = plan.variants()[first].schedule;
+            (tiling, width, vectors, pieces)
+        };
+        for kept in [2, 64, 1000] {
+            assert_eq!(order(modulated(kept, len)), order(modulated(1, len)), "{kept} by {len} on sm_{}", gpu.sm);
+            assert_eq!(order(channels(kept, len)), order(channels(1, len)), "{kept} by {len} on sm_{}", gpu.sm);
+        }
+    }
+}
+
 /// The simulator does not model these limits.
 #[test]
 fn launches_fit_their_gpu() {

@@ -163,10 +163,18 @@ impl Request<'_> {
         Schedule { hints: Hints { prefetch, early_trigger, ..schedule.hints }, ..schedule }
     }
 
-    /// The number of sets that decides a schedule. Batch-invariant bits must not depend on the count.
+    /// The number of sets that decides a schedule. Batch-invariant bits may depend on the groups, which are part of the
+    /// operation, and on no other number of sets.
     fn sets(self) -> u64 {
-        let count = if self.problem.spec.flags.batch_invariant { 1 } else { self.count };
-        count.saturating_mul(self.size(volume(&self.problem.geometry.kept)))
+        match (self.problem.spec.flags.batch_invariant, self.problem.grouped) {
+            (false, _) => self.all_sets(),
+            (true, true) => Self { count: 1, ..self }.all_sets(),
+            (true, false) => 1,
+        }
+    }
+
+    fn all_sets(self) -> u64 {
+        self.count.saturating_mul(self.size(volume(&self.problem.geometry.kept)))
     }
 
     /// Whether the call is aligned, and has nothing that would take more registers than a bare norm's.

@@ -75,8 +75,8 @@ impl Rows<'_> {
             _ => 4,
         };
         let mut schedule = self.resident(vectors, preferred, max_team(request));
-        // Hints change no bits, so unlike `Request::sets` this follows the count in batch-invariant mode too.
-        let sets = request.count.saturating_mul(request.size(volume(&request.problem.geometry.kept)));
+        // Hints change no bits, so they follow the count in batch-invariant mode too.
+        let sets = request.all_sets();
         let bytes_each =
             sets.saturating_mul(vectors * request.vector_bytes(self.width)) / u64::from(request.gpu.multiprocessors);
         // A decoding model's few rows are in L2 already, and overlap costs them up to 16%.
