@@ -69,21 +69,31 @@ pub(crate) fn check<B: Buffer>(problem: &Problem, args: &Args<B>) -> Result<Chec
         check_in_place(problem, input, args.holder(input), sizes)?;
     }
 
+    let (epsilon, alpha) = scalars(problem, args)?;
+    Ok(Checked { sizes, spans, epsilon, alpha })
+}
+
+/// The call's ε and α.
+#[inline]
+pub(crate) fn scalars<B>(problem: &Problem, args: &Args<B>) -> Result<(f32, f32), Error> {
     let epsilon = args.epsilon.unwrap_or(DEFAULT_EPSILON);
     if !(epsilon.is_finite() && epsilon >= 0.0) {
         return Err(Error::Scalar { name: "epsilon", value: epsilon, allowed: "finite and not negative" });
     }
     let alpha = match (args.alpha, problem.spec.default_alpha()) {
-        (Some(_), None) => return Err(Error::NotTaken { name: "alpha", reason: "only leaky-relu and elu have one" }),
+        (Some(_), None) => {
+            return Err(Error::NotTaken { name: "alpha", reason: "the operation has no activation that has one" });
+        }
         (Some(value), _) if !value.is_finite() => {
             return Err(Error::Scalar { name: "alpha", value, allowed: "finite" });
         }
         (given, default) => given.or(default).unwrap_or_default(),
     };
-    Ok(Checked { sizes, spans, epsilon, alpha })
+    Ok((epsilon, alpha))
 }
 
 /// The sizes of a call. An open batch is worked out from the buffers' `lens`, where there are buffers.
+#[inline]
 pub(crate) fn sizes(
     problem: &Problem,
     batch: Option<usize>,

@@ -1,7 +1,5 @@
 //! From the values and their sets' moments to the stored outputs.
 
-use std::ops::Range;
-
 use mvn_codegen::{DType, Flags, Role};
 
 use super::activation::{Curve, map};
@@ -41,16 +39,16 @@ pub(super) fn finish(task: &mut Task, sets: &Region, moments: &[Moments]) {
 type Normalizers<'a> = [Tensor<'a>; 3];
 
 /// Fills the three tables of [`Normalizers`].
-pub(super) fn normalizers(flags: Flags, epsilon: f32, moments: &[Moments], [pivots, rstds, shifts]: [&mut [f32]; 3]) {
+fn normalizers(flags: Flags, epsilon: f32, moments: &[Moments], [pivots, rstds, shifts]: [&mut [f32]; 3]) {
     vectorized!(for (((&set, pivot), rstd), shift) in moments.iter().zip(pivots).zip(rstds).zip(shifts) {
-        (*pivot, *rstd, *shift) = normalizer(flags, epsilon.into(), set);
+        (*pivot, *rstd, *shift) = normalizer(flags, epsilon, set);
     });
 }
 
 #[inline(always)]
-fn normalizer(flags: Flags, epsilon: f64, moments: Moments) -> (f32, f32, f32) {
+pub(super) fn normalizer(flags: Flags, epsilon: f32, moments: Moments) -> (f32, f32, f32) {
     const LARGEST: f64 = f32::MAX as f64;
-    let variance = moments.m2 / moments.count;
+    let (variance, epsilon) = (moments.m2 / moments.count, f64::from(epsilon));
     // One root and one quotient, whichever side ε is on, leave a vector loop nothing to do twice.
     let (inside, outside) = if flags.epsilon_outside { (0.0, epsilon) } else { (epsilon, 0.0) };
     // An overflow must give NaN, and not the plausible 0 that 1/∞ is.
@@ -115,17 +113,22 @@ fn formula(value: f32, pivot: f32, rstd: f32, shift: f32) -> f32 {
     (value - pivot) * rstd + shift
 }
 
-/// Where each vector starts, in a run that has at least one. The last may overlap the one before it.
+/// Visits where each vector starts, in a run that has at least one. The last may overlap the one before it.
 #[inline(always)]
-pub(super) fn vectors(Range { start, end }: Range<usize>) -> impl Iterator<Item = usize> {
-    (0..(end - start).div_ceil(VECTOR)).map(move |vector| (start + vector * VECTOR).min(end - VECTOR))
+pub(super) fn for_each_vector<const WIDTH: usize>(len: usize, mut visit: impl FnMut(usize)) {
+    let (mut at, last) = (0, len - WIDTH);
+    while at < last {
+        visit(at);
+        at += WIDTH;
+    }
+    visit(last);
 }
 
 /// The z of the first vector of `values`.
 #[inline(always)]
-pub(super) fn normalized(values: &[f32], pivot: f32, rstd: f32, shift: f32) -> [f32; VECTOR] {
-    let mut z = [0.0; VECTOR];
-    z.iter_mut().zip(&values[..VECTOR]).for_each(|(z, &value)| *z = formula(value, pivot, rstd, shift));
+pub(super) fn normalized<const WIDTH: usize>(values: &[f32], pivot: f32, rstd: f32, shift: f32) -> [f32; WIDTH] {
+    let mut z = [0.0; WIDTH];
+    z.iter_mut().zip(&values[..WIDTH]).for_each(|(z, &value)| *z = formula(value, pivot, rstd, shift));
     z
 }
 
@@ -140,9 +143,10 @@ fn normalize(values: &[f32], z: &mut [f32], tile: &Region, normalizers: &Normali
     } else if walk.run.stride == 0 && walk.run.len >= VECTOR {
         walk.for_each_run(|set, run| {
             let (pivot, rstd, shift) = (pivots[set], rstds[set], shifts[set]);
-            for at in vectors(run) {
-                z[at..][..VECTOR].copy_from_slice(&normalized(&values[at..], pivot, rstd, shift));
-            }
+            let (z, values) = (&mut z[run.clone()], &values[run]);
+            for_each_vector::<VECTOR>(values.len(), |at| {
+                z[at..][..VECTOR].copy_from_slice(&normalized::<VECTOR>(&values[at..], pivot, rstd, shift));
+            });
         });
     } else {
         let mut tables = normalizers.iter();

@@ -11,7 +11,7 @@ use super::vector::vectorized;
 const LANES: usize = 8;
 
 /// The rows that are summed before their lanes are folded.
-const BUNDLE: usize = 8;
+pub(super) const BUNDLE: usize = 16;
 
 /// The columns that are summed side by side. Their lanes fit the L1 cache.
 const STRIP: usize = 128;
@@ -86,11 +86,11 @@ impl<S: Source<N>, const N: usize> Reduction for Rows<'_, S, N> {
     const BLANK: Self::Result = [S::Total::ZERO; N];
 
     fn of_pieces(&self, pieces: &Region, results: &mut [Self::Result]) {
-        let (mut scratch, len, centered) =
-            (S::Scratch::default(), pieces.size(Along::Reduced), self.source.is_centered());
+        let (mut scratch, len) = (S::Scratch::default(), pieces.size(Along::Reduced));
+        let of_rows = if self.source.is_centered() { of_rows::<_, true, N> } else { of_rows::<_, false, N> };
         for_each_tile_of_rows(pieces, results, |tile, results| {
             for (quantity, values) in wanted(self.source.read(&mut scratch, tile)) {
-                of_rows(values, len, centered, quantity, results);
+                of_rows(values, len, quantity, results);
             }
         });
     }
@@ -101,48 +101,83 @@ impl<S: Source<N>, const N: usize> Reduction for Rows<'_, S, N> {
 }
 
 /// Sets one quantity of each result from a row of `len` values.
-pub(super) fn of_rows<T: Total, const N: usize>(
-    values: &[f32],
-    len: usize,
-    centered: bool,
-    quantity: usize,
-    results: &mut [[T; N]],
-) {
-    let of_bundles = if centered { of_bundles::<T, true, N> } else { of_bundles::<T, false, N> };
-    of_bundles(values, len, quantity, results);
-}
-
-/// Summing and folding are loops of their own. Together, they are vectorized across sum and squares, not across lanes.
-fn of_bundles<T: Total, const CENTERED: bool, const N: usize>(
+fn of_rows<T: Total, const CENTERED: bool, const N: usize>(
     values: &[f32],
     len: usize,
     quantity: usize,
     results: &mut [[T; N]],
 ) {
-    let mut lanes = [[[0.0; LANES]; 2]; BUNDLE];
+    let mut bundle = Bundle::<BUNDLE>::EMPTY;
     vectorized!(for (values, results) in values.chunks(len * BUNDLE).zip(results.chunks_mut(BUNDLE)) {
-        for (row, lanes) in lanes.iter_mut().enumerate().take(results.len()) {
-            *lanes = lanes_of_row::<T, CENTERED>(&values[row * len..][..len]);
-        }
-        for (row, ([sums, squares], result)) in lanes.iter().zip(results).enumerate() {
-            let [sum, squares] = [sums, squares].map(|&lanes| fold(&mut { lanes })[0]);
-            result[quantity] = T::from_sums(len, pivot(CENTERED, &values[row * len..]).into(), sum, squares);
-        }
+        bundle.sum::<T, CENTERED>(values, len);
+        results.iter_mut().enumerate().for_each(|(row, result)| result[quantity] = bundle.total(row, len));
     });
 }
 
+/// The sums of a few rows, with their lanes folded once.
+///
+/// Summing is vectorized across a row's lanes, and the rest of the folding across rows, if each has a loop of its own.
+pub(super) struct Bundle<const ROWS: usize> {
+    pivots: [f32; ROWS],
+    sums: [[f64; LANES / 2]; ROWS],
+    squares: [[f64; LANES / 2]; ROWS],
+}
+
+impl<const ROWS: usize> Bundle<ROWS> {
+    pub const EMPTY: Self =
+        Self { pivots: [0.0; ROWS], sums: [[0.0; LANES / 2]; ROWS], squares: [[0.0; LANES / 2]; ROWS] };
+
+    /// Sums the first rows of `values`, and counts them.
+    #[inline(always)]
+    pub fn sum<T: Total, const CENTERED: bool>(&mut self, mut values: &[f32], len: usize) -> usize {
+        for row in 0..ROWS {
+            let Some(rest) = values.get(len..) else { return row };
+            let [sums, squares] = lanes_of_row::<T, CENTERED>(values, len);
+            let halved = |lanes: [f64; LANES]| std::array::from_fn(|lane| lanes[lane] + lanes[lane + LANES / 2]);
+            (self.pivots[row], self.sums[row], self.squares[row]) =
+                (pivot(CENTERED, values), halved(sums), halved(squares));
+            values = rest;
+        }
+        ROWS
+    }
+
+    #[inline(always)]
+    pub fn total<T: Total>(&self, row: usize, len: usize) -> T {
+        let folded = |[a, b, c, d]: [f64; LANES / 2]| (a + c) + (b + d);
+        T::from_sums(len, self.pivots[row].into(), folded(self.sums[row]), folded(self.squares[row]))
+    }
+}
+
+/// The lanes of the first of `rows`.
 #[inline(always)]
-fn lanes_of_row<T: Total, const CENTERED: bool>(row: &[f32]) -> [[f64; LANES]; 2] {
-    let (pivot, (whole, rest)) = (pivot(CENTERED, row), row.as_chunks::<LANES>());
+fn lanes_of_row<T: Total, const CENTERED: bool>(rows: &[f32], len: usize) -> [[f64; LANES]; 2] {
+    let (pivot, (whole, rest)) = (pivot(CENTERED, rows), rows[..len].as_chunks::<LANES>());
     let (pivots, mut sums, mut squares) = ([f64::from(pivot); LANES], [0.0; LANES], [0.0; LANES]);
     for values in whole {
         accumulate::<T>(values, &pivots, &mut sums, &mut squares);
     }
     if !rest.is_empty() {
-        let padded: [f32; LANES] = std::array::from_fn(|lane| rest.get(lane).copied().unwrap_or(pivot));
-        accumulate::<T>(&padded, &pivots, &mut sums, &mut squares);
+        accumulate::<T>(&padded(&rows[len - rest.len()..], rest.len(), pivot), &pivots, &mut sums, &mut squares);
     }
     [if has_sum::<T>(CENTERED) { sums } else { [0.0; LANES] }, squares]
+}
+
+/// The first `len` of `values`, and then `filler`.
+#[inline(always)]
+fn padded(values: &[f32], len: usize, filler: f32) -> [f32; LANES] {
+    const MASKS: [[u32; LANES]; 2] = [[u32::MAX; LANES], [0; LANES]];
+    // One load that reaches into the next row, and a mask, cost less than a branch for each lane.
+    let mut last;
+    let values = match values.first_chunk::<LANES>() {
+        Some(values) => values,
+        None => {
+            last = [0.0; LANES];
+            last[..values.len()].copy_from_slice(values);
+            &last
+        }
+    };
+    let mask = &MASKS.as_flattened()[LANES - len..][..LANES];
+    std::array::from_fn(|lane| f32::from_bits(values[lane].to_bits() & mask[lane] | filler.to_bits() & !mask[lane]))
 }
 
 #[inline(always)]

@@ -60,15 +60,13 @@ impl Prepared {
     /// Checks the arguments and runs the operation. It needs no workspace.
     pub fn run(&self, mut args: Args<HostBuffer<'_>>) -> Result<(), Error> {
         let (problem, spec) = (&self.problem, &self.problem.spec);
+        if self.plain.as_ref().and_then(|plain| plain.try_run(problem, &mut args)).is_some() {
+            return Ok(());
+        }
         let checked = check(problem, &args)?;
         let address =
             |role| args.tensors[role].as_ref().map_or(0, |(_, buffer)| buffer.as_bytes().as_ptr().addr() as u64);
         check_addresses(problem, &checked, &checked.at(PerRole::from_fn(address), &args.in_place).addresses)?;
-
-        if let Some(plain) = self.plain.as_ref().filter(|_| checked.spans[Role::X] > 0 && !args.in_place[Role::X]) {
-            plain.run(&checked, &mut args);
-            return Ok(());
-        }
 
         let Checked { sizes, spans, epsilon, alpha } = checked;
         let call =

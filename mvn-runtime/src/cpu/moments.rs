@@ -20,6 +20,7 @@ impl Total for Moments {
     const HAS_SQUARES: bool = true;
 
     /// If the pivot is one of the elements, the squares are at most `count` times M2, however far out it lies.
+    #[inline(always)]
     fn from_sums(count: usize, pivot: f64, sum: f64, squares: f64) -> Self {
         let offset = sum / count as f64;
         Self { count: count as f64, pivot, offset, m2: squares - offset * sum }

@@ -88,17 +88,33 @@ fn whether_or_not_the_outputs_can_be_parted_among_threads() {
 
 #[test]
 fn of_dense_rows_whether_or_not_their_statistics_are_saved() {
-    for (rows, len) in [(5000, 8), (37, 13), (70, 777), (9, 4096)] {
-        let bare = Layout::new(DType::F32, &[rows, len]);
-        let (scaled, biased) = (bare.clone().scale(DType::F32, &[len]), bare.clone().bias(DType::F32, &[len]));
-        for (norm, layout) in [
-            (Norm::layer(), scaled.clone().bias(DType::F32, &[len])),
-            (Norm::rms().scale_offset(1.0).round_before_scale(true), scaled),
-            (Norm::layer().epsilon_outside(true), biased),
-            (Norm::rms(), bare),
-        ] {
-            let [plain, saving] = [layout.clone(), layout.rstd()].map(|layout| Call::new(&norm, &layout).on_cpu());
-            assert!(plain.tensors[Role::Y] == saving.tensors[Role::Y], "{norm:?} of {rows} rows of {len}");
+    let short = (1..=17).flat_map(|len| [vec![len], vec![1, len], vec![37, len]]);
+    let long = [vec![5000, 8], vec![1, 64], vec![1, 65], vec![3, 24, 777], vec![9, 4096], vec![2, 4097]];
+    for shape in short.chain(long) {
+        for dtype in [DType::F32, DType::F16, DType::BF16] {
+            let (bare, row) = (Layout::new(dtype, &shape), &shape[shape.len() - 1..]);
+            let (scaled, biased) = (bare.clone().scale(dtype, row), bare.clone().bias(dtype, row));
+            for (norm, layout) in [
+                (Norm::layer(), scaled.clone().bias(dtype, row)),
+                (Norm::rms().scale_offset(1.0), scaled.clone()),
+                (Norm::rms().round_before_scale(true), scaled),
+                (Norm::layer().epsilon_outside(true), biased),
+                (Norm::rms(), bare),
+            ] {
+                let [plain, saving] = [layout.clone(), layout.rstd()].map(|layout| Call::new(&norm, &layout).on_cpu());
+                assert!(plain.tensors[Role::Y] == saving.tensors[Role::Y], "{norm:?} of {dtype} {shape:?}");
+            }
         }
+    }
+}
+
+#[test]
+fn of_a_short_row_whatever_follows_it() {
+    for len in [2, 3, 7, 9, 13] {
+        let norm = Norm::layer().prepare(&Cpu, &Layout::new(DType::F32, &[ANY, len])).unwrap();
+        let (row, mut alone, mut followed) = (noise(3, len), vec![0.0f32; len], vec![0.0f32; 9 * len]);
+        norm.run(Args::new().x(&row).y(&mut alone)).unwrap();
+        norm.run(Args::new().x(&[row, vec![f32::NAN; 8 * len]].concat()).y(&mut followed)).unwrap();
+        assert_eq!(alone, followed[..len]);
     }
 }
