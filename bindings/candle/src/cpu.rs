@@ -1,5 +1,7 @@
 //! Calls on host memory.
 
+use std::sync::Arc;
+
 use bytemuck::{cast_slice, cast_slice_mut, zeroed_vec};
 use candle_core::{CpuStorage, DType, Error, Result, Storage, bail};
 use mvn_runtime::{Cpu, cpu::Prepared};
@@ -10,8 +12,12 @@ use crate::signature::{Signature, dtype_of};
 
 static PREPARED: Cache<Signature, Prepared> = Cache::new();
 
+pub(crate) fn prepared(signature: &Signature) -> Result<Arc<Prepared>> {
+    PREPARED.get(signature, || signature.prepare(&Cpu))
+}
+
 pub(crate) fn run(call: &Call) -> Result<PerOutput<Storage>> {
-    let prepared = PREPARED.get(call.signature, || call.signature.prepare(&Cpu))?;
+    let prepared = prepared(call.signature)?;
     let mut results: PerOutput<_> = call.outputs.iter().map(allocate).collect();
     let mut args = call.numbers();
     for input in call.inputs {

@@ -5,12 +5,14 @@ use mvn_runtime::Role;
 
 use crate::call::{Operation, Output, PerInput, PerOutput};
 use crate::graph::{Gradients, constant, node};
+use crate::shortcut::Shortcut;
 use crate::signature::{Form, Sets};
 
 /// An operation with its parameters.
 #[derive(Clone, Debug)]
 pub(crate) struct Fused {
-    pub operation: Operation,
+    operation: Operation,
+    shortcut: Shortcut,
     pub weight: Option<Tensor>,
     pub bias: Option<Tensor>,
 }
@@ -18,7 +20,20 @@ pub(crate) struct Fused {
 impl Fused {
     pub fn new(sets: Sets, mean: bool, weight: Option<Tensor>, bias: Option<Tensor>, epsilon: f64) -> Self {
         let form = Form { sets, mean, scale_offset: 0, round_before_scale: false, activation: None };
-        Self { operation: Operation { form, epsilon, alpha: None }, weight, bias }
+        Self { operation: Operation { form, epsilon, alpha: None }, shortcut: Shortcut::default(), weight, bias }
+    }
+
+    pub fn operation(&self) -> &Operation {
+        &self.operation
+    }
+
+    pub fn operation_mut(&mut self) -> &mut Operation {
+        self.shortcut = Shortcut::default();
+        &mut self.operation
+    }
+
+    pub fn shortcut(&self, x: &Tensor) -> Option<Tensor> {
+        self.shortcut.forward(&self.operation, x, self.weight.as_ref()?, self.bias.as_ref())
     }
 
     /// y and, with a residual, the sum. In the graph, y comes from the sum, and the sum from x and the residual.

@@ -46,12 +46,12 @@ impl LayerNorm {
 
     /// What is added to the variance.
     pub fn eps(&self) -> f64 {
-        self.fused.operation.epsilon
+        self.fused.operation().epsilon
     }
 
     /// Whether the mean is subtracted.
     pub fn remove_mean(&self) -> bool {
-        self.fused.operation.form.mean
+        self.fused.operation().form.mean
     }
 
     fn apply(&self, x: &Tensor, residual: Option<&Tensor>) -> Result<(Tensor, Option<Tensor>)> {
@@ -145,7 +145,7 @@ impl GroupNorm {
     /// Takes an x that is [N, …, C].
     #[must_use]
     pub fn with_channels_last(mut self) -> Self {
-        if let Sets::Groups { channel_axis, .. } = &mut self.fused.operation.form.sets {
+        if let Sets::Groups { channel_axis, .. } = &mut self.fused.operation_mut().form.sets {
             *channel_axis = -1;
         }
         self
@@ -212,7 +212,7 @@ macro_rules! fused_forms {
     ($($layer:ty: $($field:tt).+;)+) => {$(
         impl Module for $layer {
             fn forward(&self, x: &Tensor) -> Result<Tensor> {
-                Ok(self.apply(x, None)?.0)
+                self.$($field).+.shortcut(x).map_or_else(|| Ok(self.apply(x, None)?.0), Ok)
             }
         }
 
@@ -228,28 +228,28 @@ macro_rules! fused_forms {
             /// Applies an activation after the bias.
             #[must_use]
             pub fn with_activation(mut self, activation: Activation) -> Self {
-                self.$($field).+.operation.form.activation = Some(activation);
+                self.$($field).+.operation_mut().form.activation = Some(activation);
                 self
             }
 
             /// Sets the activation's α, which is by default 0.01 for leaky-relu and 1 for elu.
             #[must_use]
             pub fn with_alpha(mut self, alpha: f64) -> Self {
-                self.$($field).+.operation.alpha = Some(alpha);
+                self.$($field).+.operation_mut().alpha = Some(alpha);
                 self
             }
 
             /// Adds a constant to the weight: 1 for Gemma and adaLN.
             #[must_use]
             pub fn with_scale_offset(mut self, offset: f64) -> Self {
-                self.$($field).+.operation.form.scale_offset = (offset as f32).to_bits();
+                self.$($field).+.operation_mut().form.scale_offset = (offset as f32).to_bits();
                 self
             }
 
             /// Rounds to x's type before the weight is applied, as candle-nn's composed layers do.
             #[must_use]
             pub fn with_round_before_scale(mut self) -> Self {
-                self.$($field).+.operation.form.round_before_scale = true;
+                self.$($field).+.operation_mut().form.round_before_scale = true;
                 self
             }
         }

@@ -25,6 +25,7 @@ mod cuda;
 mod fused;
 mod graph;
 mod layers;
+mod shortcut;
 mod signature;
 
 pub use candle_nn::LayerNormConfig;

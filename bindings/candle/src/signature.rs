@@ -6,7 +6,7 @@ use mvn_runtime::{ANY, Activation, DType, Device, Layout, Norm, Role, Step};
 
 use crate::call::{MAX_INPUTS, Output, PerOutput};
 
-const MAX_RANK: usize = 8;
+pub(crate) const MAX_RANK: usize = 8;
 
 type Dims = ArrayVec<usize, MAX_RANK>;
 

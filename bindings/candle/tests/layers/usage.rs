@@ -41,6 +41,22 @@ fn a_loaded_layer_sees_updates_to_its_variables() -> Result<()> {
 }
 
 #[test]
+fn a_used_layer_follows_changes_of_its_form_and_of_x() -> Result<()> {
+    on_each_device(|device| {
+        let norm = RmsNorm::new(Tensor::new(&[9f32, 3., 5.], device)?.narrow(0, 1, 2)?, 0.0);
+        let x = Tensor::new(&[[1f32, 1.], [2., -2.], [-4., -4.]], device)?;
+        assert_eq!(norm.forward(&x)?.to_vec2::<f32>()?, [[3., 5.], [3., -5.], [-3., -5.]]);
+        assert_eq!(norm.forward(&x.get(1)?)?.to_vec1::<f32>()?, [3., -5.]);
+        let column = x.get_on_dim(1, 1)?.narrow(0, 1, 1)?.broadcast_as(2)?;
+        assert_eq!(norm.forward(&column)?.to_vec1::<f32>()?, [-3., -5.]);
+        assert_eq!(norm.forward(&x.to_dtype(DType::F16)?)?.dtype(), DType::F16);
+        assert!(norm.forward(Var::from_tensor(&x)?.as_tensor())?.track_op());
+        assert_eq!(norm.with_scale_offset(1.0).forward(&x.get(1)?)?.to_vec1::<f32>()?, [4., -6.]);
+        Ok(())
+    })
+}
+
+#[test]
 fn only_tracked_inputs_get_gradients() -> Result<()> {
     on_each_device(|device| {
         let inputs = [&[[2f32, -2.]], &[[3., 5.]], &[[0., 1.]]].map(|values| Tensor::new(values, device).unwrap());

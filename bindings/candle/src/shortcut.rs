@@ -1,0 +1,91 @@
+//! Inference on dense rows on the CPU. On a single row, finding the prepared operation would cost more than the work.
+
+use std::sync::{Arc, OnceLock};
+
+use bytemuck::zeroed_vec;
+use candle_core::{DType, Storage, StorageRef, Tensor, WithDType};
+use mvn_runtime::cpu::Prepared;
+use mvn_runtime::half::{bf16, f16};
+use mvn_runtime::{Args, Element, Role};
+
+use crate::call::{Operation, Output, PerInput};
+use crate::graph::constant;
+use crate::signature::{MAX_RANK, Sets, Signature};
+
+/// Up to these bytes, a copy is the quickest new vector: glibc's cache for each thread does not serve zeroed memory.
+const SMALL: usize = 1024;
+
+/// A layer's own hold on the one operation that serves every such call. It must not outlive the layer's form.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Shortcut(OnceLock<Option<Arc<Prepared>>>);
+
+impl Shortcut {
+    /// y, unless the call is of another kind or has a mistake, which the usual way then names.
+    pub fn forward(&self, operation: &Operation, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Option<Tensor> {
+        let (len, leading) = x.dims().split_last()?;
+        let is_dense = x.is_contiguous() && x.dtype() == weight.dtype() && weight.dims() == [*len];
+        if !is_dense || x.track_op() || !x.device().is_cpu() || leading.len() >= MAX_RANK {
+            return None;
+        }
+        let prepared = self.0.get_or_init(|| prepare(operation, x, weight, bias)).as_deref()?;
+        let rows = leading.iter().product();
+        let run = match x.dtype() {
+            DType::F16 => run::<f16>,
+            DType::BF16 => run::<bf16>,
+            _ => run::<f32>,
+        };
+        run(prepared, operation, rows, x, weight, bias)
+    }
+}
+
+/// `None` if the layer itself is of another kind.
+fn prepare(operation: &Operation, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Option<Arc<Prepared>> {
+    let is_fixed_row = |row: &Tensor| row.rank() == 1 && row.dtype() == x.dtype() && !row.track_op();
+    if operation.form.sets != Sets::Rows
+        || operation.alpha.is_some()
+        || !is_fixed_row(weight)
+        || !bias.is_none_or(is_fixed_row)
+    {
+        return None;
+    }
+    let inputs: PerInput<_> =
+        [(Role::X, x), (Role::Scale, weight)].into_iter().chain(bias.map(|bias| (Role::Bias, bias))).collect();
+    let (signature, _) = Signature::of(operation.form, &inputs, &[Output::like(Role::Y, x)]).ok()?;
+    crate::cpu::prepared(&signature).ok()
+}
+
+fn run<T: Element + WithDType>(
+    prepared: &Prepared,
+    operation: &Operation,
+    rows: usize,
+    x: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+) -> Option<Tensor> {
+    let locks = (Locked::of(x), Locked::of(weight), bias.map(Locked::of));
+    let (values, scale) = (locks.0.get::<T>()?.get(..x.elem_count())?, locks.1.get::<T>()?);
+    let mut y = if size_of_val(values) <= SMALL { values.to_vec() } else { zeroed_vec(values.len()) };
+    // `Args` is large, and is built in place only if no branch comes between its setters.
+    let args = || Args::new().batch(rows).epsilon(operation.epsilon as f32).x(values).scale(scale);
+    let outcome = match &locks.2 {
+        Some(bias) => bias.get::<T>().map(|bias| prepared.run(args().bias(bias).y(&mut y)))?,
+        None => prepared.run(args().y(&mut y)),
+    };
+    outcome.ok()?;
+    Some(constant(Storage::Cpu(T::to_cpu_storage_owned(y)), x.shape()))
+}
+
+/// A tensor's storage, and where the tensor starts in it.
+struct Locked<'a>(StorageRef<'a>, usize);
+
+impl<'a> Locked<'a> {
+    fn of(tensor: &'a Tensor) -> Self {
+        let (storage, layout) = tensor.storage_and_layout();
+        Self(storage, layout.start_offset())
+    }
+
+    fn get<T: WithDType>(&self) -> Option<&[T]> {
+        let Storage::Cpu(storage) = &*self.0 else { return None };
+        storage.as_slice().ok()?.get(self.1..)
+    }
+}
