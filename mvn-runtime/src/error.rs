@@ -6,50 +6,72 @@ use mvn_codegen::{DType, Role, SpecError};
 /// A mistake or a failure. A call that was refused has written nothing.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's text explains its fields")]
 pub enum Error {
+    /// The operation, its layout or its sizes cannot be carried out.
     #[error(transparent)]
     Spec(#[from] SpecError),
+    /// The call has no buffer for `role`.
     #[error("the call has no {role}; the operation needs one")]
     Missing { role: Role },
+    /// The call has no workspace, and its kernels use `needed` bytes of one.
     #[error("the call needs a workspace of {needed} bytes; pass one, or use `with_workspace`")]
     NoWorkspace { needed: u64 },
+    /// The call has a buffer for a `role` that the layout or the step has not.
     #[error("the call has a {role}, but the operation has none; leave it out, or add it to the layout")]
     Unexpected { role: Role },
+    /// The buffer for `role` has the type `given`, and the layout has `expected`.
     #[error("{role} is {given}, but the layout says {expected}; change one of them")]
     WrongType { role: Role, given: DType, expected: DType },
+    /// The buffer for `role` has `given` elements, fewer than are `needed`.
     #[error("{role} has {given} elements, but the call needs {needed}; pass a larger buffer")]
     TooShort { role: Role, given: u64, needed: u64 },
+    /// The batch is open, and the `given` elements of `role` are no whole number of samples of `each`.
     #[error("{role} has {given} elements, which is no multiple of the {each} in a sample; trim it, or give the batch")]
     Ragged { role: Role, given: u64, each: u64 },
+    /// The buffer for `role` lies at an `address` that does not suit its `dtype`.
     #[error("{role} is at address {address:#x}; {dtype} needs a multiple of {}", dtype.bytes())]
     Misaligned { role: Role, address: u64, dtype: DType },
+    /// An `output` overlaps some `other` buffer, and not in place.
     #[error("{output} overlaps {other}; only y on x and sum on residual may share a buffer, and then exactly")]
     Overlap { output: Role, other: Role },
+    /// An `output` shares the buffer of an `input` whose type, shape or strides differ.
     #[error("{output} cannot replace {input} in place; give the two the same type, shape and strides")]
     NotInPlace { input: Role, output: Role },
+    /// The output `role` was passed as an input.
     #[error("{role} is written by the call, and was passed as an input; pass it as an output")]
     ReadOnly { role: Role },
+    /// The `value` of the number `name` is not among those `allowed`.
     #[error("{name} is {value}; use a number that is {allowed}")]
     Scalar { name: &'static str, value: f32, allowed: &'static str },
+    /// The call gives `name`, which for this `reason` the operation does not take.
     #[error("the call gives {name}, but {reason}; leave it out")]
     NotTaken { name: &'static str, reason: &'static str },
+    /// The call does not give the size `name`, which the layout leaves open.
     #[error("the layout leaves {name} open; give it in the call")]
     Open { name: &'static str },
+    /// The stream or buffer `what` is of another context: on GPU `given`, where the operation's is `expected`.
     #[error("{what} belongs to another CUDA context (on GPU {given}) than the operation (on GPU {expected}); use one")]
     OtherContext { what: &'static str, given: usize, expected: usize },
+    /// There is no NVIDIA driver that works, for this `reason`.
     #[error("the NVIDIA driver could not be loaded ({reason}); install it, or use the CPU")]
     NoDriver { reason: String },
+    /// The driver is too old. Its CUDA `version` is 1000 × major + 10 × minor.
     #[error("the NVIDIA driver is for CUDA {}.{}; install one for 12.1 or later", version / 1000, version % 1000 / 10)]
     OldDriver { version: i32 },
+    /// There is no GPU `ordinal` among the `count` that the driver sees.
     #[error("there is no GPU {ordinal}: the driver sees {count}; choose another, or use the CPU")]
     NoGpu { ordinal: usize, count: usize },
+    /// None of the targets that a macro embedded runs on the GPU's `sm`.
     #[error("no embedded kernel runs on this GPU, which is sm_{sm}; add an older target to the macro's `arch`")]
     NoTarget { sm: u32 },
+    /// The driver's compiler failed with `status`. The `log` is its own, or else says what to do.
     #[error("the driver could not compile a kernel ({status:?}): {log}")]
     Jit { status: cudarc::driver::sys::CUresult, log: String },
+    /// Any other failure of the driver, which may stem from earlier work in the context.
     #[error("the CUDA driver failed: {0}")]
     Driver(#[from] DriverError),
+    /// The simulator found a race or a bad access in a kernel.
     #[error("the simulator found a fault: {0}")]
     Fault(Box<mvn_sim::Fault>),
 }

@@ -1,7 +1,7 @@
 //! The simulated GPU: it runs the generated kernels on the CPU, and reports races and bad accesses.
 
 use mvn_codegen::{Call, Gpu, PerRole, Plan, Problem, Role};
-pub use mvn_sim::{Fault, FaultKind, Traffic};
+pub use mvn_sim::{Fault, FaultKind, Site, Traffic};
 use mvn_sim::{Launch, Memory};
 
 use crate::buffer::Borrowed;

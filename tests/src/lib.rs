@@ -14,6 +14,7 @@ mod judge;
 pub mod number;
 #[doc(hidden)]
 pub mod oracle;
+pub mod process;
 pub mod properties;
 mod route;
 pub mod table;

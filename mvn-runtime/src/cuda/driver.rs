@@ -2,23 +2,24 @@
 
 use std::sync::{Arc, OnceLock};
 
-use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUdevice_attribute, CUresult};
+use cudarc::driver::{CudaContext, DriverError};
 use mvn_codegen::Gpu;
 
 use crate::Error;
 
 const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 
-/// CUDA 12.1 brought PTX 8.1, the newest that kernels use.
+/// CUDA 12.1 brought PTX 8.1, the newest that kernels use on any GPU that such a driver knows.
 const OLDEST_DRIVER: i32 = 12010;
 
 /// The primary context of GPU `ordinal`. Where `CudaContext::new` would panic for want of a driver, this is an error.
 pub fn open(ordinal: usize) -> Result<Arc<CudaContext>, Error> {
     check_driver()?;
     let count = match CudaContext::device_count() {
-        Err(error) if error.0 == CUresult::CUDA_ERROR_NO_DEVICE => 0,
-        count => count? as usize,
+        Ok(count) => count as usize,
+        Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)) => 0,
+        Err(DriverError(status)) => return Err(Error::NoDriver { reason: failure_to_start(status as u32) }),
     };
     if ordinal >= count {
         return Err(Error::NoGpu { ordinal, count });
@@ -45,6 +46,17 @@ fn check_driver() -> Result<(), Error> {
     }
 }
 
+/// Why a library that was found is of no use. The status is a number, since only a working driver can name it.
+fn failure_to_start(status: u32) -> String {
+    const STUB: u32 = CUresult::CUDA_ERROR_STUB_LIBRARY as u32;
+    const MISMATCH: u32 = CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH as u32;
+    match status {
+        STUB => "the library path leads to the CUDA toolkit's stub".to_owned(),
+        MISMATCH => "its library and its kernel module differ in version, as after an update with no reboot".to_owned(),
+        _ => format!("it failed to start, with CUDA error {status}"),
+    }
+}
+
 fn load_driver() -> Result<(libloading::Library, i32), String> {
     let explain = |error: libloading::Error| std::error::Error::source(&error).unwrap_or(&error).to_string();
     let mut version = 0;
@@ -55,7 +67,7 @@ fn load_driver() -> Result<(libloading::Library, i32), String> {
             library.get::<unsafe extern "C" fn(*mut i32) -> u32>("cuDriverGetVersion").map_err(explain)?;
         match get_version(&mut version) {
             0 => Ok((library, version)),
-            status => Err(format!("cuDriverGetVersion gave status {status}")),
+            status => Err(failure_to_start(status)),
         }
     }
 }

@@ -18,6 +18,7 @@
 mod buffer;
 mod cache;
 mod driver;
+mod log;
 mod module;
 mod prepared;
 

@@ -1,16 +1,15 @@
 //! Has the driver compile PTX, and launches the result.
 
-use std::ffi::{CStr, CString, c_void};
+use std::ffi::{CString, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUfunction_attribute, CUjit_option, CUlaunchAttributeID};
+use cudarc::driver::sys::{self, CUfunction_attribute, CUlaunchAttributeID};
 use cudarc::driver::{CudaContext, DriverError};
 use mvn_codegen::{Entry, MAX_PARAMS};
 
+use super::log::Log;
 use crate::Error;
-
-const LOG_BYTES: usize = 4 << 10;
 
 /// Above these, a function must opt in.
 const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
@@ -24,8 +23,7 @@ pub(super) struct Module {
     context: Arc<CudaContext>,
     library: sys::CUlibrary,
     handle: sys::CUmodule,
-    /// A library may be compiled at any time while it is loaded, so its log lives as long.
-    log: Vec<u8>,
+    log: Log,
 }
 
 // SAFETY: driver handles may be used from any thread.
@@ -37,31 +35,17 @@ impl Module {
     pub fn load(context: &Arc<CudaContext>, ptx: &str) -> Result<Arc<Self>, Error> {
         context.bind_to_thread()?;
         let text = [ptx.as_bytes(), &[0]].concat();
-        let mut module =
-            Self { context: context.clone(), library: null_mut(), handle: null_mut(), log: vec![0; LOG_BYTES] };
-        let mut options = [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
-        let mut values: [*mut c_void; 2] =
-            [module.log.as_mut_ptr().cast(), std::ptr::without_provenance_mut(LOG_BYTES - 1)];
-        // SAFETY: the text ends in NUL and the driver copies it; the log has the size that is passed.
+        let mut module = Self { context: context.clone(), library: null_mut(), handle: null_mut(), log: Log::new() };
+        let Log { options, values, .. } = &mut module.log;
+        let (count, options, values) = (options.len() as u32, options.as_mut_ptr(), values.as_mut_ptr());
+        // SAFETY: the text ends in NUL and the driver copies it; the module keeps the options for as long as the library.
         let loaded = unsafe {
-            let (options, values) = (options.as_mut_ptr(), values.as_mut_ptr());
-            sys::cuLibraryLoadData(
-                &mut module.library,
-                text.as_ptr().cast(),
-                options,
-                values,
-                2,
-                null_mut(),
-                null_mut(),
-                0,
-            )
-            .result()
-            .and_then(|()| sys::cuLibraryGetModule(&mut module.handle, module.library).result())
+            let text = text.as_ptr().cast();
+            sys::cuLibraryLoadData(&mut module.library, text, options, values, count, null_mut(), null_mut(), 0)
+                .result()
+                .and_then(|()| sys::cuLibraryGetModule(&mut module.handle, module.library).result())
         };
-        if let Err(DriverError(status)) = loaded {
-            let log = CStr::from_bytes_until_nul(&module.log).unwrap_or_default().to_string_lossy().trim().to_owned();
-            return Err(Error::Jit { status, log });
-        }
+        loaded.map_err(|error| module.log.explain(error))?;
         Ok(Arc::new(module))
     }
 
