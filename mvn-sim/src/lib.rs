@@ -1,5 +1,7 @@
 //! Runs verified PTX kernels on the CPU, and reports what a GPU would let pass. It knows nothing of norms.
 //!
+//! This crate serves `mvn-runtime`, and may change in any release. Programs should use its `Simulator`.
+//!
 //! Allocate buffers in a [`Memory`], describe a [`Launch`] and [`run`] it. The first [`Fault`] ends the launch.
 //!
 //! # Ordering

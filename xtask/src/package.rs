@@ -1,0 +1,142 @@
+//! `cargo xtask package`: packages the published crates, and uses them as a newcomer would. All must be committed.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::command::{cargo, command, output, run};
+
+const PUBLISHED: [&str; 5] = ["mvn-codegen", "mvn-macros", "mvn-sim", "mvn-runtime", "mvn-cli"];
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// What one use of the macro may add to a debug build.
+const MACRO_BUDGET: Duration = Duration::from_millis(300);
+
+/// The README's kernel, and some whose plans have many more kernels.
+const MACRO_USES: [&str; 5] = [
+    "norm: rms, dtype: bf16, len: 4096, scale: true",
+    "norm: layer, dtype: f16, len: 4096, scale: true, bias: true, step: backward",
+    "norm: layer, dtype: f16, len: _, scale: true, bias: true",
+    "norm: group, groups: 32, dtype: f16, shape: [_, 64, 64, 320], channel_axis: -1, scale: true, bias: true, activation: silu",
+    "norm: group, groups: 32, dtype: f16, shape: [_, 64, 64, 320], channel_axis: -1, scale: true, bias: true, activation: silu, step: backward",
+];
+
+pub fn package(root: &Path) -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let user = User { folder: folder.path(), target: root.join("target/xtask/user"), example: readme_example(root)? };
+
+    let patches = unpack(root, user.folder)?;
+    fs::create_dir(user.folder.join(".cargo"))?;
+    fs::write(user.folder.join(".cargo/config.toml"), patches)?;
+    let program = user.run_example("from-packages", &format!("{VERSION:?}"))?;
+    user.install(&["--path", &format!("mvn-cli-{VERSION}")])?;
+    user.time_macro(&program)?;
+    run(user
+        .cargo(user.folder, &["package", "--no-verify", "--manifest-path"])
+        .arg(root.join("bindings/candle/Cargo.toml")))?;
+    fs::remove_dir_all(user.folder.join(".cargo"))?;
+
+    let (url, commit) =
+        (format!("file://{}", root.display()), output(&mut command("git", root, &["rev-parse", "HEAD"]))?);
+    user.run_example("from-git", &format!("{{ git = {url:?}, rev = {commit:?} }}"))?;
+    user.install(&["--git", &url, "--rev", &commit, "mvn-cli"])
+}
+
+fn readme_example(root: &Path) -> Result<String> {
+    let readme = fs::read_to_string(root.join("README.md"))?;
+    let example = readme.split("```rust\n").nth(1).and_then(|rest| rest.split("```").next());
+    Ok(example.context("the README has no example")?.to_owned())
+}
+
+/// Packages the crates and unpacks them in `folder`. Gives the configuration that has cargo take them for the registry's.
+fn unpack(root: &Path, folder: &Path) -> Result<String> {
+    let target = root.join("target/xtask/package");
+    run(cargo(root, &["package", "--target-dir"])
+        .arg(&target)
+        .args(PUBLISHED.map(|name| format!("--package={name}"))))?;
+    let mut patches = "[patch.crates-io]\n".to_owned();
+    for name in PUBLISHED {
+        let unpacked = format!("{name}-{VERSION}");
+        // With -m the files are new, so that no earlier build passes for theirs.
+        run(command("tar", folder, &["-xmzf"]).arg(target.join(format!("package/{unpacked}.crate"))))?;
+        for file in ["README.md", "LICENSE-MIT", "LICENSE-APACHE"] {
+            let packed =
+                fs::read(folder.join(&unpacked).join(file)).with_context(|| format!("{name} has no {file}"))?;
+            ensure!(packed == fs::read(root.join(file))?, "{name} has another {file}");
+        }
+        if name != "mvn-cli" {
+            patches += &format!("{name} = {{ path = {unpacked:?} }}\n");
+        }
+    }
+    Ok(patches)
+}
+
+/// Someone in a folder outside the checkout, who has none of its settings or locked versions.
+struct User<'a> {
+    folder: &'a Path,
+    /// Kept from run to run, to spare compiling other people's crates.
+    target: PathBuf,
+    example: String,
+}
+
+impl User<'_> {
+    fn cargo(&self, folder: &Path, arguments: &[&str]) -> Command {
+        let mut command = cargo(folder, arguments);
+        command.env("CARGO_TARGET_DIR", &self.target);
+        command
+    }
+
+    /// Gives the folder of a new program that takes the runtime from `source`.
+    fn run_example(&self, name: &str, source: &str) -> Result<PathBuf> {
+        let program = self.folder.join(name);
+        fs::create_dir_all(program.join("src"))?;
+        let manifest =
+            format!("[package]\nname = {name:?}\nedition = \"2024\"\n[dependencies]\nmvn-runtime = {source}\n");
+        fs::write(program.join("Cargo.toml"), manifest)?;
+        fs::write(program.join("src/main.rs"), &self.example)?;
+        run(&mut self.cargo(&program, &["run"]))?;
+        Ok(program)
+    }
+
+    fn install(&self, source: &[&str]) -> Result<()> {
+        run(self.cargo(self.folder, &["install", "--debug", "--force", "--root", "."]).args(source))?;
+        run(&mut command(
+            self.folder.join("bin/mvnorm"),
+            self.folder,
+            &["run", "--random", "64,4096", "--dtype", "f16"],
+        ))
+    }
+
+    /// Compares a program that has one use with the same program before it had any.
+    fn time_macro(&self, program: &Path) -> Result<()> {
+        let open = "let context = mvn_runtime::cuda::open(0).unwrap();";
+        let prepare = "use mvn_runtime::*; drop(Norm::rms().prepare(&context, &Layout::new(DType::F32, &[1])));";
+        let without = self.time_build(program, &format!("fn main() {{ {open} {prepare} }}"))?;
+        for keys in MACRO_USES {
+            let kernel = format!("mvn_runtime::mvn_kernel! {{ pub struct Kernel {{ {keys} }} }}");
+            let with = self.time_build(
+                program,
+                &format!("{kernel} fn main() {{ {open} {prepare} drop(Kernel::load(&context)); }}"),
+            )?;
+            let added = with.saturating_sub(without);
+            println!("{added:.0?} more for `{keys}`");
+            ensure!(added < MACRO_BUDGET, "one use of the macro may add {MACRO_BUDGET:?} to a debug build");
+        }
+        Ok(())
+    }
+
+    /// The quickest of several builds, each from nothing but the dependencies.
+    fn time_build(&self, program: &Path, source: &str) -> Result<Duration> {
+        let time = |_| {
+            fs::write(program.join("src/main.rs"), source)?;
+            let _ = fs::remove_dir_all(self.target.join("debug/incremental"));
+            let start = Instant::now();
+            run(&mut self.cargo(program, &["build", "--quiet"]))?;
+            Ok(start.elapsed())
+        };
+        (0..5).map(time).try_fold(Duration::MAX, |least, time: Result<_>| Ok(least.min(time?)))
+    }
+}
