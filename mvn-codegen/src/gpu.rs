@@ -39,6 +39,11 @@ impl Gpu {
         TYPICAL.into_iter().rfind(|gpu| gpu.sm <= sm).ok_or(SpecError::OldGpu { feature: "mvn", needs: 75, sm })
     }
 
+    /// With numbers that the planner's arithmetic has room for. No real GPU comes near the limits.
+    pub(crate) fn plausible(&self) -> Self {
+        Self::new(self.sm, self.multiprocessors.clamp(1, 1 << 16), self.shared_bytes.min(1 << 24))
+    }
+
     /// The most blocks in a cluster. Only whole data-centre GPUs take more than the portable 8.
     pub(crate) fn max_cluster(&self) -> u32 {
         match self.sm {

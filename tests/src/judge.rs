@@ -145,7 +145,7 @@ impl Set<'_> {
     fn check_moments(&self, moments: Moments, t: f64) -> Verdict {
         let drift = t * moments.deviation() + WIDE * moments.mean.abs();
         let m2_drift = 2.0 * moments.count * moments.deviation() * drift;
-        let fields = [(moments.count, 0.0), (moments.mean, drift), (moments.m2, m2_drift)];
+        let fields = [(moments.count, 0.0), (moments.mean, drift.max(0.0)), (moments.m2, m2_drift)];
         self.check(Role::Moments, |field| Exact::within(fields[field].0, fields[field].1))
     }
 

@@ -16,6 +16,7 @@ pub mod number;
 pub mod oracle;
 pub mod process;
 pub mod properties;
+pub mod random;
 mod route;
 pub mod table;
 mod walk;

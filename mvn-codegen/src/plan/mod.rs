@@ -72,7 +72,7 @@ impl Plan {
     pub fn new(problem: &Problem, gpu: &Gpu) -> Result<Self, SpecError> {
         let mut plan = Self::without_routes(problem, gpu)?;
         if problem.has_work() {
-            for (counts, strategy) in rules::strategies(problem, gpu) {
+            for (counts, strategy) in Self::strategies(problem, gpu) {
                 plan.add_route(problem, counts, strategy);
             }
         }
@@ -90,7 +90,7 @@ impl Plan {
     /// For tuning and tests: what the planner chooses, each with its first and last count.
     #[doc(hidden)]
     pub fn strategies(problem: &Problem, gpu: &Gpu) -> Vec<((u64, u64), Strategy)> {
-        rules::strategies(problem, gpu)
+        rules::strategies(problem, &gpu.plausible())
     }
 
     fn without_routes(problem: &Problem, gpu: &Gpu) -> Result<Self, SpecError> {

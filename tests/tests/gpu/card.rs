@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock, PoisonError, RwLock, RwLockReadGuard, RwLockWrite
 
 use mvn_runtime::cuda::{self, DeviceBuffer, Prepared, Raw};
 use mvn_runtime::cudarc::driver::{CudaContext, CudaSlice, CudaStream, CudaViewMut, DevicePtr};
-use mvn_runtime::{Args, Element, Error, Gpu, Role};
+use mvn_runtime::{Args, DType, Element, Error, Gpu, Role};
 use mvn_tests::{Buffer, Buffers, Case, Device};
 
 /// Loading or unloading a module can synchronize the context, which would break another thread's graph capture.
@@ -37,6 +37,13 @@ pub struct Card {
 impl Card {
     pub fn new() -> Self {
         Self { gpu: cuda::describe(&context()).expect("the driver describes its GPU"), whole_plans: false }
+    }
+
+    /// With the instructions and the shared memory of `sm`, unless the GPU has less.
+    pub fn as_old_as(sm: u32) -> Self {
+        let (card, old) = (Self::new(), Gpu::typical(sm).expect("it is supported"));
+        let shared_bytes = old.shared_bytes.min(card.gpu.shared_bytes);
+        Self { gpu: Gpu::new(sm.min(card.gpu.sm), card.gpu.multiprocessors, shared_bytes), ..card }
     }
 
     pub fn prepare(&self, case: &Case) -> Result<Prepared, Error> {
@@ -157,6 +164,16 @@ impl Views<'_> {
             false => args.input_bytes(buffer.role, buffer.dtype, &*view),
         })
     }
+}
+
+/// Adds a whole slice to `args`, as the input or the output that `role` is.
+pub fn with_slice<'a>(
+    args: Args<DeviceBuffer<'a>>,
+    role: Role,
+    dtype: DType,
+    slice: &'a mut CudaSlice<u8>,
+) -> Args<DeviceBuffer<'a>> {
+    if role.is_output() { args.output_bytes(role, dtype, slice) } else { args.input_bytes(role, dtype, &*slice) }
 }
 
 /// A workspace between guards, all of it NaN.

@@ -1,15 +1,16 @@
-//! The huge cases, whole. They need 18 GB of the GPU's memory.
+//! The huge cases, whole. They need 28 GB of the GPU's memory.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use mvn_runtime::DType::BF16;
 use mvn_runtime::cudarc::driver::{CudaSlice, CudaStream};
 use mvn_runtime::{Error, Role};
 use mvn_tests::huge::{self, PERIOD};
-use mvn_tests::{Case, Verdict, judge_set, number};
+use mvn_tests::{Buffers, Case, Verdict, judge, judge_set, number};
 
-use crate::card::{context, shared, workspace};
+use crate::card::{context, shared, with_slice, workspace};
 
 /// `bytes` of `period` over and over.
 fn repeated(stream: &Arc<CudaStream>, period: &[u8], bytes: usize) -> Result<CudaSlice<u8>, Error> {
@@ -58,13 +59,54 @@ fn run(case: &Case) -> Result<Verdict, Error> {
     Ok(Ok(()))
 }
 
+/// Repeats a backward case along axis 0 until it passes 2³² elements, and judges the repeats round those offsets.
+///
+/// They number a power of two, so that dscale and dbias can be divided by that without rounding.
+fn run_repeated(part: &Case) -> Result<Verdict, Error> {
+    let repeats = (1usize << 32).div_ceil(part.elements()).next_power_of_two();
+    let (whole, before) = (part.clone().with_batch(part.shape()[0] * repeats), Buffers::new(part));
+    let (stream, walks) = (context().new_stream()?, whole.walks());
+    let prepared = whole.norm().prepare(&context(), &whole.layout())?;
+    let (mut slices, mut workspace) = (BTreeMap::new(), workspace(&stream, &prepared, &whole)?);
+    for (&role, buffer) in &before.0 {
+        slices.insert(role, repeated(&stream, buffer.bytes(), walks[&role].span() * buffer.dtype.bytes())?);
+    }
+    let add = |args, (&role, slice)| with_slice(args, role, walks[&role].dtype, slice);
+    prepared.launch(&stream, slices.iter_mut().fold(whole.args(), add).workspace(&mut workspace))?;
+
+    let mut after = before.clone();
+    for role in [Role::Dscale, Role::Dbias] {
+        let (sums, buffer) = (stream.clone_dtoh(&slices[&role])?, after.0.get_mut(&role).expect("the case has it"));
+        stream.synchronize()?;
+        for at in 0..walks[&role].span() {
+            number::write(BF16, buffer.bytes_mut(), at, number::read(BF16, &sums, at) / repeats as f64);
+        }
+    }
+    for repeat in [0, 1 << 31, 1 << 32, usize::MAX].map(|offset| (offset / part.elements()).min(repeats - 1)) {
+        let dx = after.0.get_mut(&Role::Dx).expect("the case has it").bytes_mut();
+        stream.memcpy_dtoh(&slices[&Role::Dx].slice(repeat * dx.len()..(repeat + 1) * dx.len()), dx)?;
+        stream.synchronize()?;
+        if let Err(wrong) = judge(part, &before, &after) {
+            return Ok(Err(format!("{wrong}, in repeat {repeat}")));
+        }
+    }
+    Ok(Ok(()))
+}
+
 /// One at a time, for the sake of memory.
 #[test]
 #[ignore = "needs a GPU"]
 fn huge_cases() {
     let _turn = shared();
-    let cases = huge::many_sets().into_iter().chain([huge::huge_row()]);
-    let failures: Vec<_> =
-        cases.map(|case| (run(&case), case.name)).filter(|(outcome, _)| *outcome != Ok(Ok(()))).collect();
+    let forward = huge::many_sets().into_iter().chain([huge::huge_row()]).map(|case| (run(&case), case.name));
+    // With an odd batch, an offset that wraps at a power of two meets other values.
+    let parts = [
+        Case::layer("backward rows", BF16, &[33, 4096]),
+        Case::layer("backward long rows", BF16, &[33, 1 << 15]),
+        Case::planar("backward planar groups", BF16, &[33, 64, 256], 32),
+        Case::interleaved("backward interleaved groups", BF16, &[33, 16, 16, 64], 32),
+    ];
+    let backward = parts.map(|part| (run_repeated(&part.clone().affine().backward()), part.name));
+    let failures: Vec<_> = forward.chain(backward).filter(|(outcome, _)| *outcome != Ok(Ok(()))).collect();
     assert!(failures.is_empty(), "{failures:#?}");
 }

@@ -5,5 +5,8 @@
 mod card;
 mod errors;
 mod huge;
+mod random;
+mod resources;
+mod sanitizers;
 mod streams;
 mod table;

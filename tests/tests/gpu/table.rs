@@ -2,8 +2,8 @@
 
 use mvn_runtime::DType::{BF16, F16, F32};
 use mvn_runtime::{Activation, Gpu, Role};
-use mvn_tests::data::Data;
-use mvn_tests::{Buffers, Case, Device, Sets, Simulated, Verdict, check, each, judge, properties, table};
+use mvn_tests::data::{Data, noise};
+use mvn_tests::{Buffers, Case, Device, Sets, Simulated, Verdict, check, each, family, judge, properties, table};
 
 use crate::card::{Call, Card, context, shared};
 
@@ -29,18 +29,32 @@ fn whole_plans() {
     check_all(Card { whole_plans: true, ..Card::new() }, &table::kinds());
 }
 
-/// The driver compiles PTX for older targets too.
-#[test]
-#[ignore = "needs a GPU"]
-fn older_targets() {
-    let card = Card::new();
-    let sample: Vec<_> = table::feature_pairs().into_iter().step_by(23).collect();
-    let backward = mvn_tests::family::cycling_types(0, mvn_tests::family::backward);
-    let cases = [mvn_tests::family::in_every_type().into_iter().map(Case::affine).collect(), sample, backward].concat();
-    for sm in [75, 80].into_iter().filter(|&sm| sm <= card.gpu.sm) {
-        let shared_bytes = Gpu::typical(sm).unwrap().shared_bytes.min(card.gpu.shared_bytes);
-        check_all(Card { gpu: Gpu::new(sm, card.gpu.multiprocessors, shared_bytes), ..card }, &cases);
-    }
+/// The driver compiles PTX for older targets too. Each gets every family, and about a sixth of each group.
+macro_rules! older_targets {
+    ($($name:ident: $sm:literal),+) => {$(
+        mod $name {
+            use super::*;
+
+            mvn_tests::table_tests!(
+                #[ignore = "needs a GPU"] gpu: Card::as_old_as($sm).gpu,
+                check: |cases| check_all(Card::as_old_as($sm), &sample(cases, $sm))
+            );
+
+            #[test]
+            #[ignore = "needs a GPU"]
+            fn families() {
+                let forward = family::in_every_type().into_iter().map(Case::affine).collect();
+                check_all(Card::as_old_as($sm), &[forward, family::cycling_types(0, family::backward)].concat());
+            }
+        }
+    )+};
+}
+
+older_targets!(sm_75: 75, sm_80: 80);
+
+/// A fixed stride would fall in step with the families.
+fn sample(cases: &[Case], seed: usize) -> Vec<Case> {
+    (0..cases.len()).filter(|&at| at == 0 || noise([seed, at]) > 1.0).map(|at| cases[at].clone()).collect()
 }
 
 #[test]
@@ -96,7 +110,7 @@ fn backward_model_sizes() {
         silu(Case::interleaved("interleaved groups", F16, &[3, 64, 64, 320], 32).affine()),
         Case::interleaved("plain interleaved groups", BF16, &[3, 64, 64, 320], 32).affine(),
         Case::interleaved("image", F32, &[1, 1024, 1024, 3], 3).affine(),
-        mvn_tests::family::channel_axis("channel axis", F16, &[12, 96, 3136]),
+        family::channel_axis("channel axis", F16, &[12, 96, 3136]),
     ];
     let _turn = shared();
     mvn_tests::check_all(&Card { whole_plans: true, ..Card::new() }, &cases.map(Case::backward));

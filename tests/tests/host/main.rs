@@ -2,6 +2,7 @@
 
 mod backward;
 mod differences;
+mod extremes;
 mod huge;
 mod mutation;
 mod plans;

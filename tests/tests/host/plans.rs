@@ -12,7 +12,7 @@ pub fn gpus() -> impl Iterator<Item = Gpu> {
 }
 
 /// The code paths that a strategy takes.
-fn traits(Strategy { schedule, split, totals }: Strategy) -> BTreeSet<&'static str> {
+pub fn traits(Strategy { schedule, split, totals }: Strategy) -> BTreeSet<&'static str> {
     let Schedule { tiling, cluster, stash, .. } = schedule;
     let traits = [
         ("rows", matches!(tiling, Tiling::Rows { .. })),
@@ -58,7 +58,7 @@ pub fn sweep() -> Vec<Case> {
     cases.into_iter().map(Case::affine).collect()
 }
 
-fn both_ways(cases: Vec<Case>) -> Vec<Case> {
+pub fn both_ways(cases: Vec<Case>) -> Vec<Case> {
     cases.into_iter().flat_map(|case| [case.clone().backward().named("backward"), case]).collect()
 }
 

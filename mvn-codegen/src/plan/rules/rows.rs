@@ -171,7 +171,7 @@ impl Rows<'_> {
     /// Each block of a cluster takes its share in steps, and keeps up to `bytes` of it on chip.
     fn spread(self, cluster: u64, bytes: u64) -> Schedule {
         let request = self.request;
-        let share_bytes = (self.vectors.div_ceil(cluster) * request.vector_bytes(self.width)).min(bytes);
+        let share_bytes = self.vectors.div_ceil(cluster).saturating_mul(request.vector_bytes(self.width)).min(bytes);
         let shape = match share_bytes >> 10 {
             ..=32 if self.peeled => self.streaming(128, 4),
             ..=64 => self.streaming(256, 4),
