@@ -8,6 +8,8 @@ use crate::schedule::PARTIAL_BYTES;
 pub(crate) struct Cluster<'k> {
     owner: Owner<'k>,
     blocks: u64,
+    /// What all the blocks send to each.
+    bytes: u32,
     mbarrier: Pointer<'k>,
     /// The partials of the team's set, by the rank of their sender.
     mailbox: Pointer<'k>,
@@ -23,11 +25,10 @@ impl<'k> Cluster<'k> {
             let (mbarrier, mailbox) = (k.shared(8), k.shared(bytes) + owner.team.number() * (blocks * PARTIAL_BYTES));
             k.when(cx.thread.is_zero(), || {
                 k.emit(Op::MbarrierInit { mbarrier: mbarrier.address() });
-                k.emit(Op::MbarrierExpect { mbarrier: mbarrier.address(), bytes: bytes as u32 });
                 k.emit(Op::MbarrierPublish);
             });
             k.emit(Op::ClusterArrive);
-            Self { owner, blocks, mbarrier, mailbox }
+            Self { owner, blocks, bytes: bytes as u32, mbarrier, mailbox }
         })
     }
 
@@ -41,6 +42,8 @@ impl<'k> Cluster<'k> {
             let sends = has_set & receiver.less_than(self.blocks);
             (self.mailbox + rank * PARTIAL_BYTES).send(receiver, own.words(), self.mbarrier, sends);
         }
+        // ptxas has the whole warp initialize the mbarrier, so racecheck wants a barrier before thread 0 uses it.
+        cx.k.emit_if(cx.thread.is_zero(), Op::MbarrierExpect { mbarrier: self.mbarrier.address(), bytes: self.bytes });
         self.mbarrier.await_mbarrier();
         // Each few lanes merge on their own, which needs no barrier.
         let lanes = Team { size: team.size.min(self.blocks.next_power_of_two()), ..team };
