@@ -28,7 +28,8 @@ fn ten_thousand_cycles_leave_nothing_behind() {
         return println!("{}", process::passes(&mut process::rerun(&[])));
     }
     let (context, card) = (context(), crate::card::Card::new());
-    let operation = |at: usize| Case::layer("rows", F32, &[1, if at % 25 == 0 { 1 << 22 } else { 256 } + 4 * at]);
+    let operation =
+        |at: usize| Case::layer("rows", F32, &[1, if at.is_multiple_of(25) { 1 << 22 } else { 256 } + 4 * at]);
     let cases: Vec<_> = (0..OPERATIONS).map(operation).collect();
     let kernels: HashSet<_> =
         cases.iter().flat_map(|case| case.plan(&card.gpu).unwrap().1.variants().to_vec()).collect();
