@@ -32,8 +32,7 @@ pub struct Options {
     /// Divide by sqrt(var) + E instead of sqrt(var + E)
     #[arg(long)]
     pub epsilon_outside: bool,
-    /// relu, leaky-relu[:ALPHA], elu[:ALPHA], silu, gelu, gelu-tanh, sigmoid or tanh
-    #[arg(long, value_name = "NAME[:ALPHA]", value_parser = activation)]
+    #[arg(long, value_name = "NAME[:ALPHA]", value_parser = activation, help = activation_help())]
     pub activation: Option<(Activation, Option<f32>)>,
     /// Store a NaN result as 0
     #[arg(long)]
@@ -105,6 +104,14 @@ impl Options {
 fn epsilon(text: &str) -> Result<f32> {
     let value = text.parse().ok().filter(|value: &f32| value.is_finite() && *value >= 0.0);
     value.context("use a number that is finite and not negative")
+}
+
+fn activation_help() -> String {
+    let usage = |activation: &Activation| match activation.default_alpha() {
+        Some(alpha) => format!("{activation}[:{alpha}]"),
+        None => activation.to_string(),
+    };
+    format!("One of {}", Activation::ALL.iter().map(usage).collect::<Vec<_>>().join(", "))
 }
 
 /// An activation and its α, if it has one.

@@ -10,6 +10,7 @@
 #[macro_use]
 mod named;
 
+mod activation;
 mod dtype;
 mod error;
 mod geometry;
@@ -24,6 +25,7 @@ mod role;
 mod schedule;
 mod spec;
 
+pub use activation::{Activation, Definition};
 pub use dtype::DType;
 pub use error::SpecError;
 pub use geometry::{Dim, Extent, Geometry, MAX_SPAN, Sizes, volume};
@@ -33,4 +35,4 @@ pub use plan::{Call, Embedded, Plan, Split, Strategy, Totals};
 pub use problem::Problem;
 pub use role::{PerRole, Role};
 pub use schedule::{Entry, Hints, LenRange, MAX_PARAMS, Schedule, Sink, Source, Tiling, Variant};
-pub use spec::{Activation, Flags, Operation, Sets, Spec, Step};
+pub use spec::{Flags, Operation, Sets, Spec, Step};

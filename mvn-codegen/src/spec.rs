@@ -1,40 +1,6 @@
 //! What is computed, apart from sizes and strides.
 
-use crate::{DType, PerRole, Role};
-
-named_enum! {
-    /// A function applied to each result. NaN passes through all of them.
-    #[non_exhaustive]
-    pub enum Activation: "activation" {
-        /// max(v, 0)
-        Relu = "relu",
-        /// αv below 0, else v
-        LeakyRelu = "leaky-relu",
-        /// α(eᵛ − 1) below 0, else v
-        Elu = "elu",
-        /// v · sigmoid(v)
-        Silu = "silu",
-        /// v · Φ(v)
-        Gelu = "gelu",
-        /// The tanh approximation of gelu.
-        GeluTanh = "gelu-tanh",
-        /// 1 / (1 + e⁻ᵛ)
-        Sigmoid = "sigmoid",
-        /// tanh(v)
-        Tanh = "tanh",
-    }
-}
-
-impl Activation {
-    /// The α of a call that names none; `None` if the activation has no α.
-    pub fn default_alpha(self) -> Option<f32> {
-        match self {
-            Self::LeakyRelu => Some(0.01),
-            Self::Elu => Some(1.0),
-            _ => None,
-        }
-    }
-}
+use crate::{Activation, DType, PerRole, Role};
 
 /// The whole operation, or one step of it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -82,7 +82,7 @@ impl<B: Buffer> Args<B> {
         self
     }
 
-    /// The activation's α: by default 0.01 for leaky-relu and 1 for elu.
+    /// The activation's α: by default its [`default_alpha`](crate::Activation::default_alpha).
     #[inline]
     pub fn alpha(mut self, alpha: f32) -> Self {
         self.alpha = Some(alpha);

@@ -232,7 +232,7 @@ macro_rules! fused_forms {
                 self
             }
 
-            /// Sets the activation's α, which is by default 0.01 for leaky-relu and 1 for elu.
+            /// Sets the activation's α, which is by default its [`Activation::default_alpha`].
             #[must_use]
             pub fn with_alpha(mut self, alpha: f64) -> Self {
                 self.$($field).+.operation_mut().alpha = Some(alpha);

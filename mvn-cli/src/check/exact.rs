@@ -1,8 +1,6 @@
 //! The operation's arithmetic in f64, and the steps between the values of each type.
 
-use std::f64::consts::{FRAC_1_SQRT_2, PI};
-
-use mvn_runtime::{Activation, DType};
+use mvn_runtime::DType;
 
 use crate::tensor::{Tensor, decode, encode};
 
@@ -55,59 +53,6 @@ impl Moments {
     pub fn spread(self) -> f64 {
         Some(self.variance().sqrt()).filter(|spread| spread.is_finite()).unwrap_or(0.0)
     }
-}
-
-/// An activation and its derivative, as functions of the value and α. At a kink, the slope is the left one.
-#[derive(Clone, Copy)]
-pub struct Curve {
-    pub value: Function,
-    pub slope: Function,
-}
-
-type Function = fn(f64, f64) -> f64;
-
-/// `None` for an activation that is newer than this function.
-pub fn activation(activation: Activation) -> Option<Curve> {
-    let (value, slope): (Function, Function) = match activation {
-        Activation::Relu => (|v, _| if v < 0.0 { 0.0 } else { v }, |v, _| if v > 0.0 { 1.0 } else { 0.0 }),
-        Activation::LeakyRelu => {
-            (|v, alpha| if v < 0.0 { alpha * v } else { v }, |v, alpha| if v > 0.0 { 1.0 } else { alpha })
-        }
-        Activation::Elu => (
-            |v, alpha| if v < 0.0 { alpha * v.exp_m1() } else { v },
-            |v, alpha| if v > 0.0 { 1.0 } else { alpha * v.exp() },
-        ),
-        Activation::Silu => (|v, _| v * sigmoid(v), |v, _| sigmoid(v) + v * bell(v)),
-        Activation::Gelu => {
-            (|v, _| v * normal_cdf(v), |v, _| normal_cdf(v) + v * (-0.5 * v * v).exp() / (2.0 * PI).sqrt())
-        }
-        Activation::GeluTanh => (
-            |v, _| v * sigmoid(gelu_cubic(v, 1.0)),
-            |v, _| sigmoid(gelu_cubic(v, 1.0)) + gelu_cubic(v, 3.0) * bell(gelu_cubic(v, 1.0)),
-        ),
-        Activation::Sigmoid => (|v, _| sigmoid(v), |v, _| bell(v)),
-        Activation::Tanh => (|v, _| v.tanh(), |v, _| 4.0 * bell(2.0 * v)),
-        _ => return None,
-    };
-    Some(Curve { value, slope })
-}
-
-fn sigmoid(v: f64) -> f64 {
-    1.0 / (1.0 + (-v).exp())
-}
-
-/// The slope of the sigmoid.
-fn bell(v: f64) -> f64 {
-    sigmoid(v) * sigmoid(-v)
-}
-
-fn normal_cdf(v: f64) -> f64 {
-    0.5 * libm::erfc(-v * FRAC_1_SQRT_2)
-}
-
-/// The argument of gelu-tanh's sigmoid. With a `weight` of 3, it is v times that argument's slope.
-fn gelu_cubic(v: f64, weight: f64) -> f64 {
-    (8.0 / PI).sqrt() * (v + weight * 0.044715 * v * v * v)
 }
 
 /// Rounds to f16, bf16 or f32.

@@ -17,6 +17,9 @@ use crate::tensor::{Tensor, Tensors};
 /// The bound holds for sets whose mean is within this many deviations of zero.
 const FARTHEST_MEAN: f64 = 10.0;
 
+/// From this size of a set on, its moments are at most a sixth of x, y and dx.
+const LEAST_KEPT_BYTES: usize = 2 * size_of::<[f64; 2]>();
+
 #[derive(Clone, Copy)]
 struct Statistics {
     mean: f64,
@@ -48,13 +51,21 @@ impl Reference<'_> {
         let mut report = each_set(self.walk.sets(), |set| self.compare_dx(dx, set));
         let sums = [Role::Dscale, Role::Dbias].into_iter().filter(|role| self.tensors.contains_key(role));
         if sums.clone().next().is_some() {
-            // Their elements cut across the sets, so this much is kept of each set.
-            let mut moments = Vec::new();
-            moments.try_reserve_exact(self.walk.sets()).context("there is not enough memory to check the gradients")?;
-            moments.par_extend((0..self.walk.sets()).into_par_iter().map(|set| self.covered_moments(set)));
-            report = sums.map(|role| self.compare_total(role, &moments)).fold(report, Report::merge);
+            let kept = self.kept_moments()?;
+            report = sums.map(|role| self.compare_total(role, &kept)).fold(report, Report::merge);
         }
         Ok(report)
+    }
+
+    /// The elements of dscale and dbias cut across the sets, so each set's moments are kept. Those of sets so short that
+    /// this would show in the memory are not: they are soon found again.
+    fn kept_moments(&self) -> Result<Vec<[f64; 2]>> {
+        let (sets, mut kept) = (self.walk.sets(), Vec::new());
+        if self.x.form.bytes() / sets >= LEAST_KEPT_BYTES {
+            kept.try_reserve_exact(sets).context("there is not enough memory to check the gradients")?;
+            kept.par_extend((0..sets).into_par_iter().map(|set| self.covered_moments(set)));
+        }
+        Ok(kept)
     }
 
     /// A set's mean and variance, or NaN if the bound does not cover its gradients.
@@ -74,13 +85,15 @@ impl Reference<'_> {
         let (z, (gain, bias)) = ((self.s(place) - mean) * rstd, self.affine(place));
         let scaled = |z| if self.options.round_before_scale { round(self.x.form.dtype(), z) } else { z };
         let dy = self.at(Role::Dy, place).unwrap_or(0.0);
-        let du = self.activation.map_or(Terms::one(dy), |(curve, alpha)| {
+        let du = self.activation.map_or(Terms::one(dy), |(activation, alpha)| {
+            let curve = activation.definition();
             let u = |z| scaled(z) * gain + bias;
             let du = |z| dy * (curve.slope)(u(z), alpha);
             // Where z's own bound leaves the side of a kink open, either slope is right.
             let margin = self.t() * (if self.options.no_variance { deviation } else { 1.0 } + z.abs());
             let (below, above) = (z - margin, z + margin);
-            let doubt = if (u(below) > 0.0) == (u(above) > 0.0) { 0.0 } else { (du(above) - du(below)).abs() };
+            let is_on_kink = curve.kinks.iter().any(|&kink| (u(below) > kink) != (u(above) > kink));
+            let doubt = if is_on_kink { (du(above) - du(below)).abs() } else { 0.0 };
             Terms::one(du(z)).give_or_take(doubt)
         });
         Element { z, scaled: scaled(z), du, g: du * gain }
@@ -111,14 +124,15 @@ impl Reference<'_> {
     }
 
     /// dscale or dbias. An element is let off if it depends on a set that the bound does not cover.
-    fn compare_total(&self, role: Role, moments: &[[f64; 2]]) -> Report {
+    fn compare_total(&self, role: Role, kept: &[[f64; 2]]) -> Report {
         let (stored, is_scale) = (&self.tensors[&role], role == Role::Dscale);
         let walk = self.walk.by_element_of(if is_scale { Role::Scale } else { Role::Bias });
         let term = |place: Place| {
             if !is_scale && self.activation.is_none() {
                 return self.at(Role::Dy, place).map(Terms::one);
             }
-            let Element { du, scaled, .. } = self.element(place, self.statistics(moments[place.set()])?);
+            let moments = kept.get(place.set()).copied().unwrap_or_else(|| self.covered_moments(place.set()));
+            let Element { du, scaled, .. } = self.element(place, self.statistics(moments)?);
             Some(if is_scale { du * scaled } else { du })
         };
         each_set(walk.sets(), |index| {

@@ -10,7 +10,7 @@ mod report;
 mod tests;
 mod walk;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use mvn_runtime::{Activation, DType, Role};
 use rayon::prelude::*;
 
@@ -35,12 +35,9 @@ pub fn compare(options: &Options, tensors: &Tensors) -> Result<Report> {
     if x.form.len() == 0 {
         return Ok(gradients::compare_empty(tensors));
     }
-    let activation = options.activation.map(|(name, alpha)| {
-        let curve = exact::activation(name).with_context(|| format!("--check does not know {name}"))?;
-        anyhow::Ok((curve, alpha.unwrap_or_default().into()))
-    });
+    let activation = options.activation.map(|(activation, alpha)| (activation, alpha.unwrap_or_default().into()));
     let walk = Walk::new(&Sets::new(options, &x.form)?, tensors);
-    let reference = Reference { options, tensors, x, walk, activation: activation.transpose()? };
+    let reference = Reference { options, tensors, x, walk, activation };
     Ok(each_set(reference.walk.sets(), |set| reference.compare(set)).merge(reference.compare_gradients()?))
 }
 
@@ -72,7 +69,7 @@ struct Reference<'a> {
     x: &'a Tensor,
     walk: Walk,
     /// With its α.
-    activation: Option<(exact::Curve, f64)>,
+    activation: Option<(Activation, f64)>,
 }
 
 impl Reference<'_> {
@@ -143,7 +140,8 @@ impl Reference<'_> {
             rounding = gain.abs() * ulp(self.x.form.dtype(), z);
             z = Some(round(self.x.form.dtype(), z)).filter(|z| z.is_infinite()).unwrap_or(z);
         }
-        let y = self.activation.map_or(z * gain + bias, |(curve, alpha)| (curve.value)(z * gain + bias, alpha));
+        let u = z * gain + bias;
+        let y = self.activation.map_or(u, |(activation, alpha)| (activation.definition().value)(u, alpha));
         let size = gain.abs() * (unit + z.abs()) + bias.abs();
         let slack = match options.activation {
             None | Some((Activation::Relu, _)) => self.t() * size,

@@ -50,6 +50,7 @@ fn a_slightly_wrong_element_of_any_output_fails() {
         ("--backward --activation relu", Role::Dx, 2e-4),
         ("--backward --scale", Role::Dscale, 4e-4),
         ("--backward --dtype bf16 --scale --scale-dtype f32", Role::Dscale, 4e-4),
+        ("--backward --scale=3,1 --axes 0", Role::Dscale, 2e-3),
         ("--backward --bias", Role::Dbias, 4e-4),
         ("--backward --bias", Role::Dbias, f64::NAN),
         ("--backward", Role::Dx, f64::INFINITY),
@@ -112,16 +113,5 @@ fn either_slope_is_right_on_a_kink_and_no_other() {
     for (dbias, is_right) in [(0.0, true), (dy, true), (dy * 2.5, false), (dy * -1.5, false)] {
         change(&mut tensors, Role::Dbias, 0, |_| dbias);
         assert_eq!(compare(&options, &tensors).unwrap().passes(), is_right, "{dbias}");
-    }
-}
-
-#[test]
-fn each_slope_agrees_with_finite_differences() {
-    for &name in Activation::ALL {
-        let exact::Curve { value, slope } = exact::activation(name).unwrap();
-        for v in [-4.0, -1.3, -0.2, 0.1, 0.9, 3.0] {
-            let difference = (value(v + 1e-6, 0.3) - value(v - 1e-6, 0.3)) / 2e-6;
-            assert!((slope(v, 0.3) - difference).abs() < 1e-8, "{name} at {v}");
-        }
     }
 }

@@ -1,5 +1,6 @@
 //! dy in the input gives gradients in the output, on any device.
 
+use mvn_runtime::Activation;
 use safetensors::Dtype::{BF16, F16, F32};
 
 use crate::features::{OUT, on_every_device, run};
@@ -73,9 +74,10 @@ fn the_check_counts_the_sets_that_it_lets_off(device: &str) {
 
 fn random_gradients_pass_the_check(device: &str) {
     let folder = Folder::new();
-    let activations = ["relu", "leaky-relu", "elu:0.5", "silu", "gelu", "gelu-tanh", "sigmoid", "tanh"];
-    let activations = activations.map(|name| format!("9,200 --backward --activation {name}"));
+    let activations: Vec<_> =
+        Activation::ALL.iter().map(|name| format!("9,200 --backward --activation {name}")).collect();
     for options in activations.iter().map(String::as_str).chain([
+        "9,200 --backward --activation elu:0.5",
         "70,769 --backward --dtype f16",
         "70,256 --backward --dtype bf16 --no-mean --scale-dtype f32 --residual --sum-dtype f32",
         "40,256 --backward --dtype bf16 --scale-dtype f32 --round-before-scale --activation relu",

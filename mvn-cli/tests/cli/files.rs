@@ -176,6 +176,9 @@ fn memory_stays_within_input_and_output_and_a_quarter() {
         let peak = peak_memory(&folder, &format!("run --random 1536,4096 {scale} --backward --device cpu"));
         assert!((BYTES..tensors * BYTES / 2 * 5 / 4).contains(&peak), "{scale}: {peak} bytes");
     }
+    // Sets so short that what is kept of each would show. The statistics are results here, as large as x.
+    let peak = peak_memory(&folder, "run --random 3145728,2 --scale --backward --stats --device cpu");
+    assert!((BYTES..5 * BYTES / 2 * 5 / 4).contains(&peak), "short sets: {peak} bytes");
 }
 
 #[cfg(target_os = "linux")]

@@ -12,55 +12,94 @@ const SMALL: f32 = 0.125;
 
 /// The function for the call's activation.
 pub(super) fn activation<'k>(cx: &'k Context<'k>) -> impl Fn(F32<'k>) -> F32<'k> {
-    let alpha = alpha(cx);
-    // A quantized y must be within a step, and near 0 its steps can be far finer than the coarse gate.
-    let gate = if matches!(cx.dtype(Role::Y), DType::F16 | DType::BF16) { coarse_gate } else { gate };
-    move |v| match cx.spec.flags.activation {
-        None => v,
-        Some(Activation::Relu) => v.less_than(0.0).select(cx.k.constant(0.0), v),
-        Some(Activation::LeakyRelu) => v.less_than(0.0).select(v * alpha, v),
-        Some(Activation::Elu) => v.less_than(0.0).select(exp_minus_one(v) * alpha, v),
-        Some(Activation::Silu) => gate(v, v),
-        Some(Activation::Gelu) => v * normal_cdf(v),
-        Some(Activation::GeluTanh) => gate(v, gelu_argument(v)),
-        Some(Activation::Sigmoid) => sigmoid(v),
-        Some(Activation::Tanh) => tanh(v),
-    }
+    let (curve, call) = (Curve::of(cx.spec.flags.activation), Call::of(cx));
+    move |v| (curve.value)(call, v)
 }
 
-/// Its derivative. At the kink of the relu family, that is the left one.
+/// Its derivative. At a kink, that is the left one.
 pub(super) fn derivative<'k>(cx: &'k Context<'k>) -> impl Fn(F32<'k>) -> F32<'k> {
-    let (alpha, zero, one) = (alpha(cx), cx.k.constant(0.0f32), cx.k.constant(1.0f32));
-    // Of v · sigmoid(u), given v · du/dv.
-    let gated = move |u: F32<'k>, slope: F32<'k>| {
-        let open = sigmoid(u);
-        (open * slope).mul_add(one - open, open)
-    };
-    let bell = move |v: F32<'k>| {
-        let low = sigmoid(-v.abs());
-        low * (one - low)
-    };
-    move |v| match cx.spec.flags.activation {
-        None => one,
-        Some(Activation::Relu) => zero.less_than(v).select(one, zero),
-        Some(Activation::LeakyRelu) => zero.less_than(v).select(one, alpha),
-        Some(Activation::Elu) => zero.less_than(v).select(one, exp(v, 1.0) * alpha),
-        Some(Activation::Silu) => gated(v, v),
-        Some(Activation::Gelu) => (v * exp(v * v, -0.5)).mul_add(GELU_SLOPE / 4.0, normal_cdf(v)),
-        Some(Activation::GeluTanh) => {
-            gated(gelu_argument(v), v * polynomial(v * v, &[GELU_SLOPE, 3.0 * GELU_CUBIC * GELU_SLOPE]))
+    let (curve, call) = (Curve::of(cx.spec.flags.activation), Call::of(cx));
+    move |v| (curve.slope)(call, v)
+}
+
+/// Whether the derivative can be NaN for a finite argument.
+pub(super) fn derivative_overflows(cx: &Context) -> bool {
+    Curve::of(cx.spec.flags.activation).slope_overflows
+}
+
+type Function = for<'k> fn(Call<'k>, F32<'k>) -> F32<'k>;
+
+struct Curve {
+    value: Function,
+    slope: Function,
+    slope_overflows: bool,
+}
+
+impl Curve {
+    fn of(activation: Option<Activation>) -> Self {
+        let Some(activation) = activation else { return Self::new(|_, v| v, |c, _| c.one) };
+        match activation {
+            Activation::Relu => {
+                Self::new(|c, v| v.less_than(0.0).select(c.zero, v), |c, v| c.zero.less_than(v).select(c.one, c.zero))
+            }
+            Activation::LeakyRelu => Self::new(
+                |c, v| v.less_than(0.0).select(v * c.alpha, v),
+                |c, v| c.zero.less_than(v).select(c.one, c.alpha),
+            ),
+            Activation::Elu => Self::new(
+                |c, v| v.less_than(0.0).select(exp_minus_one(v) * c.alpha, v),
+                |c, v| c.zero.less_than(v).select(c.one, exp(v, 1.0) * c.alpha),
+            ),
+            Activation::Silu => Self::new(|c, v| c.gate(v, v), |_, v| gate_slope(v, v)),
+            Activation::Gelu => Self::new(
+                |_, v| v * normal_cdf(v),
+                |_, v| (v * exp(v * v, -0.5)).mul_add(GELU_SLOPE / 4.0, normal_cdf(v)),
+            ),
+            Activation::GeluTanh => Self {
+                value: |c, v| c.gate(v, gelu_argument(v, 1.0)),
+                slope: |_, v| gate_slope(gelu_argument(v, 1.0), gelu_argument(v, 3.0)),
+                slope_overflows: true,
+            },
+            Activation::Sigmoid => Self::new(|_, v| sigmoid(v), |_, v| bell(v)),
+            Activation::Tanh => Self::new(|_, v| tanh(v), |_, v| bell(v * 2.0) * 4.0),
         }
-        Some(Activation::Sigmoid) => bell(v),
-        Some(Activation::Tanh) => bell(v * 2.0) * 4.0,
+    }
+
+    fn new(value: Function, slope: Function) -> Self {
+        Self { value, slope, slope_overflows: false }
     }
 }
 
-fn alpha<'k>(cx: &Context<'k>) -> F32<'k> {
-    cx.spec.default_alpha().map_or(cx.k.constant(0.0), |_| cx.float(Slot::Alpha))
+/// What a curve may use besides its argument.
+#[derive(Clone, Copy)]
+struct Call<'k> {
+    alpha: F32<'k>,
+    zero: F32<'k>,
+    one: F32<'k>,
+    is_coarse: bool,
 }
 
-fn gelu_argument(v: F32) -> F32 {
-    v * polynomial(v * v, &[GELU_SLOPE, GELU_CUBIC * GELU_SLOPE])
+impl<'k> Call<'k> {
+    fn of(cx: &Context<'k>) -> Self {
+        let (zero, one) = (cx.k.constant(0.0), cx.k.constant(1.0));
+        // A quantized y must be within a step, and near 0 its steps can be far finer than the coarse gate.
+        let is_coarse = matches!(cx.spec.dtypes[Role::Y], Some(DType::F16 | DType::BF16));
+        Self { alpha: cx.spec.default_alpha().map_or(zero, |_| cx.float(Slot::Alpha)), zero, one, is_coarse }
+    }
+
+    /// v · sigmoid(u). The coarse form is right to 2⁻¹² of v, and takes one special-function instruction, not two.
+    fn gate(self, v: F32<'k>, u: F32<'k>) -> F32<'k> {
+        if self.is_coarse {
+            (v * 0.5).mul_add((u * 0.5).unary::<f32>(Opcode::TanhApprox), v * 0.5)
+        } else {
+            v * sigmoid(u)
+        }
+    }
+}
+
+/// The argument of gelu-tanh's gate. With a `weight` of 3, it is v times that argument's slope.
+fn gelu_argument(v: F32, weight: f32) -> F32 {
+    v * polynomial(v * v, &[GELU_SLOPE, weight * GELU_CUBIC * GELU_SLOPE])
 }
 
 const GELU_CUBIC: f32 = 0.044715;
@@ -82,14 +121,16 @@ fn sigmoid(v: F32) -> F32 {
     (exp(v, -1.0) + 1.0).unary(Opcode::RcpApprox)
 }
 
-/// v · sigmoid(u)
-fn gate<'k>(v: F32<'k>, u: F32<'k>) -> F32<'k> {
-    v * sigmoid(u)
+/// The derivative of v · sigmoid(u), given v · du/dv.
+fn gate_slope<'k>(u: F32<'k>, steepness: F32<'k>) -> F32<'k> {
+    let open = sigmoid(u);
+    (open * steepness).mul_add(u.k.constant(1.0) - open, open)
 }
 
-/// The same to 2⁻¹² of v, with one special-function instruction instead of two.
-fn coarse_gate<'k>(v: F32<'k>, u: F32<'k>) -> F32<'k> {
-    (v * 0.5).mul_add((u * 0.5).unary::<f32>(Opcode::TanhApprox), v * 0.5)
+/// The derivative of the sigmoid, from the side on which nothing cancels.
+fn bell(v: F32) -> F32 {
+    let low = sigmoid(-v.abs());
+    low * (v.k.constant(1.0) - low)
 }
 
 fn exp_minus_one(v: F32) -> F32 {

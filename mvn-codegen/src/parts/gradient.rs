@@ -6,11 +6,11 @@
 //!
 //! With ε outside, the last term in the bracket is also divided by rms(z), which is the deviation times rstd.
 
-use super::activation::derivative;
+use super::activation::{derivative, derivative_overflows};
 use super::packed::Packed;
 use super::{Chunk, Context, Sums, Tile};
+use crate::Role;
 use crate::ptx::F32;
-use crate::{Activation, Role};
 
 /// What the gradients need of one element. Where it is masked, du and g are 0.
 #[derive(Clone, Copy)]
@@ -42,7 +42,7 @@ impl<'k> Gradient<'k> {
         let inputs = [(Role::GivenMean, 0.0), (Role::GivenRstd, 1.0), (Role::Scale, 1.0), (Role::Bias, 0.0)];
         let inputs = inputs.map(|(role, absent)| (tile.load_if_used(role), absent));
         // A masked x reads as 0, so its z is −mean·rstd. That would count in Σz², or overflow and make a NaN of 0·∞.
-        let overflows = flags.round_before_scale || flags.activation == Some(Activation::GeluTanh);
+        let overflows = flags.round_before_scale || derivative_overflows(cx);
         let masks_z = flags.mean && (flags.epsilon_outside || overflows);
         let of_spot = |(spot, dy): (usize, &Packed<'k>)| {
             let [mean, rstd, scale, bias] =

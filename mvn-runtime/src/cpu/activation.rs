@@ -18,7 +18,7 @@ const FAR: f32 = 100.0;
 /// An activation. Each function takes α, and replaces its arguments by its results.
 pub(super) struct Curve {
     pub value: fn(f32, &mut [f32]),
-    /// The derivative. At the kink of the relu family, that is the left one.
+    /// The derivative. At a kink, that is the left one.
     pub slope: fn(f32, &mut [f32]),
 }
 
