@@ -1,6 +1,6 @@
 //! A typed subset of PTX. It knows nothing of norms.
 //!
-//! A [`Builder`] makes a [`Kernel`], [`Kernel::verify`] checks it, and [`print_module`] accepts only what was verified.
+//! A `Builder` makes a [`Kernel`], [`Kernel::verify`] checks it, and [`print_module`] accepts only what was verified.
 //! Instructions are one to one with PTX and there is no raw-text escape, so the simulator runs what the driver compiles.
 
 mod builder;

@@ -62,7 +62,7 @@ impl Prepared {
         Ok(Self { context: context.clone(), problem, plan, functions })
     }
 
-    /// The bytes of workspace that a call needs: mostly 0, and at most 1% of x plus 1 MB.
+    /// The bytes of workspace that a call needs: mostly 0, and going forward at most 1% of x plus 1 MB.
     ///
     /// `batch` and `len` are as in [`Args`]. The answer also serves every smaller batch.
     pub fn workspace_bytes(&self, batch: Option<usize>, len: Option<usize>) -> Result<usize, Error> {
