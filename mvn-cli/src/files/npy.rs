@@ -1,9 +1,9 @@
 //! NumPy's format: one array.
 
 use std::fs::File;
-use std::io::{ErrorKind, Seek, Write};
+use std::io::{Read, Seek, Write};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use mvn_runtime::DType;
 use npyz::{Endianness, NpyHeader, Order, TypeChar, TypeStr, WriteOptions, WriterBuilder};
 
@@ -12,11 +12,22 @@ use crate::tensor::Tensor;
 
 pub const MAGIC: &[u8] = b"\x93NUMPY";
 
+/// NumPy refuses longer headers too.
+const LONGEST_HEADER: u32 = 10_000;
+/// An array of numbers has two in its header, and one of records has more.
+const MOST_BRACKETS: usize = 8;
+
+const CUT_OFF: &str = "the file is cut off inside its header";
+
 pub fn array(mut file: &File) -> Result<Array> {
-    let header = NpyHeader::from_reader(file).map_err(|error| match error.kind() {
-        ErrorKind::UnexpectedEof => anyhow!("the file is cut off inside its header"),
+    screen_header(file)?;
+    file.rewind()?;
+    let header = NpyHeader::from_reader(file).map_err(|error| {
         // A syntax error goes on to quote the header over several lines.
-        _ => anyhow!("its header is damaged: {}", error.to_string().split("-->").next().unwrap_or_default().trim()),
+        anyhow!(
+            "its header is damaged: {}",
+            error.to_string().split("-->").next().unwrap_or_default().trim_end_matches([' ', ':'])
+        )
     })?;
     let described = match header.dtype() {
         npyz::DType::Plain(descr) => element(&descr).map(|element| (element, descr.endianness())),
@@ -33,6 +44,20 @@ pub fn array(mut file: &File) -> Result<Array> {
         big_endian: endianness == Endianness::Big,
         fortran_order: header.order() == Order::Fortran,
     })
+}
+
+/// The library allocates whatever length a header claims, and takes exponential time to parse nested brackets.
+fn screen_header(mut file: &File) -> Result<()> {
+    let (mut version, mut len) = ([0; MAGIC.len() + 2], [0; 4]);
+    file.read_exact(&mut version)?;
+    file.read_exact(&mut len[..if version[MAGIC.len()] == 1 { 2 } else { 4 }]).ok().context(CUT_OFF)?;
+    let len = u32::from_le_bytes(len);
+    ensure!(len <= LONGEST_HEADER, "its header is damaged: it claims to have {len} bytes");
+    let mut text = vec![0; len as usize];
+    file.read_exact(&mut text).ok().context(CUT_OFF)?;
+    let brackets = text.iter().filter(|byte| b"([{".contains(byte)).count();
+    ensure!(brackets <= MOST_BRACKETS, "its elements are records; save it as floats of up to 64 bits, or integers");
+    Ok(())
 }
 
 fn element(descr: &TypeStr) -> Option<Element> {

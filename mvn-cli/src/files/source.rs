@@ -90,6 +90,7 @@ fn role_named(given: &str, roles: &[Role]) -> Result<Role> {
     roles.iter().copied().find(|&role| name(role) == given).with_context(|| {
         let known = roles.iter().map(|&role| name(role)).collect::<Vec<_>>().join(", ");
         let fix = match given {
+            "input" | "X" => "rename it to `x`",
             "weight" | "gamma" | "w" => "rename it to `scale`",
             "beta" | "b" => "rename it to `bias`",
             "grad" | "grad_output" | "grad_y" => "rename it to `dy`",
