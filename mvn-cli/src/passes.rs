@@ -14,6 +14,9 @@ const SAVED: [(Role, Role); 2] = [(Role::Mean, Role::GivenMean), (Role::Rstd, Ro
 pub struct Passes {
     forward: Job,
     backward: Option<Job>,
+    /// Where sets are so short that their saved statistics would show in the memory, y makes way for them and is
+    /// computed again by this call.
+    repeated: Option<Job>,
     wants_statistics: bool,
 }
 
@@ -21,12 +24,15 @@ impl Passes {
     pub fn new(options: &Options, inputs: &Forms, wants_sum: bool) -> Result<Self> {
         let (job, wants_statistics) = (Job::new(options, inputs, wants_sum)?, options.stats);
         if !job.forms.contains_key(&Role::Dy) {
-            return Ok(Self { forward: job, backward: None, wants_statistics });
+            return Ok(Self { forward: job, backward: None, repeated: None, wants_statistics });
         }
         let mut inputs = inputs.clone();
         inputs.retain(|role, _| !matches!(role, Role::Dy | Role::Dsum));
         let forward = Job::new(&Options { stats: true, ..options.clone() }, &inputs, wants_sum)?;
-        Ok(Self { forward, backward: Some(job), wants_statistics })
+        let saved: usize = SAVED.iter().map(|(role, _)| forward.forms[role].bytes()).sum();
+        let is_repeated = !wants_statistics && saved > forward.forms[&Role::X].bytes() / 2;
+        let repeated = is_repeated.then(|| Job::new(options, &inputs, wants_sum)).transpose()?;
+        Ok(Self { forward, backward: Some(job), repeated, wants_statistics })
     }
 
     /// The tensors that [`run`](Self::run) gives.
@@ -56,10 +62,15 @@ impl Passes {
         device.run(&self.forward, &mut tensors)?;
         if let Some(backward) = &self.backward {
             rename(&mut tensors, SAVED);
-            tensors = backward.tensors(tensors, load)?;
+            tensors.retain(|&role, _| role != Role::Y || self.repeated.is_none());
+            tensors = backward.tensors(tensors, &mut load)?;
             device.run(backward, &mut tensors)?;
             rename(&mut tensors, SAVED.map(|(written, read)| (read, written)));
             tensors.retain(|&role, _| self.gives(role));
+        }
+        if let Some(repeated) = &self.repeated {
+            tensors = repeated.tensors(tensors, load)?;
+            device.run(repeated, &mut tensors)?;
         }
         Ok(tensors)
     }

@@ -173,14 +173,11 @@ fn memory_stays_within_input_and_output_and_a_quarter() {
         let peak = peak_memory(&folder, &format!("run x.npy --check --device cpu {options}"));
         assert!((BYTES..2 * BYTES * 5 / 4).contains(&peak), "{options}: {peak} bytes");
     }
-    // x, dy, y and dx, and then a scale and its gradient that are as large.
-    for (scale, tensors) in [("--scale", 4), ("--scale=1536,4096", 6)] {
-        let peak = peak_memory(&folder, &format!("run --random 1536,4096 {scale} --backward --device cpu"));
-        assert!((BYTES..tensors * BYTES / 2 * 5 / 4).contains(&peak), "{scale}: {peak} bytes");
+    // x, dy, y and dx; then a scale and its gradient that are as large; then sets so short that their statistics are.
+    for (input, tensors) in [("1536,4096 --scale", 4), ("1536,4096 --scale=1536,4096", 6), ("3145728,2 --scale", 4)] {
+        let peak = peak_memory(&folder, &format!("run --random {input} --backward --device cpu"));
+        assert!((BYTES..tensors * BYTES / 2 * 5 / 4).contains(&peak), "{input}: {peak} bytes");
     }
-    // Sets so short that what is kept of each would show. The statistics are results here, as large as x.
-    let peak = peak_memory(&folder, "run --random 3145728,2 --scale --backward --stats --device cpu");
-    assert!((BYTES..5 * BYTES / 2 * 5 / 4).contains(&peak), "short sets: {peak} bytes");
 }
 
 #[cfg(target_os = "linux")]
