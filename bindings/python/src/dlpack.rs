@@ -1,19 +1,21 @@
-//! Reads a tensor out of a DLPack capsule. The capsule is not consumed, so it keeps the memory alive and frees it.
+//! Reads a tensor through DLPack: out of a capsule, or with its library's table of C functions.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::fmt;
+use std::mem::MaybeUninit;
 
 use arrayvec::ArrayVec;
 use mvn_runtime::{DType, Role};
+use pyo3::exceptions::PyTypeError;
+use pyo3::ffi::{PyObject, PyType_IsSubtype};
 use pyo3::prelude::*;
-use pyo3::types::PyCapsule;
+use pyo3::types::{PyCapsule, PyType};
 
 use crate::error;
 
-pub const MAX_RANK: usize = 8;
+const MAX_RANK: usize = 8;
 
-/// Moments have an axis more than x, and their shards another.
-pub type Sizes = ArrayVec<usize, { MAX_RANK + 2 }>;
+type Sizes = ArrayVec<usize, MAX_RANK>;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Device {
@@ -42,8 +44,9 @@ pub struct Form {
 impl Form {
     /// Whether the elements are adjacent and in row-major order.
     pub fn is_dense(&self) -> bool {
-        let mut steps = self.shape.iter().zip(self.strides.iter().zip(dense_strides(&self.shape)));
-        self.shape.contains(&0) || steps.all(|(&size, (&stride, dense))| size == 1 || stride == dense)
+        let mut steps = self.shape.iter().zip(&self.strides).rev().filter(|&(&size, _)| size != 1);
+        let end = steps.try_fold(1, |dense: usize, (&size, &stride)| (stride == dense).then(|| dense * size));
+        end.is_some() || self.shape.contains(&0)
     }
 
     /// From the first element to the end of the last.
@@ -66,7 +69,7 @@ pub struct Memory<'py> {
     pub device: Device,
     pub address: usize,
     pub bytes: usize,
-    _owner: Bound<'py, PyCapsule>,
+    _owner: Bound<'py, PyAny>,
 }
 
 impl Memory<'_> {
@@ -101,20 +104,57 @@ struct DLManagedTensorVersioned {
     tensor: DLTensor,
 }
 
-pub fn read(role: Role, capsule: Bound<'_, PyAny>) -> PyResult<(Form, Memory<'_>)> {
-    let capsule = capsule.cast_into::<PyCapsule>()?;
-    let tensor = contents(&capsule)?;
-    let (dtype, device) = (tensor.dtype(role)?, tensor.device(role)?);
-    let shape = tensor.sizes(role, tensor.shape)?.unwrap_or_default();
-    // Libraries give an empty tensor any strides.
-    let strides = tensor.sizes(role, tensor.strides)?.filter(|_| !shape.contains(&0));
-    let strides = strides.unwrap_or_else(|| dense_strides(&shape));
-    let form = Form { role, dtype, shape, strides };
-    let (address, bytes) = (tensor.data.expose_provenance() + tensor.byte_offset as usize, form.bytes());
-    if tensor.data.is_null() && bytes > 0 {
-        return Err(error(format!("{role} has no memory; pass a tensor that holds its values")));
+#[repr(C)]
+struct DLPackExchangeAPI {
+    major: u32,
+    minor: u32,
+    previous: *const DLPackExchangeAPI,
+    managed_tensor_functions: [*const c_void; 3],
+    describe: Option<Describe>,
+}
+
+type Describe = unsafe extern "C" fn(*mut PyObject, *mut DLTensor) -> c_int;
+
+/// Reads the arrays of one class without making a capsule, which takes several times as long.
+pub struct Exchange {
+    class: Py<PyType>,
+    describe: Describe,
+}
+
+impl Exchange {
+    pub fn of(class: &Bound<'_, PyType>) -> PyResult<Self> {
+        let capsule = class.getattr("__dlpack_c_exchange_api__")?.cast_into::<PyCapsule>()?;
+        let mut table = capsule.pointer_checked(Some(c"dlpack_exchange_api"))?.as_ptr() as *const DLPackExchangeAPI;
+        // SAFETY: the tables live as long as the process. Each starts with its version and a link to an older one.
+        let describe = unsafe {
+            while !table.is_null() && (*table).major != 1 {
+                table = (*table).previous;
+            }
+            table.as_ref().and_then(|table| table.describe)
+        };
+        let describe = describe.ok_or_else(|| error(format!("{class} lacks version 1 of DLPack's exchange API")))?;
+        Ok(Self { class: class.clone().unbind(), describe })
     }
-    Ok((form, Memory { role, dtype, device, address, bytes, _owner: capsule }))
+
+    pub fn read<'py>(&self, role: Role, array: &Bound<'py, PyAny>) -> PyResult<(Form, Memory<'py>)> {
+        let class = self.class.bind(array.py());
+        // SAFETY: both are live classes. Unlike `isinstance`, this runs no Python, which could be slow or lie.
+        if unsafe { PyType_IsSubtype(array.get_type_ptr(), class.as_type_ptr()) } == 0 {
+            return Err(PyTypeError::new_err(format!("{role} is a {}; pass a {class}", array.get_type())));
+        }
+        let mut tensor = MaybeUninit::uninit();
+        // SAFETY: the array is of the table's class. Success fills the tensor, which holds until Python runs again.
+        match unsafe { (self.describe)(array.as_ptr(), tensor.as_mut_ptr()) } {
+            // SAFETY: as above.
+            0 => unsafe { tensor.assume_init_ref() }.read(role, array.clone()),
+            _ => Err(PyErr::fetch(array.py())),
+        }
+    }
+}
+
+/// The capsule is not consumed, so it keeps the memory alive and frees it.
+pub fn read_capsule(role: Role, capsule: Bound<'_, PyAny>) -> PyResult<(Form, Memory<'_>)> {
+    contents(capsule.cast()?)?.read(role, capsule.clone())
 }
 
 fn contents<'a>(capsule: &'a Bound<'_, PyCapsule>) -> PyResult<&'a DLTensor> {
@@ -133,6 +173,20 @@ fn contents<'a>(capsule: &'a Bound<'_, PyCapsule>) -> PyResult<&'a DLTensor> {
 }
 
 impl DLTensor {
+    fn read<'py>(&self, role: Role, owner: Bound<'py, PyAny>) -> PyResult<(Form, Memory<'py>)> {
+        let (dtype, device) = (self.dtype(role)?, self.device(role)?);
+        let shape = self.sizes(role, self.shape)?;
+        // Libraries give an empty tensor any strides.
+        let is_dense = self.strides.is_null() || shape.contains(&0);
+        let strides = if is_dense { dense_strides(&shape) } else { self.sizes(role, self.strides)? };
+        let form = Form { role, dtype, shape, strides };
+        let (address, bytes) = (self.data.expose_provenance() + self.byte_offset as usize, form.bytes());
+        if self.data.is_null() && bytes > 0 {
+            return Err(error(format!("{role} has no memory; pass a tensor that holds its values")));
+        }
+        Ok((form, Memory { role, dtype, device, address, bytes, _owner: owner }))
+    }
+
     fn dtype(&self, role: Role) -> PyResult<DType> {
         Ok(match (self.code, self.bits, self.lanes) {
             (0, 8, 1) => DType::I8,
@@ -159,18 +213,18 @@ impl DLTensor {
         }
     }
 
-    /// `values` is the tensor's shape or its strides, which may be null.
-    fn sizes(&self, role: Role, values: *const i64) -> PyResult<Option<Sizes>> {
-        let rank = self.ndim as usize;
-        if rank > Sizes::new().capacity() {
+    /// `values` is the tensor's shape or its strides.
+    #[inline]
+    fn sizes(&self, role: Role, values: *const i64) -> PyResult<Sizes> {
+        let (rank, mut sizes) = (self.ndim as usize, Sizes::new());
+        if rank > MAX_RANK {
             return Err(error(format!("{role} has {rank} axes; reshape it to at most {MAX_RANK}")));
         }
-        if values.is_null() {
-            return Ok(None);
+        for axis in 0..rank {
+            // SAFETY: DLPack gives both arrays a value for each axis.
+            let size = usize::try_from(unsafe { values.add(axis).read() });
+            sizes.push(size.map_err(|_| error(format!("{role} has a negative stride; pass a copy of it")))?);
         }
-        // SAFETY: DLPack gives both arrays a value for each axis.
-        let values = unsafe { std::slice::from_raw_parts(values, rank) };
-        let sizes = values.iter().map(|&value| usize::try_from(value)).collect::<Result<_, _>>();
-        sizes.map(Some).map_err(|_| error(format!("{role} has a negative stride; pass a copy of it")))
+        Ok(sizes)
     }
 }

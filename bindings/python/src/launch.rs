@@ -4,9 +4,9 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::{process, ptr, slice};
 
-use mvn_runtime::cuda::{self, Raw};
+use mvn_runtime::cuda::{self, Raw, RawBuffer};
 use mvn_runtime::cudarc::driver::sys;
-use mvn_runtime::{Args, Buffer, cpu};
+use mvn_runtime::{Args, Buffer, DType, Role, cpu};
 use pyo3::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
@@ -64,11 +64,15 @@ fn pool_after_fork() -> PyResult<Option<&'static ThreadPool>> {
 pub fn on_gpu(prepared: &cuda::Prepared, stream: usize, tensors: &[Memory], numbers: &Numbers) -> PyResult<()> {
     let mut args = numbers.args();
     for &Memory { role, dtype, address, bytes, .. } in tensors {
-        let raw = Raw::new(address as u64, bytes);
-        args = if role.is_output() { args.output_bytes(role, dtype, raw) } else { args.input_bytes(role, dtype, raw) };
+        args = with_raw(args, role, dtype, Raw::new(address as u64, bytes));
     }
     // SAFETY: the stream and the memory are the array library's, which orders later uses and frees on that stream.
     unsafe { prepared.launch_raw(stream as _, args) }.map_err(error)
+}
+
+#[inline]
+pub fn with_raw(args: Args<RawBuffer>, role: Role, dtype: DType, raw: Raw<u8>) -> Args<RawBuffer> {
+    if role.is_output() { args.output_bytes(role, dtype, raw) } else { args.input_bytes(role, dtype, raw) }
 }
 
 pub fn wait(stream: usize) -> PyResult<()> {

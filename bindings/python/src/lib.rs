@@ -10,6 +10,8 @@ mod layout;
 mod library;
 mod options;
 mod prepared;
+mod rows;
+mod tensors;
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
@@ -23,5 +25,7 @@ fn error(cause: impl ToString) -> PyErr {
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::{Error, cache::cached_operations, cache::clear_cache, library::Library, prepared::Prepared};
+    use super::{
+        Error, cache::cached_operations, cache::clear_cache, library::Library, prepared::Prepared, rows::Rows,
+    };
 }

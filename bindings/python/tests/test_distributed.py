@@ -1,7 +1,5 @@
 """Sharded sets and data-parallel training, on three gloo processes that talk over loopback."""
 
-import os
-import sys
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
@@ -85,7 +83,6 @@ SCENARIOS = [strips, columns, pair, data_parallel]
 
 
 def work(rank: int, folder: Path) -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     store = dist.FileStore(str(folder / "store"), RANKS)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timedelta(minutes=2))
     torch.save([scenario(rank) for scenario in SCENARIOS], folder / f"{rank}.pt")
@@ -129,8 +126,7 @@ def test_data_parallel_training_follows_one_unpatched_process(results: Results) 
 
 
 @pytest.mark.gpu
-def test_one_rank_of_nccl(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+def test_one_rank_of_nccl() -> None:
     x, scale, bias = (tensor.cuda() for tensor in image())
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     try:

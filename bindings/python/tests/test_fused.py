@@ -91,6 +91,11 @@ def test_shards_make_the_whole(sets: dict[str, Any], compiled: bool, device: str
     assert_near(run(x), exact.normalize(x, **sets))
 
 
+def test_the_moments_of_eight_axes_merge() -> None:
+    x = torch.randn([2] * 7 + [6])
+    assert_near(merge_moments(torch.stack([moments(half) for half in x.chunk(2, -1)])), moments(x), 1e-5)
+
+
 def test_what_has_no_gradient_says_so() -> None:
     x = leaf(*SHAPE, device="cpu")
     for y in (normalize(x, moments=moments(x)), normalize(x, out_dtype=torch.float8_e4m3fn)[0]):

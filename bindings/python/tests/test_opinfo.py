@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import exact
 import pytest
@@ -12,7 +11,6 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import mvnorm.torch
-from mvnorm.torch import _steps
 
 NAMES = ["layer_norm", "rms_norm", "group_norm", "instance_norm"]
 OPS = {name: next(op for op in op_db if op.name == f"nn.functional.{name}") for name in NAMES}
@@ -41,10 +39,10 @@ def test_samples(name: str, dtype: torch.dtype, device: str) -> None:
     ours, theirs, covered = getattr(mvnorm.torch, name), getattr(torch.nn.functional, name), 0
     for sample in OPS[name].reference_inputs(device, dtype, requires_grad=True):
         call, dy = ((sample.input, *sample.args), dict(sample.kwargs)), torch.randn_like(sample.input)
-        with mock.patch.object(_steps, "launch", wraps=_steps.launch) as launch:
-            actual = evaluate(ours, call, dtype, dy)
-        assert launch.called != is_left_to_pytorch(sample), sample
-        if not launch.called:
+        actual = evaluate(ours, call, dtype, dy)
+        mvn_ran = actual[0].grad_fn.name() == "MvnormBackward"
+        assert mvn_ran != is_left_to_pytorch(sample), sample
+        if not mvn_ran:
             torch.testing.assert_close(actual, evaluate(theirs, call, dtype, dy), equal_nan=True)
             continue
         covered += 1

@@ -10,7 +10,7 @@ def clear_cache() -> None: ...
 class Library:
     def __new__(
         cls,
-        export: Callable[[Any], object],
+        export: type | Callable[[Any], object],
         stream: Callable[[int], int],
         workspace: Callable[[Any, int], object],
         *,
@@ -24,29 +24,35 @@ class Prepared:
         cls,
         tensors: dict[str, tuple[str, Sequence[int] | None, Sequence[int] | None]],
         *,
-        device: int = 0,
-        axes: Sequence[int] | None = None,
-        groups: int | None = None,
-        channel_axis: int | None = None,
-        mean: bool = True,
-        variance: bool = True,
-        epsilon_outside: bool = False,
-        scale_offset: float = 0.0,
-        round_before_scale: bool = False,
-        activation: str | None = None,
-        nan_to_zero: bool = False,
-        batch_invariant: bool = False,
-        step: str = "normalize",
-        shards: int = 0,
-        block: int | None = None,
+        device: int,
+        axes: Sequence[int] | None,
+        groups: int | None,
+        mean: bool,
+        scale_offset: float,
+        activation: str | None,
+        step: str,
     ) -> Prepared: ...
-    def workspace_bytes(self, batch: int | None = None) -> int: ...
-    def launch(
+    def workspace_bytes(self) -> int: ...
+    def launch(self, stream: int, buffers: dict[str, tuple[int, int]], *, epsilon: float) -> None: ...
+
+@final
+class Rows:
+    def __new__(
+        cls,
+        library: Library,
+        classes: tuple[type, type],
+        float32: object,
+        empty_on_cpu: Callable[..., object],
+        empty_on_gpu: Callable[..., object],
+        current_gpu: Callable[[], int],
+    ) -> Rows: ...
+    def normalize(
         self,
-        stream: int,
-        buffers: dict[str, tuple[int, int]],
-        *,
-        epsilon: float | None = None,
-        alpha: float | None = None,
-        batch: int | None = None,
-    ) -> None: ...
+        x: object,
+        sizes: tuple[int, ...],
+        parameters: tuple[object, object],
+        dtype: object,
+        options: tuple[object, ...],
+        has_gradients_on: bool,
+        /,
+    ) -> tuple[Any, Any] | None: ...

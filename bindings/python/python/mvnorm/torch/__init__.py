@@ -1,10 +1,10 @@
 """Stand-ins for PyTorch's norms, and their fused forms."""
 
 from mvnorm.torch import distributed
-from mvnorm.torch.functional import group_norm, instance_norm, layer_norm, rms_norm
-from mvnorm.torch.fused import merge_moments, moments, normalize
-from mvnorm.torch.modules import GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d, LayerNorm, RMSNorm
-from mvnorm.torch.patch import PatchReport, patch
+from mvnorm.torch._functional import group_norm, instance_norm, layer_norm, rms_norm
+from mvnorm.torch._fused import merge_moments, moments, normalize
+from mvnorm.torch._modules import GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d, LayerNorm, RMSNorm
+from mvnorm.torch._patch import PatchReport, patch
 
 __all__ = [
     "GroupNorm",

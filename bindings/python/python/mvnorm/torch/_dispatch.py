@@ -22,9 +22,14 @@ def is_transformed() -> bool:
     return forward_ad._current_level >= 0 or _are_functorch_transforms_active()
 
 
+def is_watched() -> bool:
+    """Whether a compiler, a tracer or a dispatch mode needs to see the call."""
+    return is_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()
+
+
 def is_direct(*tensors: Tensor | None) -> bool:
     """Whether the tensors' memory holds their values, and nothing needs to see the call."""
-    if is_compiling() or _len_torch_dispatch_stack() or _is_tracing():
+    if is_watched():
         return False
     for tensor in tensors:
         if tensor is not None and (type(tensor) not in PLAIN_TYPES or tensor.is_neg() or tensor.is_meta):
@@ -37,14 +42,14 @@ def _has_memory(gradient: Tensor | None) -> bool:
     return gradient is None or (torch._C._has_storage(gradient) and not gradient._is_zerotensor())
 
 
-class _Record(torch.autograd.Function):
+class Mvnorm(torch.autograd.Function):
     """Joins a finished call to the graph. Each argument costs time, so all that has no gradient travels as one."""
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, residual: Tensor | None, scale: Tensor | None, bias: Tensor | None, call: Any
     ) -> tuple[Tensor, ...]:
-        (y, total, row_scale, statistics), options = call
+        y, total, row_scale, statistics, options = call
         _gradients.save(ctx, x, residual, scale, bias, total, statistics, options)
         return (y,) if total is None and row_scale is None else (y, total, row_scale)
 
@@ -57,7 +62,7 @@ class _Record(torch.autograd.Function):
 
 
 # `Function.apply` only adds support for the transforms, which never come here.
-_record = super(torch.autograd.Function, _Record).apply
+record = super(torch.autograd.Function, Mvnorm).apply
 
 
 def forward(
@@ -83,4 +88,4 @@ def forward(
     if not is_direct(x, residual, scale, bias, out_scale, moments):
         return torch.ops.mvnorm.normalize(*inputs, saves_statistics, *options)
     outputs = _steps.forward(_steps.launch, *inputs, saves_statistics, options)
-    return _record(x, residual, scale, bias, (outputs, options)) if is_recorded else outputs
+    return record(x, residual, scale, bias, (*outputs, options)) if is_recorded else outputs

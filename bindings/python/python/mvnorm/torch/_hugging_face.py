@@ -3,6 +3,8 @@
 transformers has a class for each model, and names prove nothing: `Gemma3RMSNorm` adds 1 to its weight and
 `Gemma3nRMSNorm` does not. So each formula is spelled out here, and a class matches only if it compiles to the same
 instructions. A release that rewrites a formula stops matching, and `patch` then reports the norm as left.
+
+Pickled models name this module and its two styles.
 """
 
 from types import FunctionType
@@ -12,8 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from mvnorm._options import Options
-from mvnorm.torch import _dispatch
-from mvnorm.torch.functional import _fits, _is_covered
+from mvnorm.torch._plain import is_plain, over_last_axes
 
 
 class _Llama:
@@ -42,12 +43,10 @@ class LlamaStyle(nn.Module):
     variance_epsilon: float
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        x, weight, eps = hidden_states, self.weight, self.variance_epsilon
-        if not (_is_covered(x, eps) and _fits(weight, x.shape[-1:])):
-            return _Llama.forward(self, x)
-        options = Options((-1,), mean=False, eps=eps, round_before_scale=True)
-        dtype = None if x.dtype == weight.dtype else torch.float32
-        return _dispatch.forward(x, None, weight, None, None, None, dtype, None, options)[0]
+        x, weight = hidden_states, self.weight
+        options = Options((-1,), mean=False, eps=self.variance_epsilon, round_before_scale=True)
+        y = _over_last_axis(x, weight, None if x.dtype is weight.dtype else torch.float32, options)
+        return _Llama.forward(self, x) if y is None else y
 
 
 class GemmaStyle(nn.Module):
@@ -57,11 +56,17 @@ class GemmaStyle(nn.Module):
     eps: float
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, eps = self.weight, self.eps
-        if not (_is_covered(x, eps) and _fits(weight, x.shape[-1:])):
-            return _Gemma.forward(self, x)
-        options = Options((-1,), mean=False, eps=eps, scale_offset=1.0)
-        return _dispatch.forward(x, None, weight, None, None, None, None, None, options)[0]
+        y = _over_last_axis(x, self.weight, None, Options((-1,), mean=False, eps=self.eps, scale_offset=1.0))
+        return _Gemma.forward(self, x) if y is None else y
+
+
+def _over_last_axis(x: Tensor, weight: Tensor, dtype: torch.dtype | None, options: Options) -> Tensor | None:
+    """The formulas also broadcast a weight of another shape."""
+    return (
+        over_last_axes(x, weight.shape, weight, None, dtype, options)
+        if is_plain(weight) and weight.dim() == 1
+        else None
+    )
 
 
 def stand_in(module: nn.Module) -> type[nn.Module] | None:

@@ -18,24 +18,24 @@ Outputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
-_run: Run = _native.Library(
-    torch._C._to_dlpack,
+LIBRARY = _native.Library(
+    Tensor,
     # `current_stream` takes microseconds to make its object. Builds for the CPU lack the raw form.
     getattr(torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream),
     lambda x, size: x.new_empty(size, dtype=torch.uint8),
-).run
+)
 
 
 def launch(step: str, options: Options, arrays: dict[str, Tensor | None], shards: int = 0) -> None:
     """Copies an input that is not aligned to its elements, as the weights of a mapped safetensors file can be."""
     try:
-        _run(step, options, arrays, shards)
+        LIBRARY.run(step, options, arrays, shards)
     except _native.Error:
         # Looking only after a refusal costs the usual call nothing. Outputs are fresh, so they are aligned.
         copies = {role: t.clone() for role, t in arrays.items() if t is not None and t.data_ptr() % t.itemsize}
         if not copies:
             raise
-        _run(step, options, arrays | copies, shards)
+        LIBRARY.run(step, options, arrays | copies, shards)
 
 
 def _like(x: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -113,7 +113,8 @@ def moments(run: Run, x: Tensor, residual: Tensor | None, options: Options) -> T
 
 def merge(run: Run, shards: Tensor) -> Tensor:
     merged = shards.new_empty(shards.shape[1:])
+    sets = merged.view(-1, 3)
     # The step reads no x, and takes from it only the number of sets.
-    x = merged.view(-1, 3).view(torch.float32)
-    run("merge", Options((-1,)), {"x": x, "shards": shards.contiguous(), "moments": merged}, shards.shape[0])
+    arrays = {"x": sets.view(torch.float32), "shards": shards.contiguous().view(-1), "moments": sets}
+    run("merge", Options((-1,)), arrays, shards.shape[0])
     return merged

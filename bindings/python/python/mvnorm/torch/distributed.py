@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mvnorm._native import Error
 from mvnorm._options import Axes
-from mvnorm.torch import fused
+from mvnorm.torch import _fused
 
 __all__ = ["normalize"]
 
@@ -41,10 +41,10 @@ def normalize(
     sets: dict[str, Any] = dict(
         axes=axes, groups=groups, channel_axis=channel_axis, mean=mean, batch_invariant=batch_invariant
     )
-    local = fused.moments(x, residual=residual, **sets)
+    local = _fused.moments(x, residual=residual, **sets)
     shards = local.new_empty((ranks, *local.shape))
     dist.all_gather(list(shards.unbind()), local, group=process_group)
-    return fused.normalize(x, residual=residual, moments=fused.merge_moments(shards), **sets, **options)
+    return _fused.normalize(x, residual=residual, moments=_fused.merge_moments(shards), **sets, **options)
 
 
 def _refuse_gradients(arguments: dict[str, object]) -> None:

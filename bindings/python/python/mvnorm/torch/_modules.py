@@ -1,8 +1,11 @@
-"""The norm modules of `torch.nn`, computed by mvn. Arguments, attributes and state dicts are inherited."""
+"""The norm modules of `torch.nn`, computed by mvn. Arguments, attributes and state dicts are inherited.
+
+Pickled models name this module and its classes.
+"""
 
 from torch import Tensor, nn
 
-from mvnorm.torch.functional import group_norm, instance_norm, layer_norm, rms_norm
+from mvnorm.torch._functional import group_norm, instance_norm, layer_norm, rms_norm
 
 
 class LayerNorm(nn.LayerNorm):

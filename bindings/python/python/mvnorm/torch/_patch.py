@@ -6,15 +6,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from mvnorm.torch import _hugging_face, modules
+from mvnorm.torch import _hugging_face, _modules
 
 _STAND_INS: dict[type[nn.Module], type[nn.Module]] = {
-    nn.LayerNorm: modules.LayerNorm,
-    nn.RMSNorm: modules.RMSNorm,
-    nn.GroupNorm: modules.GroupNorm,
-    nn.InstanceNorm1d: modules.InstanceNorm1d,
-    nn.InstanceNorm2d: modules.InstanceNorm2d,
-    nn.InstanceNorm3d: modules.InstanceNorm3d,
+    nn.LayerNorm: _modules.LayerNorm,
+    nn.RMSNorm: _modules.RMSNorm,
+    nn.GroupNorm: _modules.GroupNorm,
+    nn.InstanceNorm1d: _modules.InstanceNorm1d,
+    nn.InstanceNorm2d: _modules.InstanceNorm2d,
+    nn.InstanceNorm3d: _modules.InstanceNorm3d,
 }
 _OURS = (*_STAND_INS.values(), _hugging_face.LlamaStyle, _hugging_face.GemmaStyle)
 _REPLACED_METHODS = ("forward", "_apply_instance_norm")

@@ -1,0 +1,86 @@
+"""The norms of `torch.nn.functional`. A call that mvn does not cover goes to PyTorch, and so does a mistake."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mvnorm._options import Options
+from mvnorm.torch._dispatch import PLAIN_TYPES
+from mvnorm.torch._plain import MAX_RANK, is_plain, over_groups, over_last_axes
+
+_DEFAULT_RMS_EPS = torch.finfo(torch.float32).eps
+_LAST_AXES = {count: tuple(range(-count, 0)) for count in range(1, MAX_RANK + 1)}
+
+# The norms that autocast runs in f32 differ between devices and releases, so PyTorch is asked.
+_AUTOCAST_TO_FLOAT32 = frozenset(
+    (name, device)
+    for name in ("layer_norm", "rms_norm", "group_norm", "instance_norm")
+    for device in ("cpu", "cuda")
+    if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", f"Autocast{device.upper()}")
+)
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Like `torch.nn.functional.layer_norm`."""
+    y = _over_shape("layer_norm", input, normalized_shape, weight, bias, True, eps)
+    return functional.layer_norm(input, normalized_shape, weight, bias, eps) if y is None else y
+
+
+def rms_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    """Like `torch.nn.functional.rms_norm`."""
+    y = _over_shape("rms_norm", input, normalized_shape, weight, None, False, _DEFAULT_RMS_EPS if eps is None else eps)
+    return functional.rms_norm(input, normalized_shape, weight, eps) if y is None else y
+
+
+def group_norm(
+    input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """Like `torch.nn.functional.group_norm`."""
+    y = over_groups(input, num_groups, weight, bias, _autocast_dtype("group_norm", input), eps)
+    return functional.group_norm(input, num_groups, weight, bias, eps) if y is None else y
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Like `torch.nn.functional.instance_norm`. Running statistics are left to PyTorch."""
+    has_own_statistics = use_input_stats and running_mean is None and running_var is None
+    # PyTorch refuses sets of one element.
+    if has_own_statistics and is_plain(input) and input.shape[2:].numel() > 1:
+        y = over_groups(input, input.shape[1], weight, bias, _autocast_dtype("instance_norm", input), eps)
+        if y is not None:
+            return y
+    return functional.instance_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
+
+
+def _over_shape(
+    name: str, x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, mean: bool, eps: float
+) -> Tensor | None:
+    # Beside one of `torch.fx`'s proxies, the shape may be one too.
+    if type(x) not in PLAIN_TYPES or len(shape) not in _LAST_AXES:
+        return None
+    options = Options(_LAST_AXES[len(shape)], None, 1, mean, True, eps)
+    return over_last_axes(x, tuple(shape), weight, bias, _autocast_dtype(name, x), options)
+
+
+def _autocast_dtype(name: str, x: Tensor) -> torch.dtype | None:
+    """The result's type, where autocast changes it."""
+    device = "cuda" if type(x) in PLAIN_TYPES and x.is_cuda else "cpu"
+    return torch.float32 if (name, device) in _AUTOCAST_TO_FLOAT32 and torch.is_autocast_enabled(device) else None

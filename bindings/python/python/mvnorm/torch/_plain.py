@@ -1,0 +1,75 @@
+"""Norms with at most a weight and a bias. Each gives None for a call that mvn does not cover, a mistake included."""
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch._C._dynamo import guards
+
+from mvnorm import _native
+from mvnorm._options import Options
+from mvnorm.torch import _steps
+from mvnorm.torch._dispatch import PLAIN_TYPES, forward, is_transformed, is_watched, record
+
+MAX_RANK = 8
+_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32})
+_MAX_EPS = torch.finfo(torch.float32).max
+
+# A short cut for contiguous rows, where PyTorch's own call is cheapest. It allocates as Inductor's code does.
+_normalize_rows = _native.Rows(
+    _steps.LIBRARY,
+    PLAIN_TYPES,
+    torch.float32,
+    guards._empty_strided_cpu,
+    guards._empty_strided_cuda,
+    getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device),
+).normalize
+
+
+def over_last_axes(
+    x: Tensor,
+    sizes: tuple[int, ...],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    dtype: torch.dtype | None,
+    options: Options,
+) -> Tensor | None:
+    """The weight, the bias and the end of x's shape must be `sizes`."""
+    if not 0 <= options.eps <= _MAX_EPS or is_transformed():
+        return None
+    if not is_watched() and (done := _normalize_rows(x, sizes, (weight, bias), dtype, options, is_grad_enabled())):
+        y, statistics = done
+        return y if statistics is None else record(x, None, weight, bias, (y, None, None, statistics, options))[0]
+    fits = is_plain(x) and _takes(x, weight, bias, sizes) and x.shape[-len(sizes) :] == sizes
+    return forward(x, None, weight, bias, None, None, dtype, None, options)[0] if fits else None
+
+
+def over_groups(
+    x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype | None, eps: float
+) -> Tensor | None:
+    """The weight and the bias must have a value for each channel."""
+    if not is_plain(x) or not 0 <= eps <= _MAX_EPS or is_transformed():
+        return None
+    shape = x.shape
+    if len(shape) < 2 or groups <= 0 or shape[1] % groups or not _takes(x, weight, bias, (shape[1],)):
+        return None
+    return forward(x, None, weight, bias, None, None, dtype, None, Options(None, groups, 1, True, True, eps))[0]
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether x is an ordinary tensor, whose shape may be asked for."""
+    return type(x) in PLAIN_TYPES and not x.is_nested
+
+
+def _takes(x: Tensor, weight: Tensor | None, bias: Tensor | None, sizes: tuple[int, ...]) -> bool:
+    return (
+        x.dtype in _DTYPES
+        and (x.is_cuda or x.is_cpu)
+        and x.dim() <= MAX_RANK
+        and _fits(weight, sizes)
+        and _fits(bias, sizes)
+    )
+
+
+def _fits(parameter: Tensor | None, sizes: tuple[int, ...]) -> bool:
+    return parameter is None or (
+        type(parameter) in PLAIN_TYPES and parameter.dtype in _DTYPES and parameter.shape == sizes
+    )
