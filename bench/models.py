@@ -28,7 +28,7 @@ ROUNDS = 9
 DECODED_TOKENS = 8
 WINDOW = 20  # steps whose losses are averaged
 LOSS_TOLERANCE = 0.02
-OUTPUT_TOLERANCE = 0.1  # bf16 rounding, compounded over all the layers
+TENSOR_TOLERANCE = 0.1  # bf16 rounding, compounded over all the layers
 
 
 def llama(width: int, layers: int, vocabulary: int) -> nn.Module:
@@ -65,6 +65,10 @@ def images(batch: int, side: int) -> Tensor:
     return smooth.contiguous(memory_format=torch.channels_last)
 
 
+def distance(tensor: Tensor, original: Tensor) -> Tensor:
+    return (tensor - original).norm() / original.norm()
+
+
 def milliseconds(run: Run) -> float:
     """By the wall clock, so the host's share counts."""
     wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
@@ -79,9 +83,9 @@ def compare_times(name: str, models: dict[str, nn.Module], bind: Callable[[nn.Mo
     """After two calls to warm up, the models take turns, so that a drift of the clocks falls on both."""
     runs = {label: bind(model) for label, model in models.items()}
     before, after = ([run() for _ in range(2)][-1].float() for run in runs.values())
-    difference = ((after - before).norm() / before.norm()).item()
+    difference = distance(after, before).item()
     rounds = [{label: milliseconds(run) / calls for label, run in runs.items()} for _ in range(ROUNDS)]
-    row: Row = {"name": name, "output_difference": difference, "agrees": difference <= OUTPUT_TOLERANCE}
+    row: Row = {"name": name, "output_difference": difference, "agrees": difference <= TENSOR_TOLERANCE}
     for label in runs:
         times = [times[label] for times in rounds]
         row[f"{label}_ms"] = {"median": statistics.median(times), "least": min(times), "most": max(times)}
@@ -140,32 +144,56 @@ def denoising_loss(model: nn.Module, batch: int) -> Tensor:
     return F.mse_loss(model(torch.lerp(clean, noise, level.view(-1, 1, 1, 1)), level).float(), noise)
 
 
-def train(model: nn.Module, loss_of: Loss, batch: int, steps: int) -> Tensor:
-    """The loss at each step. The seed gives every model the same batches."""
+def train(model: nn.Module, loss_of: Loss, batch: int, steps: int) -> tuple[Tensor, list[Tensor]]:
+    """The loss at each step, and the gradients of the first. The seed gives every model the same batches."""
     torch.manual_seed(1)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-4, fused=True)
+    # At a constant rate the U-Net's loss spikes late in the run, and any two runs part there.
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
     losses = []
-    for _ in range(steps):
+    for step in range(steps):
         with torch.autocast("cuda", torch.bfloat16, enabled=torch.cuda.is_available()):
             loss = loss_of(model, batch)
         optimizer.zero_grad()
         loss.backward()
+        if step == 0:
+            gradients = [parameter.grad.clone() for parameter in model.parameters()]
         optimizer.step()
+        schedule.step()
         losses.append(loss.detach())
-    return torch.stack(losses)
+    return torch.stack(losses), gradients
+
+
+def nudged(model: nn.Module) -> nn.Module:
+    """The control: an unpatched copy with every weight an ulp higher, which shows how far rounding alone leads."""
+    control = copy.deepcopy(model)
+    for weights in control.state_dict().values():
+        weights.nextafter_(torch.full_like(weights, torch.inf))
+    return control
 
 
 def compare_training(name: str, model: nn.Module, loss_of: Loss, batch: int, steps: int) -> Row:
-    losses = [train(each, loss_of, batch, steps) for each in before_and_after(model).values()]
-    before, after = (each.view(-1, WINDOW).mean(1) for each in losses)
-    gap = (after / before - 1).abs().max().item()
+    """Adam hides a gradient's size and the loss hardly feels a norm's own weights, so gradients are compared too."""
+    models = before_and_after(model) | {"control": nudged(model)}
+    runs = {label: train(each, loss_of, batch, steps) for label, each in models.items()}
+    means = {label: losses.view(-1, WINDOW).mean(1) for label, (losses, _) in runs.items()}
+
+    def gaps(label: str) -> dict[str, float]:
+        (losses, gradients), (original_losses, original_gradients) = runs[label], runs["before"]
+        return {
+            "mean_loss": (means[label] / means["before"] - 1).abs().max().item(),
+            "step_loss": (losses / original_losses - 1).abs().max().item(),
+            "gradient": torch.stack([*map(distance, gradients, original_gradients)]).max().item(),
+        }
+
+    after = gaps("after")
+    follows = after["mean_loss"] <= LOSS_TOLERANCE and after["gradient"] <= TENSOR_TOLERANCE
     return {
         "name": f"{name}, {steps} training steps",
-        "before_loss": before.tolist(),
-        "after_loss": after.tolist(),
-        "largest_gap": gap,
-        "largest_gap_in_a_step": (losses[1] / losses[0] - 1).abs().max().item(),
-        "agrees": gap <= LOSS_TOLERANCE and bool(after[-1] < after[0]),
+        "before_loss": means["before"].tolist(),
+        "after_loss": means["after"].tolist(),
+        "largest_gaps": {"after": after, "control": gaps("control")},
+        "agrees": follows and bool(means["after"][-1] < means["after"][0]),
     }
 
 
@@ -175,7 +203,8 @@ def measure(small: bool) -> Iterator[Row]:
         yield from time_unet(32, [1], 8) if small else time_unet(320, [2, 16], 64)
     width, batch, steps = (64, 1, 2 * WINDOW) if small else (512, 32, 200)
     yield compare_training("llama", llama(width, 4, 1024), next_token_loss, batch, steps)
-    yield compare_training("unet", unet(32 if small else 64, 1), denoising_loss, batch, steps)
+    # With only one channel in a group, the bias before a norm would have no gradient to compare.
+    yield compare_training("unet", unet(64, 1), denoising_loss, batch, steps)
 
 
 def main() -> None:
