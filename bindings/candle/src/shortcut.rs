@@ -15,9 +15,15 @@ use crate::signature::{MAX_RANK, Sets, Signature};
 /// Up to these bytes, a copy is the quickest new vector: glibc's cache for each thread does not serve zeroed memory.
 const SMALL: usize = 1024;
 
-/// A layer's own hold on the one operation that serves every such call. It must not outlive the layer's form.
-#[derive(Clone, Debug, Default)]
+/// A layer's own hold on the one operation that serves every such call. A change of the layer's form resets it.
+#[derive(Clone, Default)]
 pub(crate) struct Shortcut(OnceLock<Option<Arc<Prepared>>>);
+
+impl std::fmt::Debug for Shortcut {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("Shortcut").finish_non_exhaustive()
+    }
+}
 
 impl Shortcut {
     /// y, unless the call is of another kind or has a mistake, which the usual way then names.
