@@ -5,6 +5,5 @@
 
 from mvnorm._arrays import normalize
 from mvnorm._native import Error
-from mvnorm._options import Activation
 
-__all__ = ["Activation", "Error", "normalize"]
+__all__ = ["Error", "normalize"]

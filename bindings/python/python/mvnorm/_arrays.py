@@ -3,7 +3,7 @@
 from typing import Any
 
 from mvnorm._libraries import is_instance, library_of
-from mvnorm._options import Activation, Axes, Options, check_fused, chosen_axes, results
+from mvnorm._options import Axes, Options, check_fused, chosen_axes, results
 
 
 def normalize(
@@ -21,7 +21,7 @@ def normalize(
     eps_outside: bool = False,
     scale_offset: float = 0.0,
     round_before_scale: bool = False,
-    activation: Activation | None = None,
+    activation: str | None = None,
     alpha: float | None = None,
     nan_to_zero: bool = False,
     batch_invariant: bool = False,

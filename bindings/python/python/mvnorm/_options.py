@@ -1,11 +1,10 @@
 """What to compute, apart from the arrays."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from mvnorm._native import Error
 
-Activation = Literal["relu", "leaky-relu", "elu", "silu", "gelu", "gelu-tanh", "sigmoid", "tanh"]
 Axes = int | Sequence[int] | None
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mvnorm._native import Error
-from mvnorm._options import Activation, Axes, Options, check_fused, chosen_axes, results
+from mvnorm._options import Axes, Options, check_fused, chosen_axes, results
 from mvnorm.torch import _dispatch, _steps
 
 
@@ -25,7 +25,7 @@ def normalize(
     eps_outside: bool = False,
     scale_offset: float = 0.0,
     round_before_scale: bool = False,
-    activation: Activation | None = None,
+    activation: str | None = None,
     alpha: float | None = None,
     nan_to_zero: bool = False,
     batch_invariant: bool = False,
