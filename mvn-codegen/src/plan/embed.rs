@@ -1,8 +1,11 @@
 //! Kernels that are generated at compile time, for GPUs that are not known yet.
 
 use std::borrow::Cow;
+use std::panic::resume_unwind;
+use std::thread;
 
 use super::Plan;
+use crate::ptx::Verified;
 use crate::{Entry, Gpu, Problem, SpecError, Variant};
 
 /// The module for one target, planned for [`Gpu::typical`].
@@ -26,17 +29,21 @@ impl Embedded {
     pub fn for_targets(problem: &Problem, targets: &[u32]) -> Result<Vec<Self>, SpecError> {
         let mut gpus = targets.iter().map(|&sm| Gpu::typical(sm)).collect::<Result<Vec<_>, _>>()?;
         gpus.sort_by_key(|gpu| gpu.sm);
-        let (mut modules, mut before) = (Vec::new(), None);
-        for gpu in gpus {
-            let plan = Plan::new(problem, &gpu)?;
-            let kernels: Vec<_> = plan.variants.iter().map(Variant::generate).collect();
-            if before.as_ref() != Some(&kernels) {
-                let shared_bytes = kernels.iter().map(|kernel| kernel.shared_bytes).collect();
-                modules.push(Self { sm: gpu.sm, ptx: plan.module(problem, &kernels).into(), shared_bytes });
-            }
-            before = Some(kernels);
-        }
-        Ok(modules)
+        // Side by side, since a debug build runs the macro unoptimized.
+        let generated: Result<Vec<_>, _> = thread::scope(|scope| {
+            let threads: Vec<_> = gpus.iter().map(|gpu| scope.spawn(|| Self::generate(problem, gpu))).collect();
+            threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))).collect()
+        });
+        let mut modules = generated?;
+        modules.dedup_by(|(_, kernels), (_, before)| kernels == before);
+        Ok(modules.into_iter().map(|(module, _)| module).collect())
+    }
+
+    fn generate(problem: &Problem, gpu: &Gpu) -> Result<(Self, Vec<Verified>), SpecError> {
+        let plan = Plan::new(problem, gpu)?;
+        let kernels: Vec<_> = plan.variants.iter().map(Variant::generate).collect();
+        let shared_bytes = kernels.iter().map(|kernel| kernel.shared_bytes).collect();
+        Ok((Self { sm: gpu.sm, ptx: plan.module(problem, &kernels).into(), shared_bytes }, kernels))
     }
 
     /// The newest of `targets` that `gpu` can run, with the plan that it was generated from.
