@@ -28,21 +28,16 @@ pub fn package(root: &Path) -> Result<()> {
     let folder = tempfile::tempdir()?;
     let user = User { folder: folder.path(), target: root.join("target/xtask/user"), example: readme_example(root)? };
 
-    let patches = unpack(root, user.folder)?;
+    let url = format!("file://{}", root.display());
+    let commit = output(&mut command("git", root, &["rev-parse", "HEAD"]))?;
+    user.run_example("from-git", &format!("{{ git = {url:?}, rev = {commit:?} }}"))?;
+    user.install(&["--git", &url, "--rev", &commit, "mvn-cli"])?;
+
     fs::create_dir(user.folder.join(".cargo"))?;
-    fs::write(user.folder.join(".cargo/config.toml"), patches)?;
+    fs::write(user.folder.join(".cargo/config.toml"), unpack(root, user.folder)?)?;
     let program = user.run_example("from-packages", &format!("{VERSION:?}"))?;
     user.install(&["--path", &format!("mvn-cli-{VERSION}")])?;
-    user.time_macro(&program)?;
-    run(user
-        .cargo(user.folder, &["package", "--no-verify", "--manifest-path"])
-        .arg(root.join("bindings/candle/Cargo.toml")))?;
-    fs::remove_dir_all(user.folder.join(".cargo"))?;
-
-    let (url, commit) =
-        (format!("file://{}", root.display()), output(&mut command("git", root, &["rev-parse", "HEAD"]))?);
-    user.run_example("from-git", &format!("{{ git = {url:?}, rev = {commit:?} }}"))?;
-    user.install(&["--git", &url, "--rev", &commit, "mvn-cli"])
+    user.time_macro(&program)
 }
 
 fn readme_example(root: &Path) -> Result<String> {
@@ -137,6 +132,6 @@ impl User<'_> {
             run(&mut self.cargo(program, &["build", "--quiet"]))?;
             Ok(start.elapsed())
         };
-        (0..5).map(time).try_fold(Duration::MAX, |least, time: Result<_>| Ok(least.min(time?)))
+        (0..10).map(time).try_fold(Duration::MAX, |least, time: Result<_>| Ok(least.min(time?)))
     }
 }
