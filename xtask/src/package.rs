@@ -37,6 +37,9 @@ pub fn package(root: &Path) -> Result<()> {
     fs::write(user.folder.join(".cargo/config.toml"), unpack(root, user.folder)?)?;
     let program = user.run_example("from-packages", &format!("{VERSION:?}"))?;
     user.install(&["--path", &format!("mvn-cli-{VERSION}")])?;
+    // It is a workspace of its own, which needs the runtime's package. A clone spares the checkout's lock file.
+    run(&mut command("git", user.folder, &["clone", "--quiet", &url, "clone"]))?;
+    run(&mut user.cargo(&user.folder.join("clone/bindings/candle"), &["package", "--no-verify", "--allow-dirty"]))?;
     user.time_macro(&program)
 }
 
@@ -48,7 +51,8 @@ fn readme_example(root: &Path) -> Result<String> {
 
 /// Packages the crates and unpacks them in `folder`. Gives the configuration that has cargo take them for the registry's.
 fn unpack(root: &Path, folder: &Path) -> Result<String> {
-    let target = root.join("target/xtask/package");
+    // cargo takes packages for unchanging, so in a folder that it had used before it would build their old contents.
+    let target = folder.join("packaged");
     run(cargo(root, &["package", "--target-dir"])
         .arg(&target)
         .args(PUBLISHED.map(|name| format!("--package={name}"))))?;
