@@ -5,8 +5,9 @@
 mod card;
 mod errors;
 mod huge;
+mod leaks;
+mod modules;
 mod random;
-mod resources;
 mod sanitizers;
 mod streams;
 mod table;

@@ -1,59 +1,14 @@
-//! What preparing and dropping leave behind, and when the driver compiles.
+//! When the driver compiles and unloads.
 
 use std::path::Path;
 
 use mvn_codegen::Embedded;
+use mvn_runtime::ANY;
 use mvn_runtime::DType::{F16, F32};
 use mvn_runtime::cuda::Prepared;
-use mvn_runtime::{ANY, Args};
 use mvn_tests::{Buffers, Case, judge, process};
 
-use crate::card::{Call, alone, context, shared};
-
-/// Each round has more kernels than the cache holds, so the second loads and unloads them all again.
-///
-/// It reads the free memory of the whole GPU, which nothing else may use meanwhile.
-#[test]
-#[ignore = "needs a GPU"]
-#[cfg(all(target_os = "linux", target_env = "gnu"))]
-fn ten_thousand_cycles_leave_nothing_behind() {
-    use std::collections::HashSet;
-
-    use rayon::prelude::*;
-
-    const CYCLES: usize = 10_000;
-    const OPERATIONS: usize = 250;
-    if !process::is_child() {
-        let _turn = alone();
-        return println!("{}", process::passes(&mut process::rerun(&[])));
-    }
-    let (context, card) = (context(), crate::card::Card::new());
-    let operation =
-        |at: usize| Case::layer("rows", F32, &[1, if at.is_multiple_of(25) { 1 << 22 } else { 256 } + 4 * at]);
-    let cases: Vec<_> = (0..OPERATIONS).map(operation).collect();
-    let kernels: HashSet<_> =
-        cases.iter().flat_map(|case| case.plan(&card.gpu).unwrap().1.variants().to_vec()).collect();
-    assert!(kernels.len() > 600, "the cache has room for most of {} kernels", kernels.len());
-
-    let round = || {
-        cases.par_iter().for_each(|case| {
-            let stream = context.default_stream();
-            let mut x = stream.alloc_zeros::<f32>(case.elements()).unwrap();
-            for _ in 0..CYCLES / OPERATIONS {
-                let prepared = case.norm().prepare(&context, &case.layout()).unwrap();
-                prepared.with_workspace(&stream).unwrap().launch(&stream, Args::new().x_in_place(&mut x)).unwrap();
-            }
-        });
-        context.synchronize().unwrap();
-        let (free, total) = context.mem_get_info().unwrap();
-        [process::heap_bytes(), total - free]
-    };
-    let (before, after) = (round(), round());
-    let [host, device] = [0, 1].map(|at| after[at] as isize - before[at] as isize);
-    println!("{CYCLES} cycles over {} kernels: {host:+} bytes on the host, {device:+} on the GPU", kernels.len());
-    // The cache ends each round with slightly different kernels, and the driver takes the GPU's memory in 2 MB pages.
-    assert!(host < 1 << 20 && device <= 2 << 20);
-}
+use crate::card::{Call, context, shared};
 
 fn files_under(folder: &Path) -> usize {
     let paths = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
