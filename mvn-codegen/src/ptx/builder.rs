@@ -4,7 +4,8 @@
 //! gives the earlier result where that is in scope, which lets parts derive an address or a mask wherever they need it.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+
+use rustc_hash::FxHashMap;
 
 use super::{Guard, Index, Inst, Kernel, Kind, Label, Op, Opcode, Operand, Param, Pred, Reg, Register, Special};
 
@@ -21,7 +22,8 @@ struct State {
     labels: u32,
     /// For each register, whether it is written more than once.
     mutable: Vec<bool>,
-    known: HashMap<Expression, Reg>,
+    /// The standard hasher would take a third of the macro's time, since a debug build does not optimize it.
+    known: FxHashMap<Expression, Reg>,
     /// The keys of `known`, oldest first.
     learned: Vec<Expression>,
 }
