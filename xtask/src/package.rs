@@ -109,17 +109,15 @@ impl User<'_> {
         ))
     }
 
-    /// Compares a program that has one use with the same program before it had any.
+    /// Compares the quickest builds with and without each use. They alternate, so that other load falls on both.
     fn time_macro(&self, program: &Path) -> Result<()> {
-        let open = "let context = mvn_runtime::cuda::open(0).unwrap();";
-        let prepare = "use mvn_runtime::*; drop(Norm::rms().prepare(&context, &Layout::new(DType::F32, &[1])));";
-        let without = self.time_build(program, &format!("fn main() {{ {open} {prepare} }}"))?;
         for keys in MACRO_USES {
-            let kernel = format!("mvn_runtime::mvn_kernel! {{ pub struct Kernel {{ {keys} }} }}");
-            let with = self.time_build(
-                program,
-                &format!("{kernel} fn main() {{ {open} {prepare} drop(Kernel::load(&context)); }}"),
-            )?;
+            let kernel = format!("mvn_kernel! {{ pub struct Kernel {{ {keys} }} }} drop(Kernel::load(&context));");
+            let (mut with, mut without) = (Duration::MAX, Duration::MAX);
+            for _ in 0..10 {
+                without = without.min(self.time_build(program, "")?);
+                with = with.min(self.time_build(program, &kernel)?);
+            }
             let added = with.saturating_sub(without);
             println!("{added:.0?} more for `{keys}`");
             ensure!(added < MACRO_BUDGET, "one use of the macro may add {MACRO_BUDGET:?} to a debug build");
@@ -127,15 +125,15 @@ impl User<'_> {
         Ok(())
     }
 
-    /// The quickest of several builds, each from nothing but the dependencies.
-    fn time_build(&self, program: &Path, source: &str) -> Result<Duration> {
-        let time = |_| {
-            fs::write(program.join("src/main.rs"), source)?;
-            let _ = fs::remove_dir_all(self.target.join("debug/incremental"));
-            let start = Instant::now();
-            run(&mut self.cargo(program, &["build", "--quiet"]))?;
-            Ok(start.elapsed())
-        };
-        (0..10).map(time).try_fold(Duration::MAX, |least, time: Result<_>| Ok(least.min(time?)))
+    /// Builds, from nothing but its dependencies, a program that uses the runtime and then has `statements`.
+    fn time_build(&self, program: &Path, statements: &str) -> Result<Duration> {
+        let open = "let context = cuda::open(0).unwrap();";
+        let prepare = "drop(Norm::rms().prepare(&context, &Layout::new(DType::F32, &[1])));";
+        let source = format!("use mvn_runtime::*; fn main() {{ {open} {prepare} {statements} }}");
+        fs::write(program.join("src/main.rs"), source)?;
+        fs::remove_dir_all(self.target.join("debug/incremental"))?;
+        let start = Instant::now();
+        run(&mut self.cargo(program, &["build", "--quiet"]))?;
+        Ok(start.elapsed())
     }
 }
