@@ -44,12 +44,16 @@ impl Gpu {
         Self::new(self.sm, self.multiprocessors.clamp(1, 1 << 16), self.shared_bytes.min(1 << 24))
     }
 
-    /// The most blocks in a cluster. Only whole data-centre GPUs take more than the portable 8.
+    /// Whether it is a whole data-centre GPU with clusters, as the one that the planner is tuned on.
+    pub(crate) fn is_data_centre(&self) -> bool {
+        (90..110).contains(&self.sm) && self.multiprocessors >= 114
+    }
+
+    /// The most blocks in a cluster. Few GPUs take more than the portable 8.
     pub(crate) fn max_cluster(&self) -> u32 {
         match self.sm {
-            ..90 => 1,
-            90..110 if self.multiprocessors >= 114 => 16,
-            _ if self.multiprocessors >= 32 => 8,
+            _ if self.is_data_centre() => 16,
+            90.. if self.multiprocessors >= 32 => 8,
             _ => 1,
         }
     }

@@ -102,7 +102,8 @@ impl Spec {
         [Role::Y, Role::Dx].into_iter().find(|&role| self.has(role)).unwrap_or(Role::X)
     }
 
-    pub(crate) fn is_backward(&self) -> bool {
+    /// Whether the call works gradients out.
+    pub fn is_backward(&self) -> bool {
         self.flags.step == Step::Backward
     }
 

@@ -1,4 +1,5 @@
-//! Runs the warps of one cluster, each until it has to wait. A block with no cluster is a cluster of one.
+//! Runs the warps of one cluster, each until it has to wait. A block with no cluster is a cluster of one, and
+//! the grid of a cooperative launch is one cluster.
 
 use std::collections::HashMap;
 
@@ -8,6 +9,7 @@ use rand::seq::SliceRandom;
 
 use crate::block::Block;
 use crate::fault::{Checked, FaultKind, Violation};
+use crate::grid::GridBarrier;
 use crate::launch::Launch;
 use crate::memory::Memory;
 use crate::race::Origin;
@@ -26,6 +28,9 @@ pub(crate) struct Cluster<'a> {
     pub first_block: u32,
     /// Arrivals of warps at the cluster's barrier, over all of its phases.
     pub arrivals: u32,
+    pub grid: GridBarrier,
+    /// Its blocks along x and y.
+    size: [u32; 2],
 }
 
 impl<'a> Cluster<'a> {
@@ -33,14 +38,25 @@ impl<'a> Cluster<'a> {
         let body = launch.kernel.body.iter().zip(0..);
         let labels =
             body.filter_map(|(inst, at)| if let Op::Label(label) = inst.op { Some((label, at)) } else { None });
-        Self { launch, labels: labels.collect(), memory, blocks: Vec::new(), first_block: 0, arrivals: 0 }
+        Self {
+            launch,
+            labels: labels.collect(),
+            memory,
+            blocks: Vec::new(),
+            first_block: 0,
+            arrivals: 0,
+            grid: GridBarrier::default(),
+            size: launch.together(),
+        }
     }
 
     /// Becomes the cluster that starts at block `[x, y]`, after `turn` others.
     pub fn restart(&mut self, turn: u32, [x, y]: [u32; 2], warps: &mut Vec<Warp>) {
         let (kernel, fuel) = (self.launch.kernel, self.launch.fuel.unwrap_or(DEFAULT_FUEL));
-        self.blocks = (0..kernel.cluster).map(|rank| Block::new(kernel, [x, y + rank], fuel)).collect();
-        self.first_block = turn * kernel.cluster;
+        let [width, height] = self.size;
+        self.blocks =
+            (0..width * height).map(|rank| Block::new(kernel, [x + rank / height, y + rank % height], fuel)).collect();
+        self.first_block = turn * width * height;
         self.arrivals = 0;
         warps.resize_with(self.warp_count() as usize, Warp::default);
         for (thread, warp) in (0..).step_by(WARP as usize).zip(warps) {
@@ -49,7 +65,7 @@ impl<'a> Cluster<'a> {
     }
 
     pub fn warp_count(&self) -> u32 {
-        self.launch.kernel.cluster * self.launch.kernel.threads / WARP
+        self.blocks.len() as u32 * self.launch.kernel.threads / WARP
     }
 
     /// A lane at its warp's current instruction.
@@ -103,11 +119,15 @@ impl<'a> Cluster<'a> {
         // Warps at a block's barrier are only held up by one that waits for something else.
         let stuck = warps.iter().find(|warp| !warp.has_exited() && warp.waits_out.is_none());
         let stuck = stuck.expect("a barrier opens once every warp of its block is there");
-        let detail = if self.launch.kernel.body[stuck.position].op == Op::ClusterWait {
-            format!("only {} of {} warps arrive", self.arrivals % self.warp_count(), self.warp_count())
-        } else {
-            let open = self.blocks[stuck.rank].mbarriers.iter().filter(|mbarrier| !mbarrier.is_complete());
-            open.map(ToString::to_string).collect::<Vec<_>>().join("; ")
+        let detail = match self.launch.kernel.body[stuck.position].op {
+            Op::ClusterWait => {
+                format!("only {} of {} warps arrive", self.arrivals % self.warp_count(), self.warp_count())
+            }
+            Op::LoadAcquire { .. } => format!("{} arrivals do not open the grid's barrier", self.grid.arrivals()),
+            _ => {
+                let open = self.blocks[stuck.rank].mbarriers.iter().filter(|mbarrier| !mbarrier.is_complete());
+                open.map(ToString::to_string).collect::<Vec<_>>().join("; ")
+            }
         };
         Violation::new(FaultKind::Deadlock, self.origin(stuck, stuck.active.trailing_zeros() as usize), detail)
     }

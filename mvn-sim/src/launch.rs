@@ -25,7 +25,7 @@ pub struct Launch<'a> {
     pub dependent: bool,
     /// Decides the order of the blocks and of their warps.
     pub seed: u64,
-    /// Runs only these blocks, each with its whole cluster.
+    /// Runs only these blocks, each with its whole cluster. A cooperative kernel runs whole.
     pub blocks: Option<&'a [[u32; 2]]>,
     /// The warp-instructions that each block may execute. `None` allows 2³¹, enough to stream 2²⁸ elements.
     pub fuel: Option<u64>,
@@ -54,8 +54,16 @@ impl<'a> Launch<'a> {
         }
     }
 
+    /// The blocks along x and y that run together: a cluster, or the whole grid of a cooperative kernel.
+    pub(crate) fn together(&self) -> [u32; 2] {
+        if self.kernel.is_cooperative() { self.grid } else { [1, self.kernel.cluster] }
+    }
+
     /// The first block of each cluster to run.
     fn leaders(&self) -> Vec<[u32; 2]> {
+        if self.kernel.is_cooperative() {
+            return vec![[0, 0]];
+        }
         let cluster = self.kernel.cluster;
         let Some(chosen) = self.blocks else {
             let column = |x| (0..self.grid[1]).step_by(cluster as usize).map(move |y| [x, y]);
@@ -73,9 +81,15 @@ impl<'a> Launch<'a> {
 
     fn spell_out(&self, violation: Violation, leaders: &[[u32; 2]]) -> Fault {
         let site = |Origin { block, thread, position, .. }| {
-            let ([x, y], rank) = (leaders[(block / self.kernel.cluster) as usize], block % self.kernel.cluster);
+            let [width, height] = self.together();
+            let ([x, y], rank) = (leaders[(block / (width * height)) as usize], block % (width * height));
             let position = position as usize;
-            Box::new(Site { position, line: self.kernel.line(position), block: [x, y + rank], thread })
+            Box::new(Site {
+                position,
+                line: self.kernel.line(position),
+                block: [x + rank / height, y + rank % height],
+                thread,
+            })
         };
         let Violation { kind, detail, origin, other } = violation;
         Fault { site: Some(site(origin)), other: other.map(site), ..self.fault(kind, detail) }

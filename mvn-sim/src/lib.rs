@@ -9,6 +9,7 @@
 //! Lanes are separate threads: a shuffle or a vote orders no memory. One access happens before another if both are by
 //! one thread, if a barrier of their block lies between them, or if they belong to different launches. The bytes of an
 //! `st.async` are ordered for the threads that have seen its mbarrier complete, themselves or through a later barrier.
+//! The grid's barrier orders what came before each arrival for the threads that have seen it complete, likewise.
 //! Any other two accesses to a byte, one of them a write, are a race, in whichever order they happened to run. A read
 //! that runs before the very first write of its byte is reported as a read of unwritten memory instead.
 //!
@@ -17,7 +18,7 @@
 //! - Time, caches, bank conflicts, occupancy, and a GPU's limits on registers, shared memory and cluster size.
 //! - The error of `rcp.approx`, `ex2.approx` and `tanh.approx`, which are computed accurately, and NaN payloads.
 //! - Overlap between launches: `griddepcontrol.launch_dependents` does nothing.
-//! - An mbarrier's later phases, and any ordering it gives to plain stores.
+//! - The later phases of an mbarrier or of the grid's barrier, and any ordering that an mbarrier gives to plain stores.
 //! - Lanes that wait for other lanes of their own warp: a warp always runs the lanes that are furthest behind.
 
 mod access;
@@ -26,6 +27,7 @@ mod block;
 mod cells;
 mod cluster;
 mod fault;
+mod grid;
 mod launch;
 mod mbarrier;
 mod memory;

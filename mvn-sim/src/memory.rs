@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use crate::cells::{ByteSet, Cells, check_bounds};
 use crate::fault::{Checked, FaultKind, Violation};
-use crate::race::{Access, Action, History};
+use crate::race::{Access, Action, History, Origin};
 
 const PAGE: u64 = 4096;
 
@@ -153,9 +153,16 @@ impl Memory {
 
     /// Orders every access so far before those of the next launch.
     pub(crate) fn end_launch(&mut self) {
-        for page in self.buffers.iter_mut().flat_map(|buffer| &mut buffer.pages) {
-            page.cells.history = History::default();
-        }
+        self.histories().for_each(|history| *history = History::default());
+    }
+
+    /// Marks the accesses that the grid's barrier orders.
+    pub(crate) fn release(&mut self, is_before_arrival: &impl Fn(Origin) -> bool) {
+        self.histories().for_each(|history| history.release(is_before_arrival));
+    }
+
+    fn histories(&mut self) -> impl Iterator<Item = &mut History> {
+        self.buffers.iter_mut().flat_map(|buffer| &mut buffer.pages).map(|page| &mut page.cells.history)
     }
 }
 

@@ -5,6 +5,9 @@ use crate::fault::{Checked, FaultKind, Violation};
 /// Accesses are aligned and at most this wide, so each lies in one granule and its bytes are a 16-bit mask.
 pub(crate) const GRANULE: usize = 16;
 
+/// The bit of [`Access::completed`] for the grid's barrier. Mbarriers have the lower ones.
+pub(crate) const GRID_BARRIER: u32 = 1 << 31;
+
 /// Who executed which instruction, and when.
 #[derive(Clone, Copy)]
 pub(crate) struct Origin {
@@ -52,13 +55,17 @@ struct Record {
     action: Action,
     /// The bytes for which this access still matters. With none, the record is free.
     bytes: u16,
+    /// Whether it came before its block's arrival at the grid's barrier.
+    released: bool,
     next: u32,
 }
 
 impl Record {
     fn precedes(&self, access: &Access) -> bool {
         match self.action {
-            Action::Read | Action::Write => self.origin.precedes(access.origin),
+            Action::Read | Action::Write => {
+                self.origin.precedes(access.origin) || (self.released && access.completed & GRID_BARRIER != 0)
+            }
             Action::Send { mbarrier } => access.completed >> mbarrier & 1 == 1,
             Action::Reserve => false,
         }
@@ -126,8 +133,13 @@ impl History {
         Ok(())
     }
 
+    /// Marks the accesses that the grid's barrier orders.
+    pub fn release(&mut self, is_before_arrival: &impl Fn(Origin) -> bool) {
+        self.records.iter_mut().for_each(|record| record.released = is_before_arrival(record.origin));
+    }
+
     fn remember(&mut self, granule: usize, bytes: u16, access: &Access, free: Option<usize>) {
-        let record = |next| Record { origin: access.origin, action: access.action, bytes, next };
+        let record = |next| Record { origin: access.origin, action: access.action, bytes, released: false, next };
         match free {
             Some(free) => self.records[free] = record(self.records[free].next),
             None => {

@@ -4,12 +4,12 @@ use std::array;
 
 use mvn_codegen::ptx::{Guard, Inst, Op, Opcode, Operand, Reg, Special, WARP};
 
-use crate::alu;
 use crate::block::{Block, SHARED_BASE};
 use crate::cluster::Cluster;
 use crate::fault::{Checked, FaultKind, Violation};
 use crate::race::Origin;
 use crate::warp::{ALL_LANES, Lanes, Mask, Warp};
+use crate::{alu, grid};
 
 #[derive(PartialEq, Eq)]
 pub(crate) enum Flow {
@@ -88,6 +88,8 @@ impl<'s, 'a> Step<'s, 'a> {
             Op::MbarrierExpect { mbarrier, bytes } => self.mbarrier_expect(mbarrier, bytes)?,
             Op::MbarrierTryWait { dst, mbarrier } => return self.mbarrier_try_wait(dst, mbarrier),
             Op::StoreAsync { ref src, address, mbarrier } => self.store_async(src, address, mbarrier)?,
+            Op::AddRelease { dst, address, amount } => self.add_release(dst, address, amount)?,
+            Op::LoadAcquire { dst, address } => return self.load_acquire(dst, address),
             Op::AwaitPriorGrid => self.warp.awaited_prior_grid |= self.lanes,
         }
         Ok(Flow::Continue)
@@ -109,6 +111,9 @@ impl<'s, 'a> Step<'s, 'a> {
             Special::BlockX => x,
             Special::BlockY => y,
             Special::BlocksY => self.cluster.launch.grid[1],
+            Special::BlocksX => self.cluster.launch.grid[0],
+            Special::GridWorkspaceHigh => (grid::WORKSPACE >> 32) as u32,
+            Special::GridWorkspaceLow => grid::WORKSPACE as u32,
             Special::SharedBase => SHARED_BASE,
         }
     }

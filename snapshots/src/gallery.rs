@@ -22,7 +22,18 @@ impl Sample {
     /// One vector of `width` elements in each thread, on sm_90.
     fn new(case: Case, tiling: Tiling, width: u32) -> Self {
         let (len, hints) = (LenRange::ALL, Hints::default());
-        let schedule = Schedule { tiling, width, vectors: 1, cluster: 1, stash: 0, aligned: true, len, hints };
+        let schedule = Schedule {
+            tiling,
+            width,
+            vectors: 1,
+            cluster: 1,
+            cooperative: false,
+            staged: false,
+            stash: 0,
+            aligned: true,
+            len,
+            hints,
+        };
         Self { case, sm: 90, strategy: schedule.into() }
     }
 
@@ -109,6 +120,8 @@ fn short_rows() -> Vec<Sample> {
         Sample::new(Case::rows("rows_peeled", F16, &[3, 251]).rms().scale(), peeled(32), 8),
         Sample::new(Case::rows("rows_unaligned", F32, &[3, 101]).rms(), peeled(32), 4)
             .with(|schedule| schedule.aligned = false),
+        Sample::new(Case::rows("rows_staged", F16, &[99, 3]).rms(), rows(2, 32), 1)
+            .with(|schedule| (schedule.vectors, schedule.staged, schedule.hints.blocks_ahead) = (2, true, 100)),
         Sample::new(open, rows(32, 1), 2).with(|schedule| schedule.len.multiple = 2).on(75),
     ]
 }
@@ -118,8 +131,13 @@ fn long_rows() -> Vec<Sample> {
     vec![
         Sample::new(Case::rows("long_stashed", F32, &[2, 256]), rows(32, 1), 2)
             .with(|schedule| (schedule.stash, schedule.hints) = (2, hints)),
+        Sample::new(Case::rows("long_early_weights", F32, &[2, 180]).rms().scale(), rows(32, 1), 2)
+            .with(|schedule| (schedule.stash, schedule.hints.early_affine) = (2, true)),
         Sample::new(Case::rows("long_cluster", F32, &[2, 128]), rows(32, 1), 2).with(|schedule| schedule.cluster = 2),
         Sample::new(Case::rows("long_split", F32, &[1, 1000]), rows(32, 1), 2).split(),
+        Sample::new(Case::rows("long_cooperative", F32, &[1, 1000]).rms(), rows(32, 1), 2)
+            .with(|schedule| (schedule.cooperative, schedule.stash, schedule.hints.steps_ahead) = (true, 1, 1))
+            .split(),
     ]
 }
 
@@ -171,7 +189,7 @@ fn backward() -> Vec<Sample> {
     let groups = Case::nhwc("backward_interleaved", 4, F16, &[2, 8, 8]).training().norm(silu);
     vec![
         Sample::new(outside.backward().layout(|layout| layout.dsum(F32, &[2, 60])), rows(32, 1), 2),
-        Sample::new(Case::rows("backward_rows", BF16, &[5, 128]).training(), rows(64, 1), 2).summing(false),
+        Sample::new(Case::rows("backward_rows", BF16, &[5, 128]).training(), rows(64, 2), 2).summing(false),
         Sample::new(groups, interleaved(4, 8, 1), 2).summing(false),
         Sample::new(modulated.backward().dscale(), rows(32, 1), 2).summing(true),
     ]

@@ -1,7 +1,9 @@
 //! NVIDIA's assembler accepts every kernel of the matrix, and finds registers for all its values.
 
+use std::collections::HashSet;
 use std::process::Command;
 
+use mvn_codegen::Variant;
 use mvn_codegen::ptx::print_module;
 use mvn_snapshots::{gallery, matrix};
 use rayon::prelude::*;
@@ -24,10 +26,14 @@ fn assemble(ptx: &str, sm: u32) -> Result<(), String> {
 #[test]
 #[ignore = "needs ptxas"]
 fn every_variant_assembles_without_spills() {
-    let mut modules = Vec::new();
+    // Plans have many kernels in common, and each is assembled once.
+    let (mut modules, mut seen) = (Vec::new(), HashSet::new());
     for case in matrix() {
-        let text = |sm| Some((case.name.clone(), sm, case.plan(sm)?.ptx(&case.problem())));
-        modules.extend(TARGETS.into_iter().filter_map(text));
+        for (sm, plan) in TARGETS.into_iter().filter_map(|sm| Some((sm, case.plan(sm)?))) {
+            let mut kernels: Vec<_> = plan.variants().iter().map(Variant::generate).collect();
+            kernels.retain(|kernel| seen.insert(print_module(sm, [kernel])));
+            modules.extend((!kernels.is_empty()).then(|| (case.name.clone(), sm, print_module(sm, &kernels))));
+        }
     }
     for sample in gallery() {
         modules.push((sample.case.name.clone(), sample.sm, print_module(sample.sm, &sample.kernels())));

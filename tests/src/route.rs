@@ -1,7 +1,7 @@
 //! Which kernels a case runs on a GPU. Small cases reach the kernels of large ones by bending the planner's choice.
 
 use mvn_codegen::{
-    Call, Gpu, MAX_PARAMS, PerRole, Plan, Problem, Role, Schedule, Sizes, Split, Strategy, Tiling, Totals,
+    Call, Gpu, Hints, MAX_PARAMS, PerRole, Plan, Problem, Role, Schedule, Sizes, Split, Strategy, Tiling, Totals,
 };
 use mvn_runtime::{Error, SpecError, Step};
 
@@ -32,6 +32,8 @@ pub enum Route {
     Cluster(u32),
     /// In several launches with small blocks.
     Split,
+    /// In one cooperative launch of small blocks, which keep a step in shared memory.
+    Cooperative,
 }
 
 /// A launch: its variant's position in the plan, its grid and its parameters.
@@ -115,17 +117,25 @@ impl Case {
         let (cluster, stash) = match self.route {
             _ if matches!(self.step, Step::Merge(_)) => return planned,
             Route::Planned => return planned,
-            Route::AsForBatch(_) | Route::SmallGpu | Route::InTurns => return Strategy { totals, ..planned },
+            Route::AsForBatch(_) | Route::SmallGpu | Route::InTurns => {
+                // A small case has no blocks as far ahead as the planner looks.
+                let hints =
+                    Hints { blocks_ahead: planned.schedule.hints.blocks_ahead.min(1), ..planned.schedule.hints };
+                return Strategy { schedule: Schedule { hints, ..planned.schedule }, totals, ..planned };
+            }
             Route::Stepped { cluster, stash } => (cluster, stash),
             Route::Cluster(blocks) => (blocks, 0),
             Route::Split => (1, 0),
+            Route::Cooperative => (1, 1),
         };
-        let mut schedule = planned.schedule;
+        let mut schedule = Schedule { staged: false, ..planned.schedule };
         let (elements_per_turn, sets_per_block) = self.shrink(&mut schedule.tiling, schedule.width);
         // A row's scale is found by one block, and given moments leave a cluster or a stash nothing to do.
         let revisits = matches!(self.step, Step::Normalize | Step::Backward);
         let (measures, shareable) = (revisits || self.step == Step::Moments, !self.computes_scale());
         schedule.cluster = if gpu.sm >= 90 && measures && shareable { cluster } else { 1 };
+        schedule.cooperative = self.route == Route::Cooperative && revisits && shareable;
+        schedule.hints.steps_ahead = stash;
         schedule.stash = if revisits { stash } else { 0 };
         schedule.vectors = match self.route {
             Route::Cluster(blocks) => set_len.div_ceil(u64::from(blocks * elements_per_turn)).min(8) as u32,
@@ -140,7 +150,8 @@ impl Case {
         };
         Strategy {
             schedule,
-            split: (!measures || (self.route == Route::Split && shareable)).then_some(split),
+            split: (!measures || (matches!(self.route, Route::Split | Route::Cooperative) && shareable))
+                .then_some(split),
             totals: totals.map(|totals| Totals { apart: totals.apart.map(small), blocks: 3, ..totals }),
         }
     }
@@ -149,8 +160,10 @@ impl Case {
     fn shrink(&self, tiling: &mut Tiling, width: u32) -> (u32, u32) {
         match tiling {
             Tiling::Rows { team, teams, .. } => {
-                (*team, *teams) = (THREADS, 1);
-                (THREADS * width, 1)
+                // A cooperative block has several sets, to share their weights.
+                *teams = if self.route == Route::Cooperative && self.step != Step::Backward { 2 } else { 1 };
+                *team = THREADS / *teams;
+                (*team * width, *teams)
             }
             Tiling::Interleaved { columns, rows, fold } => {
                 // A block needs a thread for each of its groups, and the planner's rows see to that.

@@ -1,7 +1,7 @@
 //! The backward kernel. It has the forward kernel's shape: a pass that sums, a reduction over each set, a pass that writes.
 
 use super::Family;
-use crate::parts::{Chunk, Cluster, Context, Gradient, Ledger, Seat, Sums, Sweep, Tile};
+use crate::parts::{Chunk, Context, Gradient, Ledger, Peers, Seat, Sums, Sweep, Tile};
 use crate::ptx::{Op, WARP};
 use crate::{Sink, Source, Tiling};
 
@@ -10,7 +10,7 @@ pub(super) fn backward<'k>(cx: &'k Context<'k>, family: &impl Family<'k>, seat: 
     let tile_of = |chunk| family.tile(chunk);
     let sweep = Sweep::new(cx, &tile_of);
     let ledger = Ledger::new(cx, seat, !sweep.is_resident());
-    let cluster = Cluster::open(owner);
+    let peers = Peers::greet(owner);
     sweep.prefetch();
     cx.await_prior_launch();
 
@@ -22,7 +22,7 @@ pub(super) fn backward<'k>(cx: &'k Context<'k>, family: &impl Family<'k>, seat: 
     let reduce = |runs: &[Sums<'k>]| {
         k.section("reduce");
         let sums = if reduces { family.collect(runs, None) } else { Sums::empty(k) };
-        cluster.as_ref().map_or(sums, |cluster| cluster.merge(sweep.piece, sums))
+        peers.merge(&sweep, sums)
     };
     let corrections = |sums| {
         k.section("dx");
@@ -50,7 +50,7 @@ pub(super) fn backward<'k>(cx: &'k Context<'k>, family: &impl Family<'k>, seat: 
     } else {
         let last = Chunk::load(&sweep.last_tile());
         k.section("gather");
-        (owner.gather_partials(), last)
+        (owner.gather_earlier(), last)
     };
     if cx.variant.sink == Sink::Partials {
         return owner.store_partial(sweep.piece, sweep.pieces, sums);

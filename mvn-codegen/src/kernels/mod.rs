@@ -48,7 +48,7 @@ impl Variant {
                 });
             }
         }
-        let kernel = k.finish(self.name(), self.schedule.hints.spare_registers);
+        let kernel = k.finish(self.name(), self.schedule.hints.resident_blocks);
         kernel.verify().unwrap_or_else(|fault| panic!("the generator made a malformed kernel: {fault}"))
     }
 }

@@ -60,10 +60,12 @@ impl<'k> Family<'k> for Rows<'k> {
             let live = if surely_inside { cx.k.constant(true) } else { position.less_than(body) };
             spot(Coordinate { index: position + head, live }, width)
         };
+        // The ends go with the last chunk, which is the one that needs masks anyway.
+        let is_last = chunk.less_than(cx.chunks()) & !chunk.less_than(cx.chunks() - 1);
         let edge = |turn: u64| {
             let edge = team.member() + turn * team.size;
             let index = edge.if_else(edge.less_than(head), edge + body);
-            spot(Coordinate { index, live: chunk.is_zero() & index.less_than(cx.set_len()) }, 1)
+            spot(Coordinate { index, live: is_last & index.less_than(cx.set_len()) }, 1)
         };
         Tile {
             cx,

@@ -16,20 +16,18 @@ pub(crate) struct Cluster<'k> {
 }
 
 impl<'k> Cluster<'k> {
-    /// Sets the mailbox up, if there is a cluster. This comes first, so that no block has to wait for it.
-    pub fn open(owner: Owner<'k>) -> Option<Self> {
+    /// Sets the mailbox up.
+    pub fn open(owner: Owner<'k>) -> Self {
         let cx = owner.team.cx;
         let (k, blocks) = (cx.k, u64::from(cx.schedule.cluster));
-        (blocks > 1).then(|| {
-            let bytes = cx.frame.grid.sets_per_block() * blocks * PARTIAL_BYTES;
-            let (mbarrier, mailbox) = (k.shared(8), k.shared(bytes) + owner.team.number() * (blocks * PARTIAL_BYTES));
-            k.when(cx.thread.is_zero(), || {
-                k.emit(Op::MbarrierInit { mbarrier: mbarrier.address() });
-                k.emit(Op::MbarrierPublish);
-            });
-            k.emit(Op::ClusterArrive);
-            Self { owner, blocks, bytes: bytes as u32, mbarrier, mailbox }
-        })
+        let bytes = cx.frame.grid.sets_per_block() * blocks * PARTIAL_BYTES;
+        let (mbarrier, mailbox) = (k.shared(8), k.shared(bytes) + owner.team.number() * (blocks * PARTIAL_BYTES));
+        k.when(cx.thread.is_zero(), || {
+            k.emit(Op::MbarrierInit { mbarrier: mbarrier.address() });
+            k.emit(Op::MbarrierPublish);
+        });
+        k.emit(Op::ClusterArrive);
+        Self { owner, blocks, bytes: bytes as u32, mbarrier, mailbox }
     }
 
     pub fn merge(&self, rank: Index<'k>, own: Sums<'k>) -> Sums<'k> {

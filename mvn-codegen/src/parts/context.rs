@@ -1,5 +1,6 @@
 //! A kernel's parameters, and the offsets that its geometry gives.
 
+use super::window::Window;
 use crate::geometry::{merged, volume};
 use crate::ptx::{Builder, F32, Index, Op, Pointer, Pred, Special};
 use crate::schedule::{Frame, MAX_BLOCKS, MAX_PIECES, Slot};
@@ -32,6 +33,8 @@ pub(crate) struct Context<'k> {
     pub thread: Index<'k>,
     /// The block's place among those that share no set.
     pub block: Index<'k>,
+    /// The shared memory of the tensors that are staged.
+    pub windows: PerRole<Option<Pointer<'k>>>,
     slots: Vec<Slot>,
     tensors: PerRole<Option<Pointer<'k>>>,
     len: Option<Index<'k>>,
@@ -39,14 +42,15 @@ pub(crate) struct Context<'k> {
 
 impl<'k> Context<'k> {
     pub fn new(k: &'k Builder, variant: &'k Variant) -> Self {
-        let (slots, schedule) = (variant.slots(), &variant.schedule);
+        let (slots, schedule, frame) = (variant.slots(), &variant.schedule, variant.frame());
         let position = |slot| slots.iter().position(|&other| other == slot);
         Self {
             k,
             variant,
             spec: &variant.spec,
             schedule,
-            frame: variant.frame(),
+            windows: Window::reserve(k, variant, &frame),
+            frame,
             tensors: PerRole::from_fn(|role| position(Slot::Tensor(role)).map(|param| k.pointer_param(param))),
             len: position(Slot::Len).map(|param| k.index_param(param, schedule.len.max)),
             thread: k.special_index(Special::Thread, u64::from(schedule.threads()) - 1),

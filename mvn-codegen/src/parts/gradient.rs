@@ -8,6 +8,7 @@
 
 use super::activation::{derivative, derivative_overflows};
 use super::packed::Packed;
+use super::tile::Fetched;
 use super::{Chunk, Context, Sums, Tile};
 use crate::Role;
 use crate::ptx::F32;
@@ -40,7 +41,7 @@ impl<'k> Gradient<'k> {
     pub fn of(tile: &Tile<'k>, chunk: &Chunk<'k>) -> Self {
         let (cx, flags, slope) = (tile.cx, tile.cx.spec.flags, derivative(tile.cx));
         let inputs = [(Role::GivenMean, 0.0), (Role::GivenRstd, 1.0), (Role::Scale, 1.0), (Role::Bias, 0.0)];
-        let inputs = inputs.map(|(role, absent)| (tile.load_if_used(role), absent));
+        let inputs = inputs.map(|(role, absent)| (tile.fetch(role).map(Fetched::arrived), absent));
         // A masked x reads as 0, so its z is −mean·rstd. That would count in Σz², or overflow and make a NaN of 0·∞.
         let overflows = flags.round_before_scale || derivative_overflows(cx);
         let masks_z = flags.mean && (flags.epsilon_outside || overflows);
@@ -98,7 +99,7 @@ impl<'k> Gradient<'k> {
 
     /// `corrections` has one entry for each run of a vector.
     pub fn store_dx(&self, corrections: &[[F32<'k>; 3]]) {
-        let (tile, dsum) = (&self.tile, self.tile.load_if_used(Role::Dsum));
+        let (tile, [dsum]) = (&self.tile, self.tile.load([Role::Dsum]));
         let of_spot = |(spot, terms): (usize, &Vec<Term<'k>>)| {
             let dx = |(element, (term, dsum)): (usize, (&Term<'k>, F32<'k>))| {
                 let [constant, of_z, _] = corrections[element * corrections.len() / terms.len()];

@@ -1,31 +1,36 @@
 //! The pieces that kernels are made of. Each appends instructions, and leaves none for a feature that is off.
 
 mod activation;
+mod chunk;
 mod cluster;
 mod context;
 mod epilogue;
 mod gradient;
 mod measure;
 mod packed;
+mod peers;
 mod seat;
+mod shift;
 mod statistics;
 mod subtotals;
 mod sums;
 mod sweep;
 mod team;
 mod tile;
+mod window;
 
-pub(crate) use cluster::Cluster;
+pub(crate) use chunk::Chunk;
 pub(crate) use context::{Context, Coordinate};
 pub(crate) use epilogue::Epilogue;
 pub(crate) use gradient::Gradient;
 pub(crate) use measure::measure;
 pub(crate) use packed::Packed;
+pub(crate) use peers::Peers;
 pub(crate) use seat::Seat;
 pub(crate) use statistics::{Moments, Normalizer, Owner, Statistics};
 pub(crate) use subtotals::{Ledger, sum_rows};
 pub(crate) use sums::Sums;
-pub(crate) use sweep::{Chunk, Sweep};
+pub(crate) use sweep::Sweep;
 pub(crate) use team::Team;
 pub(crate) use tile::{Spot, Tile};
 

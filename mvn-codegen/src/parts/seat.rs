@@ -2,7 +2,7 @@
 
 use super::{Chunk, Context, Coordinate, Tile};
 use crate::MAX_SPAN;
-use crate::ptx::Index;
+use crate::ptx::{Index, WARP};
 use crate::schedule::{MAX_SEATS, Slot, Turns};
 
 #[derive(Clone, Copy)]
@@ -24,7 +24,7 @@ struct Rotation<'k> {
 impl<'k> Seat<'k> {
     pub fn of(cx: &Context<'k>) -> Self {
         let teams = cx.frame.grid.units.1;
-        let team = cx.block / cx.strips() * teams + cx.thread / (u64::from(cx.k.threads()) / teams);
+        let team = cx.block / cx.strips() * teams + team_in_block(cx);
         let Some(turns) = Turns::of(cx.variant, &cx.frame) else {
             let blocks_are_full = cx.schedule.len.divides(teams, cx.frame.grid.units.0);
             let unit = if blocks_are_full { Coordinate::at(team) } else { Coordinate::below(team, cx.units()) };
@@ -69,4 +69,11 @@ impl<'k> Seat<'k> {
             result
         })
     }
+}
+
+/// Staged sets are dealt to the warps in turn. With an odd length, those of a warp then start on different banks.
+fn team_in_block<'k>(cx: &Context<'k>) -> Index<'k> {
+    let (threads, lanes) = (u64::from(cx.k.threads()), u64::from(WARP));
+    let team = threads / cx.frame.grid.units.1;
+    if cx.schedule.staged { cx.thread % lanes / team * (threads / lanes) + cx.thread / lanes } else { cx.thread / team }
 }

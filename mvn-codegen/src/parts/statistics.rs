@@ -64,9 +64,13 @@ impl<'k> Owner<'k> {
         sums.store(self.partials(pieces) + piece * PARTIAL_BYTES, self.leads());
     }
 
-    pub fn gather_partials(self) -> Sums<'k> {
+    /// Merges the partials that the launch before left.
+    pub fn gather_earlier(self) -> Sums<'k> {
+        self.gather_partials(self.team.cx.number(Slot::PartialCount, self.team.cx.max_pieces()))
+    }
+
+    pub fn gather_partials(self, pieces: Index<'k>) -> Sums<'k> {
         let cx = self.team.cx;
-        let pieces = cx.number(Slot::PartialCount, cx.max_pieces());
         let first = self.partials(pieces);
         let load = |piece, live| Sums::load(first + piece * PARTIAL_BYTES, self.live() & live);
         self.team.gather(cx.known_count(), pieces, load)

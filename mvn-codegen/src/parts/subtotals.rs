@@ -2,7 +2,7 @@
 
 use super::{Context, Coordinate, Gradient, Seat, Spot, Tile, total};
 use crate::geometry::volume;
-use crate::ptx::{F32, Index, Op, Pointer, Pred, ToIndex};
+use crate::ptx::{F32, Index, Op, Pointer, Pred, ToIndex, WARP};
 use crate::schedule::{Access, Slot, Subtotals};
 use crate::{Dim, Extent, MAX_SPAN, Tiling};
 
@@ -32,7 +32,7 @@ impl<'k> Ledger<'k> {
         let sheet = |_| (0..spots).map(|_| (0..width / run).map(blank).collect()).collect();
         let before: Vec<Sheet> = cx.spec.summed().map(sheet).collect();
 
-        let sheets = self.seat.each_turn(first, |tile| {
+        let mut sheets = self.seat.each_turn(first, |tile| {
             let (gradient, mut sheets) = (gradient(tile), before.clone());
             k.section("subtotal");
             for (role, sheet) in cx.spec.summed().zip(&mut sheets) {
@@ -53,9 +53,18 @@ impl<'k> Ledger<'k> {
             Tiling::Interleaved { columns, rows, .. } if plan.over_pixels => {
                 self.write_summing_pixels(plan, first, &sheets, columns.into(), rows.into());
             }
-            _ => (0..).zip(&sheets).for_each(|(plane, sheet)| {
-                first.spots.iter().zip(sheet).for_each(|(spot, sums)| self.write_spot(plan, plane, first, spot, sums));
-            }),
+            Tiling::Rows { team, teams, .. } if plan.teams > 1 => {
+                sum_teams(cx, sheets.iter_mut().flatten().flatten().collect(), team.into(), teams.into());
+                let unit = Coordinate { index: cx.block, live: cx.thread.less_than(u64::from(team)) };
+                self.write_sheets(plan, &Tile { unit, ..first.clone() }, &sheets);
+            }
+            _ => self.write_sheets(plan, first, &sheets),
+        }
+    }
+
+    fn write_sheets(&self, plan: Subtotals, tile: &Tile<'k>, sheets: &[Sheet<'k>]) {
+        for (plane, sheet) in (0..).zip(sheets) {
+            tile.spots.iter().zip(sheet).for_each(|(spot, sums)| self.write_spot(plan, plane, tile, spot, sums));
         }
     }
 
@@ -121,6 +130,35 @@ fn broadcast<'k>(cx: &Context<'k>, plan: Subtotals, dims: &[Dim], index: Index<'
             (at * cx.extent(count) + place, count.times(dim.size))
         });
     (place, cx.extent(count))
+}
+
+/// Leaves the block's first team with the sums of all teams' `values`, member by member.
+fn sum_teams<'k>(cx: &Context<'k>, mut values: Vec<&mut F32<'k>>, team: u64, teams: u64) {
+    let (k, span) = (cx.k, team.max(WARP.into()));
+    for bit in team.ilog2()..WARP.ilog2() {
+        values.iter_mut().for_each(|value| **value = **value + value.of_other_lane(1 << bit));
+    }
+    let others = team * teams / span - 1;
+    if others == 0 {
+        return;
+    }
+    let (row, member) = (cx.thread / span, cx.thread % team);
+    let width = 1 << values.len().trailing_zeros().min(2);
+    let (bytes, sends) = (width as u64 * 4, !row.is_zero() & (cx.thread % span).less_than(team));
+    let leave = |vector: &[&mut F32<'k>]| {
+        let column = k.shared(others * team * bytes) + member * bytes;
+        let words: Vec<_> = vector.iter().map(|value| value.bits()).collect();
+        (column + (row - 1) * (team * bytes)).store(bytes, &words, sends);
+        column
+    };
+    let columns: Vec<_> = values.chunks(width).map(leave).collect();
+    k.emit(Op::Barrier);
+    for (vector, column) in values.chunks_mut(width).zip(columns) {
+        for row in 0..others {
+            let words = (column + row * team * bytes).load(bytes, k.constant(true));
+            vector.iter_mut().zip(words).for_each(|(value, word)| **value = **value + word.as_f32());
+        }
+    }
 }
 
 /// The sum of one of the values of one column of threads.

@@ -1,10 +1,12 @@
 //! One thread's share of a chunk. This is the only place that forms the addresses and masks of elementwise tensors.
 
 use super::packed::Packed;
+use super::shift::Shift;
+use super::window::Window;
 use super::{Context, Coordinate};
 use crate::geometry::varies;
 use crate::ptx::{F32, Index, Pointer, Pred, Word};
-use crate::schedule::{Access, Frame, VECTOR_BYTES};
+use crate::schedule::{Access, Frame};
 use crate::{Dim, Role};
 
 /// One vector: `width` elements along the lanes, all of them in range or none.
@@ -58,6 +60,26 @@ impl<'k> Loaded<'k> {
     }
 }
 
+/// A tensor's values at each spot, which may still be on their way. Fetching all before using any overlaps their latency.
+#[derive(Clone)]
+pub(crate) struct Fetched<'k> {
+    values: Vec<Loaded<'k>>,
+    shift: Option<Shift<'k>>,
+}
+
+impl<'k> Fetched<'k> {
+    pub fn arrived(mut self) -> Vec<Loaded<'k>> {
+        if let Some(shift) = self.shift {
+            let covers = self.values.iter_mut().filter_map(|loaded| match loaded {
+                Loaded::Each(Packed { len: 2.., words, .. }) => Some(words),
+                _ => None,
+            });
+            shift.extract(&mut covers.collect::<Vec<_>>());
+        }
+        self.values
+    }
+}
+
 impl<'k> Tile<'k> {
     fn pointer(&self, role: Role, spot: &Spot<'k>, element: u64) -> Pointer<'k> {
         let Frame { units, lanes, pixels, .. } = &self.cx.frame;
@@ -90,12 +112,21 @@ impl<'k> Tile<'k> {
 
     fn access(&self, role: Role) -> impl Fn(&Spot) -> Access {
         let access = self.cx.variant.access(role, &self.cx.frame).unwrap_or(Access::Gather);
-        move |spot| if spot.width == 1 { Access::Gather } else { access }
+        move |spot| if spot.width == 1 && access != Access::Staged { Access::Gather } else { access }
     }
 
-    pub fn load(&self, role: Role) -> Vec<Loaded<'k>> {
+    /// `None` unless the kernel reads `role`.
+    pub fn fetch(&self, role: Role) -> Option<Fetched<'k>> {
+        self.cx.variant.touches(role).then(|| self.fetch_used(role))
+    }
+
+    fn fetch_used(&self, role: Role) -> Fetched<'k> {
+        let staged = Window::of(self.cx, role, self.unit).map(|window| window.fill());
         let (dtype, access) = (self.cx.dtype(role), self.access(role));
         let size = dtype.bytes() as u64;
+        let first = &self.spots[0];
+        let shift =
+            (access(first) == Access::Shifted).then(|| Shift::of(self.pointer(role, first, 0), first.width, size));
         let mut seen: Vec<(_, Vec<Word>)> = Vec::new();
         // A broadcast tensor is at one address for many spots.
         let mut read = |pointer: Pointer<'k>, bytes, live: Pred<'k>| {
@@ -111,6 +142,9 @@ impl<'k> Tile<'k> {
             let whole = |words| Loaded::Each(Packed { dtype, len: width as usize, words });
             let mut one =
                 |element| Packed { dtype, len: 1, words: read(self.pointer(role, spot, element), size, live) };
+            if let Some(shift) = shift.filter(|_| width > 1) {
+                return whole(shift.load_cover(self.pointer(role, spot, 0), live));
+            }
             match access(spot) {
                 Access::Splat => Loaded::Runs { first: one(0), last: None, width },
                 Access::Straddle(run) => {
@@ -121,16 +155,19 @@ impl<'k> Tile<'k> {
                     let elements: Vec<_> = (0..width).map(|element| one(element).words[0]).collect();
                     Loaded::Each(Packed::from_loose(dtype, &elements))
                 }
-                Access::Vector => whole(read(self.pointer(role, spot, 0), width * size, live)),
-                Access::Shifted => whole(load_shifted(self.pointer(role, spot, 0), width, size, live)),
+                Access::Vector | Access::Staged | Access::Shifted => {
+                    let pointer =
+                        staged.map_or_else(|| self.pointer(role, spot, 0), |set| set + spot.lane.index * size);
+                    whole(read(pointer, width * size, live))
+                }
             }
         };
-        self.spots.iter().map(load).collect()
+        Fetched { values: self.spots.iter().map(load).collect(), shift }
     }
 
-    /// `None` unless the kernel reads `role`.
-    pub fn load_if_used(&self, role: Role) -> Option<Vec<Loaded<'k>>> {
-        self.cx.variant.touches(role).then(|| self.load(role))
+    /// Each is `None` unless the kernel reads it.
+    pub fn load<const N: usize>(&self, roles: [Role; N]) -> [Option<Vec<Loaded<'k>>>; N] {
+        roles.map(|role| self.fetch(role)).map(|fetched| fetched.map(Fetched::arrived))
     }
 
     /// The values at one spot of a tensor that may be `absent`, and then stands for that constant.
@@ -141,6 +178,13 @@ impl<'k> Tile<'k> {
 
     pub fn store(&self, role: Role, values: &[Packed<'k>]) {
         let (size, access) = (self.cx.dtype(role).bytes() as u64, self.access(role));
+        if let Some(window) = Window::of(self.cx, role, self.unit) {
+            return window.drain(|set| {
+                for (spot, packed) in self.spots.iter().zip(values) {
+                    (set + spot.lane.index * size).store(packed.bytes(), &packed.words, spot.lane.live);
+                }
+            });
+        }
         for (spot, packed) in self.spots.iter().zip(values) {
             let at = |element| self.pointer(role, spot, element);
             let live = self.guard(role, spot);
@@ -154,20 +198,11 @@ impl<'k> Tile<'k> {
     }
 
     pub fn prefetch(&self, role: Role) {
-        self.spots.iter().for_each(|spot| self.pointer(role, spot, 0).prefetch(self.guard(role, spot)));
+        if let Some(window) = Window::of(self.cx, role, self.unit) {
+            return window.prefetch();
+        }
+        // The ends of a peeled set mostly share their lines with its vectors.
+        let vectors = &self.spots[..self.cx.schedule.vectors as usize];
+        vectors.iter().for_each(|spot| self.pointer(role, spot, 0).prefetch(self.guard(role, spot)));
     }
-}
-
-/// Reads the aligned pieces that cover a vector and shifts it out of them. A peeled set keeps a margin for this.
-fn load_shifted<'k>(pointer: Pointer<'k>, width: u64, size: u64, live: Pred<'k>) -> Vec<Word<'k>> {
-    let (bytes, piece) = (width * size, (width * size).min(VECTOR_BYTES));
-    let (start, shift) = (pointer.rounded_down(piece), pointer.misalignment(piece));
-    let mut words = start.load(bytes, live);
-    words.extend((start + bytes).load(piece, live & !shift.is_zero()));
-    for step in [8, 4].into_iter().filter(|&step| step < piece) {
-        let stays = (shift % (2 * step)).less_than(step);
-        words = words.iter().zip(&words[step as usize / 4..]).map(|(&near, &far)| stays.select(near, far)).collect();
-    }
-    let bits = (shift * 8).word();
-    words.windows(2).map(|pair| if size < 4 { pair[0].funnel(pair[1], bits) } else { pair[0] }).collect()
 }

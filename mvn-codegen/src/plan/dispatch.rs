@@ -33,7 +33,7 @@ impl Plan {
         let partials = call.addresses[Role::Workspace].wrapping_add(PARTIAL_BYTES - 1) & !(PARTIAL_BYTES - 1);
         let (mut partial_count, mut subtotals) = (0, partials);
         for (step, shape) in self.shapes(route, call.sizes).filter(|(_, shape)| shape.blocks > 0) {
-            if step.sink == Sink::Partials {
+            if step.leaves_partials {
                 subtotals = partials.wrapping_add(step.grid.sets(count, len) * shape.pieces * PARTIAL_BYTES);
             }
             let mut params = [0; MAX_PARAMS];
@@ -72,7 +72,7 @@ impl Plan {
                     pieces = self.pieces(launch, units, len);
                 }
                 let columns = ledger.columns.0.at(len) * if ledger.columns.1 { count } else { 1 };
-                *subtotals = [units * ledger.subtotals.values(len) / columns, columns];
+                *subtotals = [units.div_ceil(ledger.subtotals.teams) * ledger.subtotals.values(len) / columns, columns];
             }
             let blocks = match launch.sink {
                 Sink::Totals => subtotals[1]
@@ -127,7 +127,7 @@ impl Plan {
     fn most_partials(&self, launch: &Launch, Sizes { count, len }: Sizes) -> u64 {
         let (units, sets) = (launch.grid.units(count, len), launch.grid.sets(count, len));
         match launch.pieces {
-            _ if launch.sink != Sink::Partials => 0,
+            _ if !launch.leaves_partials => 0,
             Pieces::Filling(wanted) if !self.batch_invariant => {
                 let blocks = u64::from(wanted).min(launch.grid.blocks(units, len) * launch.grid.chunks(len));
                 (blocks * launch.grid.sets_per_block()).max(sets)
@@ -177,7 +177,7 @@ impl Launch {
         if let Some((turns, _)) = turns {
             units = units.min(self.seat_limit(1, sizes.len).max(turns.sizes(sizes).1));
         }
-        units.saturating_mul(subtotals.values(sizes.len)).saturating_mul(subtotals.planes * 4)
+        units.div_ceil(subtotals.teams).saturating_mul(subtotals.values(sizes.len)).saturating_mul(subtotals.planes * 4)
     }
 }
 

@@ -49,8 +49,15 @@ impl Embedded {
     /// The newest of `targets` that `gpu` can run, with the plan that it was generated from.
     pub fn choose<'a>(targets: &'a [Self], problem: &Problem, gpu: &Gpu) -> Option<(&'a Self, Plan)> {
         targets.iter().rev().filter(|target| target.sm <= gpu.sm).find_map(|target| {
-            let plan = Plan::new(problem, &Gpu::typical(target.sm).ok()?).ok()?;
-            let fits = |entry: Entry| entry.shared_bytes <= gpu.shared_bytes && entry.cluster <= gpu.max_cluster();
+            let typical = Gpu::typical(target.sm).ok()?;
+            let mut plan = Plan::new(problem, &typical).ok()?;
+            plan.resize_cooperative(&typical, gpu);
+            let fits = |entry: Entry| {
+                let can_cooperate = gpu.is_data_centre() && gpu.shared_bytes >= typical.shared_bytes;
+                entry.shared_bytes <= gpu.shared_bytes
+                    && entry.cluster <= gpu.max_cluster()
+                    && (can_cooperate || !entry.cooperative)
+            };
             let runs = target.entries(&plan).all(fits);
             runs.then_some((target, plan))
         })

@@ -18,11 +18,11 @@ use crate::{DType, Extent, Gpu, Problem, Role, Schedule, SpecError, Variant};
 const LEAST_PIECE_BYTES: u64 = 100 * PARTIAL_BYTES;
 
 /// One way to carry a call out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Strategy {
     /// The schedule of the launches that reduce over sets or use the result.
     pub schedule: Schedule,
-    /// Set if sets are spread over blocks that meet only between launches.
+    /// Set if sets are spread over blocks that meet in the workspace: between launches, or in a cooperative one.
     pub split: Option<Split>,
     /// Set if the call has a dscale or a dbias.
     pub totals: Option<Totals>,
@@ -36,7 +36,7 @@ impl From<Schedule> for Strategy {
 }
 
 /// How the gradients of scale and bias are summed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Totals {
     /// The schedule of a pass of their own; `None` if they are summed along with dx.
     pub apart: Option<Schedule>,
@@ -47,7 +47,7 @@ pub struct Totals {
 }
 
 /// How many blocks the launches of a split aim for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub struct Split {
     pub measure_blocks: u32,

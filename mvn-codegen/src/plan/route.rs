@@ -3,7 +3,7 @@
 use super::{Plan, Split, Strategy};
 use crate::geometry::merged;
 use crate::schedule::{Access, Grid, Slot, Subtotals, Turns, VECTOR_BYTES};
-use crate::{Dim, Extent, LenRange, PerRole, Problem, Role, Schedule, Sink, Source, Spec, Step, Variant, volume};
+use crate::{Dim, Extent, Gpu, LenRange, PerRole, Problem, Role, Schedule, Sink, Source, Spec, Step, Variant, volume};
 
 /// The launches for the calls that meet some conditions.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,6 +21,7 @@ pub(super) struct Launch {
     pub variant: usize,
     pub slots: Vec<Slot>,
     pub sink: Sink,
+    pub leaves_partials: bool,
     pub grid: Grid,
     pub pieces: Pieces,
     pub ledger: Option<Ledger>,
@@ -61,9 +62,13 @@ impl Plan {
             let variant = Variant { spec, geometry, open_len, schedule, source, sink, sm: self.sm };
             let frame = variant.frame();
             for (role, dtype) in spec.tensors().filter(|_| schedule.aligned) {
-                let alignment = (role, (u64::from(schedule.width) * dtype.bytes() as u64).min(VECTOR_BYTES));
-                if variant.access(role, &frame) == Some(Access::Vector) && !route.alignments.contains(&alignment) {
-                    route.alignments.push(alignment);
+                let bytes = match variant.access(role, &frame) {
+                    Some(Access::Vector) => (u64::from(schedule.width) * dtype.bytes() as u64).min(VECTOR_BYTES),
+                    Some(Access::Staged) => VECTOR_BYTES,
+                    _ => continue,
+                };
+                if !route.alignments.contains(&(role, bytes)) {
+                    route.alignments.push((role, bytes));
                 }
             }
             let ledger = Subtotals::of(&variant, &frame).map(|subtotals| Ledger {
@@ -71,11 +76,30 @@ impl Plan {
                 turns: Turns::of(&variant, &frame).zip(strategy.totals.map(|totals| totals.blocks)),
                 columns: problem.gradient_columns(subtotals.role),
             });
-            self.needs_workspace |= sink == Sink::Partials || ledger.is_some();
-            let (slots, grid) = (variant.slots(), frame.grid);
-            route.launches.push(Launch { variant: self.intern(variant), slots, sink, grid, pieces, ledger });
+            let (slots, grid, leaves_partials) = (variant.slots(), frame.grid, variant.leaves_partials());
+            self.needs_workspace |= leaves_partials || ledger.is_some();
+            route.launches.push(Launch {
+                variant: self.intern(variant),
+                slots,
+                sink,
+                leaves_partials,
+                grid,
+                pieces,
+                ledger,
+            });
         }
         self.routes.push(route);
+    }
+
+    /// A cooperative launch must be resident all at once on the GPU that runs it, which may not be the `planned` one.
+    pub(super) fn resize_cooperative(&mut self, planned: &Gpu, actual: &Gpu) {
+        for launch in self.routes.iter_mut().flat_map(|route| &mut route.launches) {
+            if let (Pieces::Filling(blocks), true) =
+                (&mut launch.pieces, self.variants[launch.variant].schedule.cooperative)
+            {
+                *blocks = *blocks / planned.multiprocessors * actual.multiprocessors;
+            }
+        }
     }
 
     fn intern(&mut self, variant: Variant) -> usize {
@@ -122,6 +146,7 @@ fn over_sets(spec: Spec, schedule: Schedule, split: Option<Split>) -> Vec<Stage>
     let apply = |source| stage(source, Sink::Normalize, Pieces::Filling(split.map_or(1, |split| split.apply_blocks)));
     match (spec.flags.step, split) {
         (Step::Normalize | Step::Backward, None) => vec![stage(Source::Measure, Sink::Normalize, whole)],
+        (Step::Normalize | Step::Backward, Some(_)) if schedule.cooperative => vec![apply(Source::Measure)],
         (Step::Normalize | Step::Backward, Some(split)) => vec![measure(split), apply(Source::Partials)],
         (Step::Moments, None) => vec![stage(Source::Measure, Sink::Moments, whole)],
         (Step::Moments, Some(split)) => vec![measure(split), stage(Source::Partials, Sink::Moments, single)],

@@ -4,6 +4,7 @@
 //! gives the earlier result where that is in scope, which lets parts derive an address or a mask wherever they need it.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
@@ -47,15 +48,14 @@ impl Exit<'_> {
 impl Builder {
     pub fn new(sm: u32, threads: u32, cluster: u32, params: Vec<Param>) -> Self {
         let (name, registers, body) = Default::default();
-        let kernel =
-            Kernel { name, params, threads, cluster, spare_registers: false, shared_bytes: 0, registers, body };
+        let kernel = Kernel { name, params, threads, cluster, resident_blocks: 0, shared_bytes: 0, registers, body };
         let (mutable, known, learned) = Default::default();
         Self { sm, state: RefCell::new(State { kernel, section: "entry", labels: 0, mutable, known, learned }) }
     }
 
-    pub fn finish(self, name: String, spare_registers: bool) -> Kernel {
+    pub fn finish(self, name: String, resident_blocks: u32) -> Kernel {
         self.emit(Op::Return);
-        let mut kernel = Kernel { name, spare_registers, ..self.state.into_inner().kernel };
+        let mut kernel = Kernel { name, resident_blocks, ..self.state.into_inner().kernel };
         kernel.prune();
         kernel
     }
@@ -191,6 +191,21 @@ impl Builder {
                 self.emit(Op::Label(end));
             }
         }
+    }
+
+    /// Runs `case` for the value that `index` has, which is one of `values`.
+    pub fn switch(&self, index: Index, values: Range<u64>, case: &impl Fn(u64)) {
+        let middle = values.start.midpoint(values.end);
+        if middle == values.start {
+            return self.scoped(|| case(middle));
+        }
+        let (upper, end) = (self.label(), self.label());
+        self.branch_unless(index.less_than(middle), upper);
+        self.scoped(|| self.switch(index, values.start..middle, case));
+        self.emit(Op::Branch(end));
+        self.emit(Op::Label(upper));
+        self.scoped(|| self.switch(index, middle..values.end, case));
+        self.emit(Op::Label(end));
     }
 
     /// Runs `body` until it takes the exit. What it made before that exit may be used afterwards.

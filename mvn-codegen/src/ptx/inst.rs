@@ -52,10 +52,16 @@ pub enum Special {
     BlockX,
     /// `%ctaid.y`
     BlockY,
+    /// `%nctaid.x`
+    BlocksX,
     /// `%nctaid.y`
     BlocksY,
     /// The address of the block's shared memory.
     SharedBase,
+    /// `%envreg1`: the upper half of the address of the memory that the driver gives a cooperative launch.
+    GridWorkspaceHigh,
+    /// `%envreg2`: the lower half.
+    GridWorkspaceLow,
 }
 
 /// A state space.
@@ -165,6 +171,10 @@ pub enum Op {
     MbarrierTryWait { dst: Reg, mbarrier: Address },
     /// `st.async` of 16 bytes to a block of the cluster, which then count towards an mbarrier of that block.
     StoreAsync { src: [Reg; 4], address: Address, mbarrier: Address },
+    /// `atom.add.release.gpu.global.u32`, which gives the value before.
+    AddRelease { dst: Reg, address: Address, amount: Reg },
+    /// `ld.acquire.gpu.global.u32`
+    LoadAcquire { dst: Reg, address: Address },
     /// `griddepcontrol.wait`: until here, the launch before this one may still be running.
     AwaitPriorGrid,
     /// `griddepcontrol.launch_dependents`
@@ -183,6 +193,8 @@ impl Op {
             | Self::WarpAny { dst, .. }
             | Self::BarrierAny { dst, .. }
             | Self::MapToBlock { dst, .. }
+            | Self::AddRelease { dst, .. }
+            | Self::LoadAcquire { dst, .. }
             | Self::MbarrierTryWait { dst, .. } => visit(*dst),
             Self::Split { low, high, .. } => [*low, *high].into_iter().for_each(visit),
             Self::Load { dst, .. } => dst.iter().copied().for_each(visit),
@@ -194,7 +206,7 @@ impl Op {
     pub(super) fn has_effect(&self) -> bool {
         let mut defines = false;
         self.for_each_def(|_| defines = true);
-        !defines || matches!(self, Self::BarrierAny { .. })
+        !defines || matches!(self, Self::BarrierAny { .. } | Self::AddRelease { .. })
     }
 }
 
@@ -212,7 +224,10 @@ impl Inst {
             Op::Split { src, .. } | Op::Shuffle { src, .. } | Op::WarpAny { src, .. } | Op::BarrierAny { src, .. } => {
                 visit(*src);
             }
-            Op::Load { address, .. } | Op::Prefetch { address } => visit(address.base),
+            Op::Load { address, .. } | Op::LoadAcquire { address, .. } | Op::Prefetch { address } => {
+                visit(address.base)
+            }
+            Op::AddRelease { address, amount, .. } => [address.base, *amount].into_iter().for_each(visit),
             Op::Store { src, address, .. } => src.iter().copied().chain([address.base]).for_each(visit),
             Op::MapToBlock { address, rank, .. } => [*address, *rank].into_iter().for_each(visit),
             Op::MbarrierInit { mbarrier }

@@ -1,6 +1,6 @@
 //! One entry point.
 
-use super::{Inst, Kind};
+use super::{Inst, Kind, Op};
 
 /// A kernel parameter. Pointers are `B64`, and address global memory as they are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,12 +30,19 @@ pub struct Kernel {
     pub threads: u32,
     /// Blocks in a cluster, consecutive along y; 1 for no cluster.
     pub cluster: u32,
-    /// Whether to state `.minnctapersm 1`. Without it, ptxas may spill a little to fit one more block.
-    pub spare_registers: bool,
+    /// `.minnctapersm`, which sets the registers that ptxas may take. With 0 it chooses, and may spill a little.
+    pub resident_blocks: u32,
     /// Dynamic shared memory that the launch must provide.
     pub shared_bytes: u32,
     /// Every register that the body may name.
     pub registers: Vec<Register>,
     /// The instructions.
     pub body: Vec<Inst>,
+}
+
+impl Kernel {
+    /// Whether blocks wait for each other, so that the whole grid must be resident at once.
+    pub fn is_cooperative(&self) -> bool {
+        self.body.iter().any(|inst| matches!(inst.op, Op::AddRelease { .. } | Op::LoadAcquire { .. }))
+    }
 }

@@ -64,8 +64,8 @@ impl<'k> Pointer<'k> {
         (self.k.bounded(self.address.base, true, u64::MAX) + self.address.offset as u64) % alignment
     }
 
-    pub fn rounded_down(self, alignment: u64) -> Self {
-        self.moved([Opcode::SubU32, Opcode::SubU64], self.misalignment(alignment), self.address.offset)
+    pub fn back(self, bytes: Index<'k>) -> Self {
+        self.moved([Opcode::SubU32, Opcode::SubU64], bytes, self.address.offset)
     }
 
     fn read<T: Scalar>(self, unit: Unit, count: u64, live: Pred<'k>) -> Vec<Val<'k, T>> {

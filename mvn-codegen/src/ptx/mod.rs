@@ -4,6 +4,7 @@
 //! Instructions are one to one with PTX and there is no raw-text escape, so the simulator runs what the driver compiles.
 
 mod builder;
+mod grid;
 mod index;
 mod inst;
 mod kernel;

@@ -55,8 +55,8 @@ impl Display for Spelled<'_, Entry> {
         if kernel.cluster > 1 {
             writeln!(f, ".reqnctapercluster 1, {}, 1", kernel.cluster)?;
         }
-        if kernel.spare_registers {
-            writeln!(f, ".minnctapersm 1")?;
+        if kernel.resident_blocks > 0 {
+            writeln!(f, ".minnctapersm {}", kernel.resident_blocks)?;
         }
         writeln!(f, "{{")?;
         for (section, kind, count) in register_banks(kernel) {
@@ -146,6 +146,10 @@ impl Display for Spelled<'_, &Inst> {
                 write!(f, "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 ")?;
                 write!(f, "{}, {}, {}", at(address), Spelled(kernel, &src[..]), at(mbarrier))
             }
+            Op::AddRelease { dst, address, amount } => {
+                write!(f, "atom.add.release.gpu.global.u32 {}, {}, {}", r(dst), at(address), r(amount))
+            }
+            Op::LoadAcquire { dst, address } => write!(f, "ld.acquire.gpu.global.u32 {}, {}", r(dst), at(address)),
             Op::AwaitPriorGrid => write!(f, "griddepcontrol.wait"),
             Op::LaunchDependents => write!(f, "griddepcontrol.launch_dependents"),
         }?;
@@ -238,7 +242,10 @@ impl Special {
             Self::Thread => "%tid.x",
             Self::BlockX => "%ctaid.x",
             Self::BlockY => "%ctaid.y",
+            Self::BlocksX => "%nctaid.x",
             Self::BlocksY => "%nctaid.y",
+            Self::GridWorkspaceHigh => "%envreg1",
+            Self::GridWorkspaceLow => "%envreg2",
             Self::SharedBase => SHARED,
         }
     }

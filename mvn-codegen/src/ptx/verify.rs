@@ -140,6 +140,12 @@ impl Kernel {
                 self.check_access(space, unit, data, address.base)
             }
             Op::Prefetch { address } => self.holds(&[address.base], Kind::B64),
+            Op::AddRelease { dst, address, amount } => {
+                self.holds(&[dst, amount], Kind::B32).and(self.holds(&[address.base], Kind::B64))
+            }
+            Op::LoadAcquire { dst, address } => {
+                self.holds(&[dst], Kind::B32).and(self.holds(&[address.base], Kind::B64))
+            }
             Op::Shuffle { dst, src, lane_mask } => {
                 require(lane_mask < WARP, "the lane is outside the warp").and(self.holds(&[dst, src], Kind::B32))
             }

@@ -1,7 +1,7 @@
 //! The cheapest way in which each tensor's share of a vector can be reached.
 
-use super::{Frame, Sink, Variant};
-use crate::geometry::merged;
+use super::{Frame, Sink, VECTOR_BYTES, Variant};
+use crate::geometry::{is_contiguous, merged};
 use crate::{Dim, Extent, Role};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,6 +14,8 @@ pub(crate) enum Access {
     Splat,
     /// A value lasts for this many elements, so a vector meets at most two.
     Straddle(u64),
+    /// Through a window in shared memory, which holds the block's sets as they lie.
+    Staged,
     /// Element by element.
     Gather,
 }
@@ -22,6 +24,18 @@ impl Variant {
     /// The tensor whose alignment a peeled set follows.
     pub(crate) fn anchor(&self) -> Role {
         if self.sink == Sink::Normalize { self.spec.anchor() } else { Role::X }
+    }
+
+    /// The size of a block's sets of `role`.
+    pub(crate) fn window_bytes(&self, role: Role, frame: &Frame) -> u64 {
+        let elements = frame.grid.units.1 * frame.grid.length.0.factor;
+        self.spec.dtypes[role].map_or(0, |dtype| elements * dtype.bytes() as u64)
+    }
+
+    /// Whether a block's sets of `role` make whole vectors together.
+    fn fills_window(&self, role: Role, frame: &Frame) -> bool {
+        is_contiguous(&[&frame.units[..], &frame.lanes].concat(), role)
+            && self.window_bytes(role, frame).is_multiple_of(VECTOR_BYTES)
     }
 
     /// `None` unless the kernel touches `role` element by element.
@@ -37,6 +51,9 @@ impl Access {
         let (schedule, anchor) = (&variant.schedule, variant.anchor());
         let width = u64::from(schedule.width);
         let on_grid = |extent| schedule.len.divides(width, extent);
+        if schedule.staged && variant.fills_window(role, frame) {
+            return Self::Staged;
+        }
         let lanes = merged(&frame.lanes, &[role]);
         let Some((inner, outer)) = lanes.split_last().filter(|_| width > 1) else { return Self::Gather };
         let within_inner = outer.is_empty() || (!schedule.is_peeled() && on_grid(inner.size));

@@ -65,7 +65,7 @@ impl Frame {
         let outer = Dim { size: Extent::fixed(2), strides: geometry.outer };
         let (width, vectors) = (u64::from(schedule.width), u64::from(schedule.vectors));
         match schedule.tiling {
-            Tiling::Rows { team, teams, .. } => Self {
+            Tiling::Rows { team, teams, peeled } => Self {
                 units: [&[outer], &geometry.kept[..]].concat(),
                 pixels: Vec::new(),
                 lanes: geometry.reduced.clone(),
@@ -74,7 +74,10 @@ impl Frame {
                 grid: Grid {
                     units: (volume(&geometry.kept), teams.into()),
                     groups: (Extent::ONE, 1),
-                    length: (volume(&geometry.reduced), u64::from(team) * vectors * width),
+                    length: (
+                        in_vectors(volume(&geometry.reduced), if peeled { width } else { 1 }),
+                        u64::from(team) * vectors * width,
+                    ),
                 },
             },
             Tiling::Interleaved { columns, rows, fold } => {
@@ -98,6 +101,11 @@ impl Frame {
             }
         }
     }
+}
+
+/// The most elements of a set that lie in whole vectors.
+fn in_vectors(len: Extent, width: u64) -> Extent {
+    len.constant().map_or(len, |len| Extent::fixed((len / width * width).max(1)))
 }
 
 impl Grid {

@@ -73,14 +73,18 @@ impl LenRange {
 /// Choices that change speed and never a result.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Hints {
-    /// Loads scale and bias before the reduction, which trades registers for latency.
+    /// Loads scale and bias for the last chunk before the reduction, which trades registers for latency.
     pub early_affine: bool,
     /// Lets the next launch start while this one runs.
     pub early_trigger: bool,
     /// Asks L2 for the block's first chunk while the launch before may still be running.
     pub prefetch: bool,
-    /// Tells ptxas that one block on a multiprocessor is enough, so that it takes registers rather than spill.
-    pub spare_registers: bool,
+    /// Asks L2 for the sets this many blocks further on, so that their blocks do not wait for memory.
+    pub blocks_ahead: u32,
+    /// Asks L2 for the block's own chunks this many steps ahead.
+    pub steps_ahead: u32,
+    /// The blocks that ptxas leaves registers for on a multiprocessor. With 0 it chooses, and may spill to fit more.
+    pub resident_blocks: u32,
 }
 
 /// All that is folded into a kernel besides the operation and the geometry.
@@ -97,6 +101,10 @@ pub struct Schedule {
     pub vectors: u32,
     /// Blocks that share a set within one launch.
     pub cluster: u32,
+    /// Whether blocks share a set through a barrier of the whole grid, all of which is then resident at once.
+    pub cooperative: bool,
+    /// Whether a block's sets pass through shared memory, so that short odd ones travel as aligned vectors.
+    pub staged: bool,
     /// Steps whose chunks wait in shared memory for the second pass. The last step's stays in registers.
     pub stash: u32,
     /// Whether tensors start on 16-byte boundaries.

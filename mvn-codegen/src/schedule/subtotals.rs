@@ -20,6 +20,8 @@ pub(crate) struct Subtotals {
     pub run: u64,
     /// Whether a chunk's pixels are summed.
     pub over_pixels: bool,
+    /// How many teams of a block are summed: all of them, or 1.
+    pub teams: u64,
     lanes: Extent,
     /// The pixels of a unit, and how many of them make one row.
     pixels: (Extent, u64),
@@ -27,7 +29,7 @@ pub(crate) struct Subtotals {
 
 impl Subtotals {
     pub fn of(variant: &Variant, frame: &Frame) -> Option<Self> {
-        let role = variant.spec.summed().next().filter(|_| variant.leaves_subtotals())?;
+        let role = variant.subtotal_role()?;
         let schedule = &variant.schedule;
         let (lanes_in_step, fold) = match schedule.tiling {
             Tiling::Rows { team, .. } => (team.min(WARP), None),
@@ -39,7 +41,11 @@ impl Subtotals {
         let over_pixels = fold.is_some() && !varies(&frame.pixels, role);
         let (length, chunk) = frame.grid.length;
         let pixels = fold.map_or((Extent::ONE, 1), |fold| (length, if over_pixels { chunk } else { fold }));
+        // Teams have the same columns if they are seats along the only dimension.
+        let only_seats =
+            Turns::of(variant, frame).is_some_and(|turns| turns.outside.is_none() && turns.stride == Extent::ONE);
         Some(Self {
+            teams: if only_seats { frame.grid.units.1 } else { 1 },
             role,
             planes: variant.spec.summed().count() as u64,
             run,
@@ -69,9 +75,11 @@ pub(crate) struct Turns {
 
 impl Turns {
     pub fn of(variant: &Variant, frame: &Frame) -> Option<Self> {
-        let role = Subtotals::of(variant, frame)?.role;
+        let role = variant.subtotal_role()?;
         // Sums stay in registers only while a thread keeps its place in the set, and a cluster meets only once.
-        let one_chunk = frame.grid.chunks(variant.schedule.len.max) == 1 && variant.schedule.cluster == 1;
+        let one_chunk = frame.grid.chunks(variant.schedule.len.max) == 1
+            && variant.schedule.cluster == 1
+            && !variant.schedule.cooperative;
         if variant.sink != Sink::Subtotals && !(variant.sink == Sink::Normalize && one_chunk) {
             return None;
         }

@@ -96,7 +96,7 @@ impl Variant {
     /// Whether the launch chooses how many blocks share a set.
     pub(crate) fn is_split(&self) -> bool {
         match (self.source, self.sink) {
-            (Source::Measure, sink) => sink == Sink::Partials,
+            (Source::Measure, _) => self.leaves_partials(),
             (_, sink) => matches!(sink, Sink::Normalize | Sink::Subtotals),
         }
     }
@@ -122,9 +122,14 @@ impl Variant {
             }
     }
 
-    /// Whether the kernel adds to the gradients of scale and bias.
-    pub(crate) fn leaves_subtotals(&self) -> bool {
-        self.spec.summed().next().is_some() && self.source != Source::Partials
+    /// Whether each block leaves its sums in the workspace, for the next launch or for its peers.
+    pub(crate) fn leaves_partials(&self) -> bool {
+        self.sink == Sink::Partials || self.schedule.cooperative
+    }
+
+    /// The first of dscale and dbias, if the kernel adds to them.
+    pub(crate) fn subtotal_role(&self) -> Option<Role> {
+        self.spec.summed().next().filter(|_| self.source != Source::Partials)
     }
 
     /// The signature. It makes both the parameter list and each launch's arguments.
@@ -134,13 +139,16 @@ impl Variant {
         let (totals, turns) = (self.sink == Sink::Totals, Turns::of(self, &frame));
         let gathers = self.source == Source::Partials && !totals;
         let (units, teams) = frame.grid.units;
-        let counts_units = !self.schedule.len.divides(teams, units) || matches!(self.spec.flags.step, Step::Merge(_));
+        let counts_units = !self.schedule.len.divides(teams, units)
+            || self.schedule.staged
+            || self.schedule.hints.blocks_ahead > 0
+            || matches!(self.spec.flags.step, Step::Merge(_));
         let others = [
-            (Slot::Partials, gathers || self.sink == Sink::Partials),
+            (Slot::Partials, gathers || self.leaves_partials()),
             (Slot::PartialCount, gathers),
-            (Slot::Subtotals, totals || self.leaves_subtotals()),
+            (Slot::Subtotals, totals || self.subtotal_role().is_some()),
             (Slot::SubtotalRows, totals),
-            (Slot::SubtotalColumns, totals || self.leaves_subtotals()),
+            (Slot::SubtotalColumns, totals || self.subtotal_role().is_some()),
             (Slot::Seats, turns.is_some()),
             (Slot::Count, turns.is_some() || (counts_units && !totals)),
             (Slot::Len, self.open_len && !totals),
@@ -157,13 +165,14 @@ impl Variant {
 
     /// What a launch must know of the kernel, whose generation finds `shared_bytes`.
     pub fn entry(&self, shared_bytes: u32) -> Entry {
-        let (threads, cluster) = (self.schedule.threads(), self.schedule.cluster);
-        Entry { name: self.name(), threads, cluster, shared_bytes, dependent: self.is_dependent() }
+        let (threads, Schedule { cluster, cooperative, .. }) = (self.schedule.threads(), self.schedule);
+        Entry { name: self.name(), threads, cluster, cooperative, shared_bytes, dependent: self.is_dependent() }
     }
 
     /// The entry's symbol, which tells the kernels of one plan apart.
     pub fn name(&self) -> String {
-        let Schedule { tiling, width, vectors, cluster, stash, aligned, len, hints } = self.schedule;
+        let Schedule { tiling, width, vectors, cluster, cooperative, staged, stash, aligned, len, hints } =
+            self.schedule;
         let stage = match (self.source, self.sink) {
             _ if matches!(self.spec.flags.step, Step::Merge(_)) => return "mvn_merge".to_owned(),
             (Source::Measure, Sink::Normalize) if self.spec.is_backward() => "backward",
@@ -184,10 +193,13 @@ impl Variant {
         };
         let suffixes = [
             (cluster > 1, format!("_cluster{cluster}")),
+            (cooperative, "_cooperative".to_owned()),
+            (staged, "_staged".to_owned()),
             (stash > 0, format!("_stash{stash}")),
             (hints.early_affine, "_early".to_owned()),
             (hints.early_trigger, "_overlapped".to_owned()),
             (hints.prefetch && !hints.early_trigger, "_prefetch".to_owned()),
+            (hints.blocks_ahead > 0, "_ahead".to_owned()),
             (len.max < crate::MAX_SPAN, format!("_upto{}", len.max)),
             (len.multiple > 1, format!("_by{}", len.multiple)),
             (!aligned, "_unaligned".to_owned()),
@@ -204,6 +216,7 @@ pub struct Entry {
     pub name: String,
     pub threads: u32,
     pub cluster: u32,
+    pub cooperative: bool,
     pub shared_bytes: u32,
     pub dependent: bool,
 }

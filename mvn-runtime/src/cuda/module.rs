@@ -63,8 +63,8 @@ impl Module {
         if entry.cluster > PORTABLE_CLUSTER {
             set(CUfunction_attribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)?;
         }
-        let &Entry { threads, shared_bytes, dependent, .. } = entry;
-        Ok(Function { _module: self.clone(), handle, threads, shared_bytes, dependent })
+        let &Entry { threads, shared_bytes, dependent, cooperative, .. } = entry;
+        Ok(Function { _module: self.clone(), handle, threads, shared_bytes, dependent, cooperative })
     }
 }
 
@@ -85,6 +85,7 @@ pub(super) struct Function {
     threads: u32,
     shared_bytes: u32,
     dependent: bool,
+    cooperative: bool,
 }
 
 // SAFETY: as for `Module`, which the function keeps loaded.
@@ -105,11 +106,18 @@ impl Function {
     ) -> Result<(), DriverError> {
         // CUDA's hosts are little-endian, so a 32-bit parameter is the start of its 64-bit cell.
         let mut pointers = params.each_mut().map(|param| std::ptr::from_mut(param).cast::<c_void>());
-        let mut dependent_launch = sys::CUlaunchAttribute {
-            id: CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-            pad: [0; 4],
-            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
-        };
+        let attribute = |id, value| sys::CUlaunchAttribute { id, pad: [0; 4], value };
+        let mut attributes = [
+            attribute(
+                CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_COOPERATIVE,
+                sys::CUlaunchAttributeValue { cooperative: 1 },
+            ),
+            attribute(
+                CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+            ),
+        ];
+        let attributes = &mut attributes[usize::from(!self.cooperative)..1 + usize::from(self.dependent)];
         let config = sys::CUlaunchConfig {
             gridDimX: grid[0],
             gridDimY: grid[1],
@@ -119,8 +127,8 @@ impl Function {
             blockDimZ: 1,
             sharedMemBytes: self.shared_bytes,
             hStream: stream,
-            attrs: &mut dependent_launch,
-            numAttrs: self.dependent.into(),
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: attributes.len() as u32,
         };
         // SAFETY: the driver copies the parameters before it returns; the caller vouches for their values.
         unsafe { sys::cuLaunchKernelEx(&config, self.handle, pointers.as_mut_ptr(), null_mut()) }.result()

@@ -22,7 +22,7 @@ impl Asm {
             params: vec![Param { name: "data", kind: Kind::B64 }],
             threads,
             cluster: 1,
-            spare_registers: false,
+            resident_blocks: 0,
             shared_bytes: 512,
             registers: Vec::new(),
             body: Vec::new(),

@@ -3,6 +3,7 @@
 mod asm;
 mod clusters;
 mod control;
+mod grid;
 mod memory;
 mod opcodes;
 mod races;

@@ -54,6 +54,9 @@ fn search(search: Search, gpu: &Gpu) -> Vec<Case> {
     let series: Vec<_> = SERIES.into_iter().filter(|series| (search.step)(series(1)).problem().is_ok()).collect();
     let mut cases: Vec<_> = series.par_iter().flat_map_iter(|&series| by_size(search, series, gpu)).collect();
     cases.extend(series.iter().flat_map(|&series| by_batch(search, series, gpu)));
+    // The planner keeps these for tensors far too large to search through.
+    let cooperative = |series: &fn(usize) -> Case| Case { route: Route::Cooperative, ..(search.step)(series(900)) };
+    cases.extend(series.iter().map(cooperative).map(|case| case.named("cooperative")));
     cases
 }
 

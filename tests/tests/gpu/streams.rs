@@ -11,10 +11,19 @@ use mvn_tests::{Buffers, Case, Device, Route, each, family, judge};
 
 use crate::card::{Call, Card, alone, context, shared};
 
-/// A plan of each kind: one launch, a cluster, and two launches with a workspace.
+/// A plan of each kind: one launch, a cluster, two launches with a workspace, and a cooperative launch. The last of
+/// those fills the GPU, so that two of them cannot run at once.
 fn plans() -> Vec<Case> {
-    let names = ["wide rows", "cluster rows", "split rows", "interleaved cluster", "interleaved split"];
-    names.map(|name| family::named(name, F32).affine()).into()
+    let names = [
+        "wide rows",
+        "cluster rows",
+        "split rows",
+        "interleaved cluster",
+        "interleaved split",
+        "interleaved cooperative",
+    ];
+    let filling = Case::layer("a row across the GPU", F32, &[1, 9 << 18]);
+    names.map(|name| family::named(name, F32)).into_iter().chain([filling]).map(Case::affine).collect()
 }
 
 /// Each launch adds a residual to the last one's output and only centres it, so no launch's work fades away. Launches

@@ -79,6 +79,9 @@ fn model_sizes() {
     let cases = [
         Case::layer("tokens", BF16, &[4096, 4096]).full(Role::Residual, F32).overwriting(Role::Residual),
         Case::layer("odd tokens", F16, &[4099, 1537]),
+        Case::layer("short odd rows", F16, &[70_001, 65]),
+        Case::layer("long odd rows", F16, &[150, 50_257]),
+        Case::layer("rows that share weights", F16, &[11, (1 << 20) + 3]),
         Case::layer("long rows", BF16, &[140, 1 << 16]),
         Case::layer("longer rows", F16, &[20, 1 << 19]),
         Case::layer("rows that take whole multiprocessors", F32, &[9, 1 << 20]),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use mvn_codegen::{Gpu, Plan, Schedule, Strategy, Tiling, Variant};
+use mvn_codegen::{Call, Embedded, Gpu, Plan, Schedule, Strategy, Tiling, Variant};
 use mvn_runtime::DType::{F16, F32};
 use mvn_runtime::{ANY, Role, Step};
 use mvn_tests::{Case, Sets, each, family, huge, launches, table};
@@ -13,15 +13,17 @@ pub fn gpus() -> impl Iterator<Item = Gpu> {
 
 /// The code paths that a strategy takes.
 pub fn traits(Strategy { schedule, split, totals }: Strategy) -> BTreeSet<&'static str> {
-    let Schedule { tiling, cluster, stash, .. } = schedule;
+    let Schedule { tiling, cluster, stash, cooperative, staged, .. } = schedule;
     let traits = [
         ("rows", matches!(tiling, Tiling::Rows { .. })),
         ("interleaved", matches!(tiling, Tiling::Interleaved { fold: 1, .. })),
         ("folded", matches!(tiling, Tiling::Interleaved { fold: 2.., .. })),
-        ("odd", matches!(tiling, Tiling::Rows { peeled: true, .. })),
+        ("odd", matches!(tiling, Tiling::Rows { peeled: true, .. }) || (staged && schedule.width == 1)),
         ("cluster", cluster > 1),
         ("stash", stash > 0),
-        ("split", split.is_some()),
+        ("staged", staged),
+        ("cooperative", cooperative),
+        ("split", split.is_some() && !cooperative),
         ("summed with dx", totals.is_some_and(|totals| totals.apart.is_none())),
         ("summed apart", totals.is_some_and(|totals| totals.apart.is_some())),
     ];
@@ -33,7 +35,8 @@ pub fn traits(Strategy { schedule, split, totals }: Strategy) -> BTreeSet<&'stat
 fn families_are_what_their_names_say() {
     each(&family::in_every_type(), |case| {
         let has = traits(case.strategy(&Gpu::H100).unwrap().unwrap());
-        let named = ["rows", "interleaved", "folded", "odd", "cluster", "stash", "split"].into_iter();
+        let named =
+            ["rows", "interleaved", "folded", "odd", "cluster", "stash", "staged", "cooperative", "split"].into_iter();
         let missing = named.filter(|name| case.name.contains(name)).find(|name| !has.contains(name));
         missing.map_or(Ok(()), |name| Err(format!("its strategy is not {name}, but {has:?}")))
     });
@@ -112,24 +115,63 @@ fn a_workspace_is_at_most_a_hundredth_of_x_and_a_megabyte() {
     });
 }
 
-/// The schedule and the number of pieces fix the order of summation.
+/// What fixes the order in which a set is summed: how a block lies over it, and how many share it.
+fn order(plan: &Plan, call: &Call) -> (Tiling, u32, u32, u32) {
+    let (first, [_, pieces], _) = launches(plan, call).unwrap()[0];
+    let Schedule { mut tiling, width, vectors, .. } = plan.variants()[first].schedule;
+    if let Tiling::Rows { teams, .. } = &mut tiling {
+        *teams = 1;
+    }
+    (tiling, width, vectors, pieces)
+}
+
 #[test]
 fn batch_invariant_sets_are_shared_out_alike_whatever_the_kept_axes() {
     let modulated = |kept, len| Case::layer("modulated", F16, &[2, kept, len]).per_sample(Role::Scale);
     let channels = |kept, len| Case::new("channels", F32, &[4, kept, len / 4], Sets::Axes(vec![0, 2]));
     for (gpu, len) in gpus().flat_map(|gpu| (10..24).map(move |power| (gpu, 3 << power))) {
-        let order = |case: Case| {
+        let order_of = |case: Case| {
             let case = Case { batch_invariant: true, ..case };
             let (problem, plan) = case.plan(&gpu).unwrap();
-            let (first, [_, pieces], _) = launches(&plan, &case.call(&problem, |_| 0)).unwrap()[0];
-            let Schedule { tiling, width, vectors, .. } = plan.variants()[first].schedule;
-            (tiling, width, vectors, pieces)
+            order(&plan, &case.call(&problem, |_| 0))
         };
         for kept in [2, 64, 1000] {
-            assert_eq!(order(modulated(kept, len)), order(modulated(1, len)), "{kept} by {len} on sm_{}", gpu.sm);
-            assert_eq!(order(channels(kept, len)), order(channels(1, len)), "{kept} by {len} on sm_{}", gpu.sm);
+            assert_eq!(order_of(modulated(kept, len)), order_of(modulated(1, len)), "{kept} by {len} on sm_{}", gpu.sm);
+            assert_eq!(order_of(channels(kept, len)), order_of(channels(1, len)), "{kept} by {len} on sm_{}", gpu.sm);
         }
     }
+}
+
+#[test]
+fn batch_invariant_sets_are_shared_out_alike_at_any_alignment() {
+    let invariant = |case: &Case| Case { batch_invariant: true, ..case.clone() };
+    let groups = (10..22).map(|power| Case::planar("f32 groups", F32, &[2, 32, 1 << power], 32).affine());
+    let cases: Vec<_> = sweep().into_iter().filter(|case| case.shape()[0] == 3).chain(groups).collect();
+    each(&both_ways(cases.iter().map(invariant).collect()), |case| {
+        let (problem, plan) = case.plan(&Gpu::H100).unwrap();
+        let [aligned, moved] = [0, 4].map(|address| order(&plan, &case.call(&problem, |_| address)));
+        (aligned == moved).then_some(()).ok_or(format!("{aligned:?} becomes {moved:?}"))
+    });
+}
+
+/// A macro's kernels are planned for 132 multiprocessors, and a cooperative launch must fit however many there are.
+#[test]
+fn cooperative_launches_are_resident_at_once() {
+    let (case, mut seen) = (Case::interleaved("groups", F16, &[1, 4096, 320], 32).affine(), 0);
+    let problem = case.problem().unwrap();
+    let targets = Embedded::for_targets(&problem, &[80, 90]).unwrap();
+    for (multiprocessors, batch) in [60, 114, 132, 144].into_iter().flat_map(|all| (1..80).map(move |n| (all, n))) {
+        let gpu = Gpu::new(90, multiprocessors, Gpu::H100.shared_bytes);
+        let call = case.clone().with_batch(batch).call(&problem, |_| 0);
+        for plan in [Embedded::choose(&targets, &problem, &gpu).unwrap().1, Plan::new(&problem, &gpu).unwrap()] {
+            for (variant, [x, y], _) in launches(&plan, &call).unwrap() {
+                let Schedule { cooperative, hints, .. } = plan.variants()[variant].schedule;
+                assert!(!cooperative || x * y <= hints.resident_blocks * multiprocessors, "{x} by {y} on {gpu:?}");
+                seen += usize::from(cooperative && multiprocessors < Gpu::H100.multiprocessors);
+            }
+        }
+    }
+    assert!(seen > 0);
 }
 
 /// The simulator does not model these limits.
@@ -143,7 +185,12 @@ fn launches_fit_their_gpu() {
             let (problem, plan) = case.plan(&gpu).unwrap();
             launches(&plan, &case.call(&problem, |_| 0)).unwrap().into_iter().try_for_each(|(variant, grid, _)| {
                 let kernel = plan.variants()[variant].generate();
-                let fits = kernel.shared_bytes <= gpu.shared_bytes && kernel.isa().sm <= gpu.sm && grid[1] <= 65535;
+                // The driver keeps 1 KB of each resident block's shared memory.
+                let resident =
+                    if kernel.is_cooperative() { (grid[0] * grid[1]).div_ceil(gpu.multiprocessors) } else { 1 };
+                let has_room = resident * (kernel.shared_bytes + 1024) <= gpu.shared_bytes + 1024
+                    && resident <= kernel.resident_blocks.max(1);
+                let fits = has_room && kernel.isa().sm <= gpu.sm && grid[1] <= 65535;
                 fits.then_some(()).ok_or(format!("{} on grid {grid:?} does not fit {gpu:?}", kernel.name))
             })
         })

@@ -1,6 +1,6 @@
 //! Schedules for sets that alternate in memory.
 
-use super::Request;
+use super::{LINE_VECTORS, Request};
 use crate::geometry::volume;
 use crate::plan::Strategy;
 use crate::ptx::WARP;
@@ -9,6 +9,9 @@ use crate::{Extent, Role, Schedule, Tiling};
 
 /// The most of x that a block keeps on chip.
 const SHARE_BYTES: u64 = 128 << 10;
+
+/// A tensor is small up to this many vectors for each multiprocessor.
+const SMALL_VECTORS: u64 = 1280;
 
 #[derive(Clone, Copy)]
 struct Strips<'a> {
@@ -31,16 +34,19 @@ pub(super) fn strategy(request: Request, sets: Interleave) -> Option<(Strategy, 
     let least = if fold > 1 { all } else { group_len / gcd(group_len, width) };
     let strips =
         Strips { request, width, fold, group_len, pixels: request.size(volume(sets.pixels)) / fold, least, all };
-    let whole = strips.on_chip().map(|schedule| request.overlapped(schedule).into());
     let apart =
         [strips.columns(128), least].into_iter().find_map(|columns| strips.block(columns, 256, strips.pixels, 4, 1));
-    whole.or_else(|| strips.split()).zip(apart.map(|schedule| request.overlapped(schedule)))
+    strips.on_chip().or_else(|| strips.split()).zip(apart.map(|schedule| request.overlapped(schedule)))
 }
 
 impl Strips<'_> {
+    fn columns_in(self, bytes: u64) -> u64 {
+        bytes / 16 * self.request.widest() / self.width
+    }
+
     /// The columns of a strip of about `bytes`, or more.
     fn columns(self, bytes: u64) -> u64 {
-        (bytes / 16 * self.request.widest() / self.width).min(self.all).next_multiple_of(self.least)
+        self.columns_in(bytes).min(self.all).next_multiple_of(self.least)
     }
 
     fn groups(self, columns: u64) -> u64 {
@@ -50,6 +56,10 @@ impl Strips<'_> {
     /// The sets that a thread sums for.
     fn runs(self) -> u64 {
         self.width / gcd(self.group_len, self.width)
+    }
+
+    fn has_many_runs(self) -> bool {
+        self.runs() >= 8
     }
 
     /// A bound on the shared memory in which a block's sums meet.
@@ -79,45 +89,87 @@ impl Strips<'_> {
         fits.then_some(Schedule { cluster: cluster as u32, ..schedule })
     }
 
-    /// One launch that reads x once; `None` if that does not fit, or two launches are quicker.
-    fn on_chip(self) -> Option<Schedule> {
-        let Self { request, pixels, .. } = self;
+    /// One launch; `None` if two are quicker.
+    fn on_chip(self) -> Option<Strategy> {
         // A strip of 64 bytes is as quick as a wider one, and leaves more pixels to a block. Whole sectors come first.
-        let narrow = self.columns(if pixels <= 128 { 128 } else { 64 });
+        let narrow = self.columns(if self.pixels <= 128 { 128 } else { 64 });
         let even = if narrow % 2 == 1 && narrow < self.all { 2 * narrow } else { narrow };
-        let max_cluster = if request.measures() { request.gpu.max_cluster().into() } else { 1 };
-        let strips = |columns| request.sets().div_ceil(self.groups(columns));
-        let cluster_for = |columns: u64, vectors| (pixels * columns).div_ceil(vectors).next_power_of_two();
-        let resident = |columns, cluster: u64, threads, vectors| {
-            let schedule = self.block(columns, threads, pixels.div_ceil(cluster), vectors, cluster)?;
-            (self.steps(&schedule) == 1).then_some(schedule)
-        };
+        let whole = |schedule| Strategy::from(self.request.overlapped(schedule));
+        let usual = |columns| self.in_registers(columns, 256, self.request.thread_vectors());
+        // The largest clusters leave multiprocessors idle, and narrow strips share their lines with other blocks.
+        self.thin(even)
+            .or_else(|| usual(even).filter(|schedule| schedule.cluster <= 8))
+            .map(whole)
+            .or_else(|| self.cooperative())
+            .or_else(|| usual(even).or_else(|| usual(narrow)).or_else(|| self.deep(narrow)).map(whole))
+            .or_else(|| self.stashed(even).map(whole))
+    }
 
-        // A small tensor is all latency, so it is spread thinly.
-        let thin = || {
-            let small = strips(even).saturating_mul(pixels * even) <= u64::from(request.gpu.multiprocessors) * 1280;
-            resident(even, cluster_for(even, if pixels <= 64 { 640 } else { 320 }).min(max_cluster), 320, 2)
-                .filter(|_| small)
-        };
+    /// The blocks along x.
+    fn strips(self, columns: u64) -> u64 {
+        self.request.sets().div_ceil(self.groups(columns))
+    }
+
+    /// The cluster whose blocks take about this many `vectors` each, or the largest.
+    fn cluster_for(self, columns: u64, vectors: u64) -> u64 {
+        let most = if self.request.measures() { self.request.gpu.max_cluster().into() } else { 1 };
+        (self.pixels * columns).div_ceil(vectors).next_power_of_two().min(most)
+    }
+
+    fn resident(self, columns: u64, cluster: u64, threads: u64, vectors: u64) -> Option<Schedule> {
+        let schedule = self.block(columns, threads, self.pixels.div_ceil(cluster), vectors, cluster)?;
+        (self.steps(&schedule) == 1).then_some(schedule)
+    }
+
+    /// A small tensor is all latency, so it is spread thinly.
+    fn thin(self, columns: u64) -> Option<Schedule> {
+        let vectors = self.strips(columns).saturating_mul(self.pixels * columns);
+        let is_small = vectors <= u64::from(self.request.gpu.multiprocessors) * SMALL_VECTORS;
+        let cluster = self.cluster_for(columns, if self.pixels <= 64 { 640 } else { 320 });
+        self.resident(columns, cluster, 320, 2).filter(|_| is_small)
+    }
+
+    fn in_registers(self, columns: u64, threads: u64, vectors: u64) -> Option<Schedule> {
         // Each run of a thread costs a trip through shared memory, which a large cluster's few pixels do not repay.
-        let in_registers = |columns, threads, vectors| {
-            let cluster = cluster_for(columns, 1536).min(max_cluster).min(if self.runs() < 8 { 16 } else { 4 });
-            resident(columns, cluster, threads, vectors)
+        let cluster = self.cluster_for(columns, 1536).min(if self.has_many_runs() { 4 } else { 16 });
+        let schedule = self.resident(columns, cluster, threads, vectors)?;
+        Some(if columns > LINE_VECTORS { self.request.looking_ahead(schedule) } else { schedule })
+    }
+
+    /// A plain backward kernel has the registers for twice the vectors, and five warps leave room for a second block.
+    fn deep(self, columns: u64) -> Option<Schedule> {
+        let has_registers = self.request.gpu.sm == 90 && self.request.is_plain() && !self.has_many_runs();
+        self.in_registers(columns, 160, 8).filter(|_| has_registers)
+    }
+
+    /// Blocks this large have a multiprocessor each, and only small clusters of them fill the GPU.
+    fn stashed(self, columns: u64) -> Option<Schedule> {
+        let request = self.request;
+        let cluster = self.cluster_for(columns, SHARE_BYTES / request.vector_bytes(self.width)).min(2);
+        let schedule = self.block(columns, 256, self.pixels, 4, cluster)?;
+        let (steps, scratch) = (self.steps(&schedule), self.scratch(schedule.threads().into(), columns, cluster));
+        let schedule = request.stashing(schedule, steps, SHARE_BYTES, scratch);
+        let worthwhile = request.measures() && request.fills_gpu(self.strips(columns).saturating_mul(cluster));
+        (worthwhile && u64::from(schedule.stash) + 1 == steps).then_some(schedule)
+    }
+
+    /// The columns of a strip of at least two whole cache lines. Blocks that share a line each fetch it from memory.
+    fn whole_lines(self) -> u64 {
+        let line = self.columns_in(128);
+        (2 * line).next_multiple_of(line / gcd(line, self.least) * self.least).min(self.all)
+    }
+
+    fn cooperative(self) -> Option<Strategy> {
+        let (request, wide) = (self.request, self.whole_lines());
+        // Two blocks overlap better, but each has its own scratch and gathers the partials of all its groups.
+        let (columns, threads, vectors, blocks) = match self.groups(wide) {
+            _ if self.has_many_runs() => (self.columns(64), 256, 8, 1),
+            ..=16 => (wide, 256, 4, 2),
+            _ => (wide, 512, 4, 1),
         };
-        let usual = |columns| in_registers(columns, 256, request.thread_vectors());
-        // A plain backward kernel has the registers for twice the vectors, and five warps leave room for a second block.
-        let deep =
-            || in_registers(narrow, 160, 8).filter(|_| request.gpu.sm == 90 && request.is_plain() && self.runs() < 8);
-        // Blocks this large have a multiprocessor each, and only small clusters of them fill the GPU.
-        let stashed = || {
-            let cluster = cluster_for(even, SHARE_BYTES / request.vector_bytes(self.width));
-            let schedule = self.block(even, 256, pixels, 4, cluster).filter(|_| cluster <= max_cluster.min(2))?;
-            let (steps, scratch) = (self.steps(&schedule), self.scratch(schedule.threads().into(), even, cluster));
-            let schedule = request.stashing(schedule, steps, SHARE_BYTES, scratch);
-            let worthwhile = request.measures() && request.fills_gpu(strips(even).saturating_mul(cluster));
-            (worthwhile && u64::from(schedule.stash) + 1 == steps).then_some(schedule)
-        };
-        thin().or_else(|| usual(even)).or_else(|| usual(narrow)).or_else(deep).or_else(stashed)
+        let vectors = if request.problem.spec.is_backward() { vectors / 2 } else { vectors };
+        let schedule = self.block(columns, threads, self.pixels, vectors, 1)?;
+        request.cooperative(schedule, blocks, self.scratch(schedule.threads().into(), columns, 1))
     }
 
     fn steps(self, schedule: &Schedule) -> u64 {
@@ -128,7 +180,11 @@ impl Strips<'_> {
     fn split(self) -> Option<Strategy> {
         let (request, narrowness) = (self.request, (self.request.widest() / self.width) as u32);
         let in_l2 = request.fits_l2();
-        let columns = self.columns(if in_l2 { 128 } else { 256 });
+        let columns = match self.whole_lines() {
+            _ if in_l2 => self.columns(128),
+            whole @ ..=128 if !request.problem.spec.is_backward() => whole,
+            _ => self.columns(256),
+        };
         let block = |columns, threads, vectors| self.block(columns, threads, self.pixels, vectors, 1);
         // Every applying block gathers the partials of all its groups, so with many groups there should be few blocks.
         if let Some(large) =

@@ -3,7 +3,7 @@
 use super::{MANY, Request};
 use crate::plan::{Strategy, Totals};
 use crate::schedule::{Subtotals, Turns};
-use crate::{LenRange, Role, Schedule, Sink, Source, Tiling};
+use crate::{Hints, LenRange, Role, Schedule, Sink, Source, Tiling};
 
 /// The most that the subtotals of a kernel with no turns may take.
 const MAX_BYTES: u64 = 16 << 20;
@@ -16,13 +16,16 @@ pub(super) fn totals(request: Request, strategy: Strategy, apart: Schedule) -> O
     let Request { problem, gpu, count, .. } = request;
     let (columns, per_count) = problem.gradient_columns(problem.spec.summed().next()?);
     let (team, teams) = match request.size(columns).saturating_mul(if per_count { count } else { 1 }) {
-        ..1024 => (8, 64),
-        1024..32768 => (16, 64),
+        ..2048 => (8, 32),
+        2048..32768 => (16, 16),
         _ => (64, 4),
     };
     let plain = Request { aligned: true, len: LenRange::ALL, ..request };
     let schedule = plain.schedule(Tiling::Rows { team, teams, peeled: false }, 1, 8);
+    let schedule = Schedule { hints: Hints { early_trigger: gpu.sm >= 90, ..schedule.hints }, ..schedule };
 
+    // Left alone, ptxas spills a few of the sums that last from turn to turn.
+    let apart = Schedule { hints: Hints { resident_blocks: 1, ..apart.hints }, ..apart };
     let apart = (!is_fused(request, strategy, apart)).then_some(apart);
     let seated = apart.unwrap_or(strategy.schedule);
     let block_bytes = u64::from(seated.threads() * seated.vectors * seated.width) * 16 / request.widest();

@@ -1,0 +1,38 @@
+//! The other blocks of a launch that share this block's sets.
+
+use super::cluster::Cluster;
+use super::{Owner, Sums, Sweep};
+
+pub(crate) enum Peers<'k> {
+    None,
+    Cluster(Cluster<'k>),
+    /// The blocks of a cooperative launch, which meet in the workspace.
+    Grid(Owner<'k>),
+}
+
+impl<'k> Peers<'k> {
+    /// This comes first in a kernel, so that no block has to wait for another's set-up.
+    pub fn greet(owner: Owner<'k>) -> Self {
+        match owner.team.cx.schedule {
+            schedule if schedule.cooperative => Self::Grid(owner),
+            schedule if schedule.cluster > 1 => Self::Cluster(Cluster::open(owner)),
+            _ => Self::None,
+        }
+    }
+
+    /// From this block's sums for the owner's set to those of all blocks.
+    pub fn merge(&self, sweep: &Sweep<'k, '_>, own: Sums<'k>) -> Sums<'k> {
+        match self {
+            Self::None => own,
+            Self::Cluster(cluster) => cluster.merge(sweep.piece, own),
+            Self::Grid(owner) => {
+                let k = owner.team.cx.k;
+                k.section("grid");
+                owner.store_partial(sweep.piece, sweep.pieces, own);
+                sweep.prefetch_affine();
+                k.grid_barrier();
+                owner.gather_partials(sweep.pieces)
+            }
+        }
+    }
+}

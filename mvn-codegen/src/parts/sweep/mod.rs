@@ -1,0 +1,146 @@
+//! A block's two passes over its chunks. The second runs backwards, since the last chunk is still in registers and
+//! the ones before it are the likeliest to be in L2.
+
+mod prefetch;
+
+use std::cell::OnceCell;
+
+use super::packed::Packed;
+use super::{Chunk, Context, Tile};
+use crate::Source;
+use crate::ptx::{Index, Pointer, Special};
+
+pub(crate) struct Sweep<'k, 'a> {
+    cx: &'k Context<'k>,
+    tile_of: &'a dyn Fn(Index<'k>) -> Tile<'k>,
+    /// This block's place among those that share its sets, and their number.
+    pub piece: Index<'k>,
+    pub pieces: Index<'k>,
+    steps: Index<'k>,
+    last_chunk: u64,
+    stash: OnceCell<Vec<Pointer<'k>>>,
+}
+
+impl<'k, 'a> Sweep<'k, 'a> {
+    pub fn new(cx: &'k Context<'k>, tile_of: &'a dyn Fn(Index<'k>) -> Tile<'k>) -> Self {
+        let (k, chunks) = (cx.k, cx.chunks());
+        let cluster = u64::from(cx.schedule.cluster);
+        let (pieces, most) = match cx.variant.is_split() {
+            true => (k.special_index(Special::BlocksY, cx.max_pieces()), cx.max_pieces()),
+            false => (k.index(cluster), cluster),
+        };
+        let mut piece = k.special_index(Special::BlockY, most - 1);
+        if cx.variant.is_split() && cx.variant.source == Source::Partials {
+            piece = pieces - 1 - piece;
+        }
+        // A split launch never has more pieces than chunks. A cluster may, and its spare blocks then take a masked step.
+        let (steps, last_chunk) = match chunks.constant() {
+            _ if cx.variant.is_split() => {
+                ((chunks - piece).div_ceil(pieces).known_at_most(chunks.max()), chunks.max() - 1)
+            }
+            Some(all) if all.is_multiple_of(cluster) => (chunks / cluster, all - 1),
+            Some(all) if all > cluster => ((chunks - piece).div_ceil(cluster), all - 1),
+            _ => (chunks.div_ceil(cluster), u64::MAX),
+        };
+        Self { cx, tile_of, piece, pieces, steps, last_chunk, stash: OnceCell::new() }
+    }
+
+    pub fn is_resident(&self) -> bool {
+        self.steps.max() <= 1
+    }
+
+    fn last_step(&self) -> Index<'k> {
+        if self.is_resident() { self.cx.k.index(0) } else { self.steps - 1 }
+    }
+
+    fn tile(&self, step: Index<'k>) -> Tile<'k> {
+        (self.tile_of)((step * self.pieces + self.piece).known_at_most(self.last_chunk))
+    }
+
+    pub fn last_tile(&self) -> Tile<'k> {
+        self.tile(self.last_step())
+    }
+
+    /// Where the thread keeps each spot of a step. Only it reads them back, so no barrier is needed.
+    fn stashed(&self, step: Index<'k>, chunk: &Chunk<'k>) -> Vec<Pointer<'k>> {
+        let (cx, threads) = (self.cx, u64::from(self.cx.k.threads()));
+        let reserve = |packed: &Packed| cx.k.shared(u64::from(cx.schedule.stash) * threads * packed.bytes());
+        let starts = self.stash.get_or_init(|| chunk.all().map(reserve).collect());
+        starts
+            .iter()
+            .zip(chunk.all())
+            .map(|(&start, packed)| start + (step * threads + cx.thread) * packed.bytes())
+            .collect()
+    }
+
+    /// Visits each of the block's tiles, and gives the last visit's result.
+    pub fn each_tile<T>(&self, visit: impl FnOnce(&Tile<'k>) -> T) -> T {
+        self.cx.k.count_to(self.steps, |step| visit(&self.tile(step)))
+    }
+
+    /// The first pass. It gives the last visit's result, and the last chunk.
+    pub fn visit<T>(&self, visit: impl FnOnce(&Tile<'k>, &Chunk<'k>) -> T) -> (T, Chunk<'k>) {
+        let (k, stash) = (self.cx.k, u64::from(self.cx.schedule.stash));
+        k.count_to(self.steps, |step| {
+            k.section("load");
+            let tile = self.tile(step);
+            let chunk = Chunk::load(&tile);
+            self.look_ahead(step, &tile);
+            if stash > 0 {
+                for (place, packed) in self.stashed(step, &chunk).into_iter().zip(chunk.all()) {
+                    place.store(packed.bytes(), &packed.words, step.less_than(stash));
+                }
+            }
+            k.section("sum");
+            (visit(&tile, &chunk), chunk)
+        })
+    }
+
+    /// A later pass, which starts from the `last` chunk.
+    pub fn revisit(&self, last: &Chunk<'k>, visit: impl FnOnce(&Tile<'k>, &Chunk<'k>)) {
+        if self.is_resident() {
+            return visit(&self.last_tile(), last);
+        }
+        let (chunk, step) = (last.map(Packed::variable), self.last_step().counter(self.steps.max() - 1));
+        self.cx.k.repeat(|exit| {
+            visit(&self.tile(step), &chunk);
+            exit.when(step.is_zero());
+            let earlier = step - 1;
+            self.reload(earlier, &chunk);
+            step.assign(earlier);
+        });
+    }
+
+    /// The rest of a later pass, for a caller that has dealt with the `last` chunk itself.
+    pub fn revisit_earlier(&self, last: &Chunk<'k>, visit: impl FnOnce(&Tile<'k>, &Chunk<'k>)) {
+        if self.is_resident() {
+            return;
+        }
+        let (chunk, step) = (last.map(Packed::variable), self.last_step().counter(self.steps.max() - 1));
+        self.cx.k.repeat(|exit| {
+            exit.when(step.is_zero());
+            let earlier = step - 1;
+            self.reload(earlier, &chunk);
+            visit(&self.earlier_tile(earlier), &chunk);
+            step.assign(earlier);
+        });
+    }
+
+    /// The tile of a step before the block's last. It is not the set's last chunk, and so mostly needs no mask.
+    fn earlier_tile(&self, step: Index<'k>) -> Tile<'k> {
+        (self.tile_of)((step * self.pieces + self.piece).known_at_most(self.last_chunk.saturating_sub(1)))
+    }
+
+    /// Assigns the chunk of an earlier step to the variables of `chunk`.
+    fn reload(&self, step: Index<'k>, chunk: &Chunk<'k>) {
+        let (k, stashed) = (self.cx.k, step.less_than(u64::from(self.cx.schedule.stash)));
+        let assign = |next: Chunk<'k>| chunk.all().zip(next.all()).for_each(|(variable, value)| variable.assign(value));
+        k.section("reload");
+        k.when(stashed, || {
+            let mut places = self.stashed(step, chunk).into_iter();
+            let mut read = |bytes| places.next().map_or_else(Vec::new, |place| place.load(bytes, k.constant(true)));
+            assign(chunk.map(|packed| Packed { words: read(packed.bytes()), ..*packed }));
+        });
+        k.when(!stashed, || assign(Chunk::load(&self.earlier_tile(step))));
+    }
+}

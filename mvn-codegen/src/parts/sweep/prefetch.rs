@@ -1,0 +1,46 @@
+//! What a block asks of L2 ahead of need, so that memory stays busy while blocks reduce and compute.
+
+use super::Sweep;
+use crate::parts::{Chunk, Coordinate, Tile};
+use crate::ptx::Index;
+use crate::{Role, Sink, Source};
+
+impl<'k> Sweep<'k, '_> {
+    /// What the block needs first. An applying block needs its scale and bias as soon as x.
+    pub fn prefetch(&self) {
+        let (cx, hints) = (self.cx, self.cx.schedule.hints);
+        if !hints.prefetch {
+            return;
+        }
+        if cx.variant.source == Source::Measure || cx.variant.sink == Sink::Subtotals {
+            Chunk::prefetch(&self.tile(cx.k.index(0)));
+            (1..hints.steps_ahead).for_each(|step| self.prefetch_step(cx.k.index(step.into())));
+        } else {
+            Chunk::prefetch(&self.last_tile());
+            self.prefetch_affine();
+        }
+    }
+
+    /// What the second pass needs first of a scale and a bias that are as large as x.
+    pub fn prefetch_affine(&self) {
+        let tile = self.last_tile();
+        [Role::Scale, Role::Bias].into_iter().filter(|&role| tile.is_dense(role)).for_each(|role| tile.prefetch(role));
+    }
+
+    /// A step past the last is all masked.
+    fn prefetch_step(&self, step: Index<'k>) {
+        Chunk::prefetch(&(self.tile_of)(step * self.pieces + self.piece));
+    }
+
+    /// What this block's later steps need, and the blocks after it, once it has asked for `tile`.
+    pub(super) fn look_ahead(&self, step: Index<'k>, tile: &Tile<'k>) {
+        let (cx, hints) = (self.cx, self.cx.schedule.hints);
+        if hints.steps_ahead > 0 {
+            self.prefetch_step(step + u64::from(hints.steps_ahead));
+        }
+        if hints.blocks_ahead > 0 {
+            let ahead = tile.unit.index + u64::from(hints.blocks_ahead) * cx.frame.grid.units.1;
+            Chunk::prefetch(&Tile { unit: Coordinate::below(ahead, cx.units()), ..tile.clone() });
+        }
+    }
+}

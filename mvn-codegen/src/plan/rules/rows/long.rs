@@ -1,0 +1,199 @@
+//! Sets that are shared out over several blocks, or several steps of one.
+
+use super::{Rows, capacity, max_team};
+use crate::plan::Strategy;
+use crate::{Hints, Role, Schedule, Tiling};
+
+/// With this much in each block, three or four share a multiprocessor and hide each other's reductions.
+const SMALL_SHARE_BYTES: u64 = 64 << 10;
+
+/// Blocks with more than this would together ask for more than L2 holds if they looked ahead.
+const LOOKAHEAD_SHARE_BYTES: u64 = 32 << 10;
+
+/// The vectors of a block that holds its share in registers, and is small enough to come and go quickly.
+const BRIEF_SHARE: u64 = 512;
+
+/// Larger clusters are harder to place.
+const PORTABLE_CLUSTER: u64 = 8;
+
+/// So few sets make only a wave or two of the largest clusters.
+const FEW_SETS: u64 = 32;
+
+/// What a block needs of shared memory besides its stash.
+const SCRATCH_BYTES: u64 = 1 << 10;
+
+impl Rows<'_> {
+    pub fn long(self) -> Strategy {
+        let request = self.request;
+        if !request.measures() {
+            return self.split();
+        }
+        // The one needs a whole set's results in a block, and the other promises to need no workspace.
+        if request.problem.spec.has(Role::RowScale) || request.problem.open_len {
+            return self.stepped(1, SMALL_SHARE_BYTES).into();
+        }
+        let whole = |schedule| Strategy::from(request.overlapped(schedule));
+        // Large clusters leave multiprocessors idle, which matters most where each has long weights to read too.
+        let few_with_weights = self.long_weights() > 0 && request.sets() <= FEW_SETS;
+        self.thin()
+            .or_else(|| self.small_shares())
+            .map(whole)
+            .or_else(|| self.cooperative().filter(|_| few_with_weights))
+            .or_else(|| self.large_shares().map(whole))
+            .or_else(|| self.cooperative())
+            .unwrap_or_else(|| self.split())
+    }
+
+    fn max_cluster(self) -> u64 {
+        self.request.gpu.max_cluster().into()
+    }
+
+    fn share_bytes(self, cluster: u64) -> u64 {
+        self.vectors.div_ceil(cluster).saturating_mul(self.request.vector_bytes(self.width))
+    }
+
+    /// `None` if a block's registers do not hold its share.
+    fn in_registers(self, cluster: u64, preferred: u64, max_team: u64) -> Option<Schedule> {
+        let share =
+            Some(self.vectors.div_ceil(cluster)).filter(|&share| share <= capacity(self.request, self.width))?;
+        Some(Schedule { cluster: cluster as u32, ..self.resident(share, preferred, max_team) })
+    }
+
+    /// A few sets are all latency, so they are spread over as many multiprocessors as they can reach.
+    fn thin(self) -> Option<Schedule> {
+        let cluster = self.vectors.div_ceil(BRIEF_SHARE).next_power_of_two().min(self.max_cluster());
+        let are_few = self.request.sets().saturating_mul(cluster) <= self.request.gpu.multiprocessors.into();
+        self.in_registers(cluster, 2, 512).filter(|_| are_few)
+    }
+
+    /// Many blocks on each multiprocessor, which reduce and write at different times.
+    fn small_shares(self) -> Option<Schedule> {
+        let schedule = self.small_in_registers().or_else(|| self.small_in_steps())?;
+        let looks_ahead = self.share_bytes(schedule.cluster.into()) <= LOOKAHEAD_SHARE_BYTES;
+        Some(if looks_ahead { self.request.looking_ahead(schedule) } else { schedule })
+    }
+
+    fn small_in_registers(self) -> Option<Schedule> {
+        let (most, is_backward) = (self.max_cluster(), self.request.problem.spec.is_backward());
+        // Long weights take registers in the second pass, and so do 16-bit values once they are unpacked.
+        let (most, largest_share) = match self.long_weights() {
+            _ if is_backward => (most, 2 * BRIEF_SHARE),
+            _ if self.shifts_two_weights() => return None,
+            0 if self.request.widest() == 4 => (most, 4 * BRIEF_SHARE),
+            0 => (most, 5 * BRIEF_SHARE / 2),
+            _ => (most.min(PORTABLE_CLUSTER), BRIEF_SHARE),
+        };
+        let (share, preferred, team) = if is_backward { (BRIEF_SHARE / 2, 2, 384) } else { (BRIEF_SHARE, 4, 256) };
+        let fitting = |share| Some(self.vectors.div_ceil(share)).filter(|&cluster| cluster <= most);
+        let cluster = fitting(share).or(fitting(2 * BRIEF_SHARE).filter(|_| !is_backward)).unwrap_or(most);
+        self.in_registers(cluster, preferred, team).filter(|_| self.vectors.div_ceil(cluster) <= largest_share)
+    }
+
+    /// Two steps do best, or three of the shallower chunks that two shifted weights need.
+    fn small_in_steps(self) -> Option<Schedule> {
+        let (most, least_share) = (self.max_cluster(), if self.shifts_two_weights() { 12 << 10 } else { 16 << 10 });
+        // With 16-bit weights to unpack as well, more small blocks beat fewer large ones, even past the portable size.
+        let small_limit = if self.shifts_two_weights() && self.width > 4 { 12 } else { PORTABLE_CLUSTER };
+        let choices = [(least_share, small_limit), (2 * least_share, PORTABLE_CLUSTER), (2 * least_share, most)];
+        let fitting = |(share, limit): (u64, u64)| {
+            Some(self.share_bytes(1).div_ceil(share)).filter(|&cluster| cluster <= limit.min(most))
+        };
+        let cluster = choices.into_iter().find_map(fitting).unwrap_or(most);
+        (self.share_bytes(cluster) <= SMALL_SHARE_BYTES).then(|| self.stepped(cluster, SMALL_SHARE_BYTES))
+    }
+
+    /// A block or two on each multiprocessor, which keep much of a set on chip. `None` if two launches are quicker.
+    fn large_shares(self) -> Option<Schedule> {
+        let (request, cluster) = (self.request, self.max_cluster());
+        // Shifting keeps a block so busy that a second must hide its waits.
+        let blocks = if self.shifts_two_weights() { 2 } else { 1 };
+        let kept = (u64::from(request.gpu.shared_bytes) / blocks).saturating_sub(2 * SCRATCH_BYTES);
+        let is_worthwhile = !request.fits_l2() && request.fills_gpu(request.sets().saturating_mul(cluster));
+        (is_worthwhile && self.share_bytes(cluster) <= (1 + blocks) * kept).then(|| self.stepped(cluster, kept))
+    }
+
+    fn cooperative(self) -> Option<Strategy> {
+        let (threads, vectors, blocks) = match self.request {
+            request if request.problem.spec.is_backward() => (512, 2, 1),
+            request if request.widest() == 4 && !self.peeled && request.is_plain() => (512, 8, 1),
+            _ => (256, 4, 2),
+        };
+        let schedule = self.sharing_weights(self.streaming(threads, vectors));
+        self.request.cooperative(schedule, blocks, SCRATCH_BYTES).filter(|_| self.request.sets() <= 2 * FEW_SETS)
+    }
+
+    /// Puts up to four sets in a block, so that they find their long weights in L1.
+    fn sharing_weights(self, schedule: Schedule) -> Schedule {
+        let Self { request, peeled, .. } = self;
+        let may_share =
+            self.long_weights() > 0 && request.problem.block.is_none() && !request.problem.spec.is_backward();
+        let teams = if may_share { 1 << (request.sets() / 4).clamp(1, 4).ilog2() } else { 1 };
+        Schedule { tiling: Tiling::Rows { team: schedule.threads() / teams, teams, peeled }, ..schedule }
+    }
+
+    fn split(self) -> Strategy {
+        // Long weights are read only once the partials are merged, so then it pays to merge them few times.
+        let (vectors, waves) = match self.long_weights() {
+            0 => (4, [4, 16]),
+            _ if self.peeled => (4, [4, 4]),
+            _ => (8, [2, 2]),
+        };
+        self.request.split(self.streaming(256, vectors), waves)
+    }
+
+    pub fn streaming(self, team: u32, vectors: u64) -> Schedule {
+        let Self { request, width, peeled, .. } = self;
+        let vectors = if peeled {
+            vectors.min(if request.aligned { 4 } else { 2 })
+        } else {
+            vectors * (request.widest() / width)
+        };
+        let tiling = Tiling::Rows { team: request.problem.block.unwrap_or(team), teams: 1, peeled };
+        request.schedule(tiling, width, vectors.min(request.thread_vectors()))
+    }
+
+    /// The block for a share of this many bytes.
+    fn block_for(self, bytes: u64) -> Schedule {
+        let (threads, vectors) = match (bytes >> 10, self.shifts_two_weights()) {
+            (..=16, true) => (128, 2),
+            (..=48, true) => (256, 2),
+            (_, true) => (512, 2),
+            (..=16, _) => (128, 4),
+            (..=64, _) => (256, 4),
+            (..=128, _) if !self.peeled => (256, 8),
+            // A block of 1024 has 64 registers a thread, which only the plainest kernels fit in.
+            _ if self.width == 4 && !self.peeled && self.request.is_plain() && max_team(self.request) == 1024 => {
+                (1024, 4)
+            }
+            _ => (512, 8),
+        };
+        self.streaming(threads, vectors)
+    }
+
+    /// Each block of a cluster takes its share in steps, and keeps up to `bytes` of it on chip.
+    fn stepped(self, cluster: u64, bytes: u64) -> Schedule {
+        let (request, share) = (self.request, self.share_bytes(cluster).min(bytes));
+        let block = self.block_for(share);
+        let chunks = self.vectors.div_ceil((block.threads() * block.vectors).into());
+        let steps = chunks.div_ceil(cluster);
+        let schedule = Schedule { cluster: chunks.div_ceil(steps) as u32, ..block };
+        let schedule = request.stashing(schedule, steps, bytes, SCRATCH_BYTES);
+        Schedule { hints: self.stepping_hints(schedule, share), ..schedule }
+    }
+
+    fn stepping_hints(self, schedule: Schedule, share_bytes: u64) -> Hints {
+        let (request, mut hints) = (self.request, schedule.hints);
+        if request.gpu.sm < 90 {
+            return hints;
+        }
+        hints.steps_ahead = if share_bytes <= SMALL_SHARE_BYTES { 2 } else { 1 };
+        if request.is_plain() && !self.peeled && !request.problem.spec.is_backward() && request.problem.block.is_none()
+        {
+            // Left alone, ptxas takes too few registers for one weight, and told of one block, too many for two.
+            let is_deep = schedule.vectors > 4;
+            hints.resident_blocks = (if is_deep { 512 } else { 768 } / schedule.threads()).max(1);
+            hints.early_affine = self.long_weights() > 0 && !is_deep && schedule.threads() <= 256;
+        }
+        hints
+    }
+}

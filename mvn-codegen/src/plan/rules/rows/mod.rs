@@ -1,0 +1,99 @@
+//! Schedules for sets that vectors run along.
+
+mod long;
+mod short;
+
+use super::Request;
+use crate::geometry::{is_contiguous, volume};
+use crate::plan::Strategy;
+use crate::ptx::WARP;
+use crate::schedule::Access;
+use crate::{Extent, Role, Schedule, Tiling};
+
+const LANES: u64 = WARP as u64;
+
+/// The most vectors that a block holds in registers alone, going forward.
+const BLOCK_VECTORS: u64 = 2048;
+
+#[derive(Clone, Copy)]
+struct Rows<'a> {
+    request: Request<'a>,
+    width: u64,
+    peeled: bool,
+    /// In a set.
+    vectors: u64,
+}
+
+/// Also gives a schedule for a pass that sums dscale and dbias alone.
+pub(super) fn strategy(request: Request) -> (Strategy, Schedule) {
+    let (width, peeled) = vectorization(request);
+    let len = request.size(request.set_len());
+    let vectors = if peeled && !request.problem.open_len { len / width } else { len.div_ceil(width) };
+    let rows = Rows { request, width, peeled, vectors };
+    let strategy = if vectors <= rows.team_capacity() { rows.short().into() } else { rows.long() };
+    (strategy, request.overlapped(if vectors <= 512 { rows.resident(vectors, 2, 256) } else { rows.streaming(256, 2) }))
+}
+
+impl Rows<'_> {
+    /// How many of scale and bias are as long as a set, so that a block reads as much of each as of x.
+    fn long_weights(self) -> usize {
+        let inner = self.request.problem.geometry.reduced.last();
+        let is_long = |&&role: &&Role| inner.is_some_and(|dim| dim.strides[role] != Extent::ZERO);
+        [Role::Scale, Role::Bias].iter().filter(is_long).count()
+    }
+
+    /// Two weights that are out of step with x take four times its registers.
+    fn shifts_two_weights(self) -> bool {
+        self.peeled && self.long_weights() == 2
+    }
+
+    /// The most vectors of a set that one team should hold. Large blocks have the least latency, but overlap worst.
+    fn team_capacity(self) -> u64 {
+        let Self { request, .. } = self;
+        let (spec, most) = (&request.problem.spec, capacity(request, self.width));
+        let is_bound = request.problem.open_len || request.problem.block.is_some() || spec.flags.batch_invariant;
+        let can_cluster = request.gpu.max_cluster() > 1 && request.measures() && !spec.has(Role::RowScale);
+        match self.shifts_two_weights() {
+            _ if is_bound || !can_cluster || !request.aligned || request.is_decode() => most,
+            true => most.min(BLOCK_VECTORS / 4),
+            false => most.min(BLOCK_VECTORS / 2),
+        }
+    }
+}
+
+/// The most vectors of this width that a block holds in registers alone.
+pub(super) fn capacity(request: Request, width: u64) -> u64 {
+    let full = BLOCK_VECTORS * request.thread_vectors() / 8;
+    let most = (full * request.widest() / width).min(max_team(request) * request.thread_vectors());
+    request.problem.block.map_or(most, |block| (u64::from(block) * request.thread_vectors()).min(most))
+}
+
+/// Going backward, a thread needs more than the 64 registers that a block of 1024 leaves it.
+fn max_team(request: Request) -> u64 {
+    if request.problem.spec.is_backward() { 512 } else { 1024 }
+}
+
+/// The vectors' width, and whether the set is peeled.
+fn vectorization(request: Request) -> (u64, bool) {
+    let Request { problem, len, .. } = request;
+    let (reduced, widest) = (&problem.geometry.reduced, request.widest());
+    let mut whole_vectors = request.widths().filter(|&width| len.divides(width, volume(reduced)));
+    if problem.spec.flags.batch_invariant {
+        // Peeling would make the order of summation depend on the address.
+        return (whole_vectors.next().unwrap_or(1), false);
+    }
+    let trial = |width| request.schedule(Tiling::Rows { team: 1, teams: 1, peeled: false }, width, 1);
+    let contiguous = |role| is_contiguous(reduced, role);
+    let off_grid = |&(role, access): &(Role, Access)| access == Access::Gather && contiguous(role);
+    let on_grid = len.divides(widest, volume(reduced)) && !request.accesses(trial(widest)).iter().any(off_grid);
+    // Going backward a thread keeps its columns from set to set, and peeling would move them.
+    if !on_grid
+        && !problem.spec.is_backward()
+        && contiguous(Role::X)
+        && contiguous(problem.spec.anchor())
+        && request.size(request.set_len()) >= 12 * widest
+    {
+        return (widest, true);
+    }
+    (whole_vectors.find(|&width| request.streams_by_vector(trial(width))).unwrap_or(1), false)
+}

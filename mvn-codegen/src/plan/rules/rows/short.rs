@@ -1,0 +1,120 @@
+//! Sets that one team holds in registers.
+
+use super::{LANES, Rows, max_team};
+use crate::plan::rules::LINE_VECTORS;
+use crate::schedule::Access;
+use crate::{Hints, Role, Schedule, Tiling};
+
+/// Registers are shared out among four schedulers, so whole multiples of this waste none.
+const FOUR_WARPS: u64 = 4 * LANES;
+
+/// The most full vectors of a set that is staged. Longer ones are quicker peeled.
+const STAGED_VECTORS: u64 = 48;
+
+/// The most bytes of a staged set that a thread takes.
+const STAGED_THREAD_BYTES: u64 = 48;
+
+impl Rows<'_> {
+    pub fn short(self) -> Schedule {
+        self.staged()
+            .unwrap_or_else(|| self.hinted(self.resident(self.vectors, self.preferred(), max_team(self.request))))
+    }
+
+    /// The full vectors that a thread does best with. A peeled set has more to do once for each thread.
+    fn preferred(self) -> u64 {
+        match self.vectors {
+            ..=32 if !self.peeled && !self.request.problem.spec.is_backward() => 1,
+            ..=128 => 2,
+            ..=1024 if !self.peeled => 2,
+            _ => 4,
+        }
+    }
+
+    fn hinted(self, schedule: Schedule) -> Schedule {
+        let Self { request, .. } = self;
+        let Tiling::Rows { team, .. } = schedule.tiling else { return schedule };
+        // Overlap with the launch before costs a decoding model's rows up to 16%.
+        if request.is_decode() || !request.aligned || request.problem.open_len {
+            return schedule;
+        }
+        let (mut schedule, team, threads) = (request.overlapped(schedule), u64::from(team), schedule.threads());
+        if request.problem.spec.is_backward() {
+            // Large blocks are then placed unevenly beside the next launch's, which costs up to 10%.
+            schedule.hints.early_trigger = schedule.hints.prefetch && team >= LANES && threads <= 192;
+            return schedule;
+        }
+        // Blocks of under 2 KB cannot be started fast enough then, which costs up to 15%.
+        schedule.hints.early_trigger &= u64::from(threads * schedule.vectors) * self.width >= 128 * request.widest();
+        let asks_for_lines = if self.peeled { team >= LANES } else { team >= LINE_VECTORS || schedule.vectors == 1 };
+        if asks_for_lines { request.looking_ahead(schedule) } else { schedule }
+    }
+
+    /// Holds `vectors` with least waste, at about `preferred` full vectors in a thread.
+    pub fn resident(self, vectors: u64, preferred: u64, max_team: u64) -> Schedule {
+        let Self { request, width, peeled, .. } = self;
+        let (block, narrowness) = (request.problem.block.map(u64::from), request.widest() / width);
+        let team = self.team(vectors, (preferred * narrowness).min(request.thread_vectors()), max_team);
+        let enough = (self.least_block_vectors() * narrowness).div_ceil(vectors).next_power_of_two();
+        let teams = block.map_or(enough.min(256 / team).max(LANES.div_ceil(team)), |block| block / team);
+        let (tiling, each) = (Tiling::Rows { team: team as u32, teams: teams as u32, peeled }, vectors.div_ceil(team));
+        let mut schedule = request.schedule(tiling, width, each);
+        let most = if request.aligned && schedule.threads() <= 512 { 5 } else { 3 };
+        let has_registers = each <= most * narrowness && (request.aligned || !peeled);
+        schedule.hints.early_affine = has_registers && !request.problem.spec.is_backward();
+        schedule
+    }
+
+    fn team(self, vectors: u64, preferred: u64, max_team: u64) -> u64 {
+        let request = self.request;
+        // Narrow teams touch a part of many lines at once, and the ends of a peeled set need lanes of their own.
+        let least = match (vectors * request.vector_bytes(self.width)).div_ceil(16) {
+            _ if self.peeled => 16,
+            ..=1 => 1,
+            2..=6 => 2,
+            _ => 4,
+        };
+        let sizes = (0..LANES.ilog2()).map(|power| 1 << power).chain((1..=LANES).map(|warps| warps * LANES));
+        let fills_block =
+            |team| request.problem.block.map_or(team <= max_team, |block| u64::from(block).is_multiple_of(team));
+        let cost = |&team: &u64| {
+            let each = vectors.div_ceil(team);
+            let waste = (team * each) as f64 / vectors as f64;
+            let unevenness = f64::from(team > FOUR_WARPS && !team.is_multiple_of(FOUR_WARPS));
+            let strain = if each > request.thread_vectors() { each as f64 } else { 0.0 };
+            ((waste + 0.15 * ((each as f64 / preferred as f64).log2().abs() + unevenness) + strain) * 1e6) as u64
+        };
+        sizes.filter(|&team| team >= least && fills_block(team)).min_by_key(cost).unwrap_or(LANES)
+    }
+
+    /// Smaller blocks cannot be started fast enough, and larger ones wait longer for their slowest set.
+    fn least_block_vectors(self) -> u64 {
+        match self.request {
+            request if request.problem.spec.is_backward() => 192,
+            request if self.peeled || request.is_decode() || !request.aligned || request.problem.open_len => 96,
+            _ => 256,
+        }
+    }
+
+    /// For sets so short, and of such a length, that a team's own accesses would be scattered or narrow.
+    fn staged(self) -> Option<Schedule> {
+        let (request, problem, widest) = (self.request, self.request.problem, self.request.widest());
+        let len = request.set_len().constant().filter(|_| !problem.open_len)?;
+        let is_awkward = match len.is_multiple_of(widest) {
+            true => matches!(len / widest, 5..=7 | 9..=11),
+            false => len <= STAGED_VECTORS * widest,
+        };
+        // A few rows would only wait for a thread's many elements. So the order of summation here follows the count.
+        let is_free = problem.block.is_none() && !problem.spec.flags.batch_invariant && !request.is_decode();
+        if !is_awkward || !is_free || !request.aligned || problem.spec.is_backward() {
+            return None;
+        }
+        let width = widest.min(1 << len.trailing_zeros());
+        let team = request.held_set_bytes().div_ceil(STAGED_THREAD_BYTES).next_power_of_two().min(LANES);
+        // Bank conflicts end with a warp for each thread of a team, but more than four warps cost more than they save.
+        let (teams, each) = (LANES * team.clamp(2, 4) / team, len.div_ceil(team * width));
+        let schedule =
+            request.schedule(Tiling::Rows { team: team as u32, teams: teams as u32, peeled: false }, width, each);
+        let schedule = Schedule { staged: true, hints: Hints { early_affine: true, ..schedule.hints }, ..schedule };
+        request.accesses(schedule).contains(&(Role::X, Access::Staged)).then(|| request.looking_ahead(schedule))
+    }
+}

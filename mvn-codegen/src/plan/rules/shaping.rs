@@ -1,0 +1,105 @@
+//! What every family can make of a block: a split, a cooperative launch, a stash, and hints.
+
+use std::ops::Range;
+
+use super::Request;
+use crate::plan::{LEAST_PIECE_BYTES, Split, Strategy};
+use crate::schedule::Frame;
+use crate::{Hints, Role, Schedule, Step, Tiling};
+
+/// How far blocks look ahead: enough to cover the latency of memory, and little of L2.
+const LOOKAHEAD_BYTES: u64 = 3 << 20;
+
+/// The sizes of x, for each multiprocessor, at which one cooperative launch beats two.
+const COOPERATIVE_BYTES: Range<u64> = 64 << 10..2 << 20;
+
+/// What the driver keeps of each block's shared memory.
+const RESERVED_SHARED_BYTES: u64 = 1 << 10;
+
+impl Request<'_> {
+    pub(super) fn schedule(self, tiling: Tiling, width: u64, vectors: u64) -> Schedule {
+        let (width, vectors, Self { aligned, len, .. }) = (width as u32, vectors as u32, self);
+        // Left alone, ptxas is leanest, which the common kernels need. In these it then spills.
+        let (sm, backward) = (self.gpu.sm, self.problem.spec.is_backward());
+        let spare_registers = match tiling {
+            Tiling::Rows { peeled, .. } => !aligned || peeled || (backward && !(90..120).contains(&sm)),
+            Tiling::Interleaved { .. } => !aligned || sm < 90 || (backward && sm >= 120),
+        };
+        Schedule {
+            tiling,
+            width,
+            vectors,
+            cluster: 1,
+            cooperative: false,
+            staged: false,
+            stash: 0,
+            aligned,
+            len,
+            hints: Hints { resident_blocks: spare_registers.into(), ..Hints::default() },
+        }
+    }
+
+    /// Spreads the sets over this many blocks for each multiprocessor: to measure, and to apply.
+    pub(super) fn split(self, schedule: Schedule, [measure, apply]: [u32; 2]) -> Strategy {
+        let (measure_blocks, apply_blocks) = (measure * self.gpu.multiprocessors, apply * self.gpu.multiprocessors);
+        let affordable = !self.measures() || self.size(self.problem.set_bytes()) >= LEAST_PIECE_BYTES;
+        // Each split set leaves a partial. Going backward the workspace must stop growing, once sets fill the GPU unsplit.
+        let blocks = self.sets() / Frame::new(&self.problem.geometry, &schedule).grid.sets_per_block();
+        let plentiful =
+            self.problem.spec.is_backward() && !self.problem.open_len && blocks >= 4 * u64::from(measure_blocks);
+        Strategy {
+            split: (affordable && !plentiful).then_some(Split { measure_blocks, apply_blocks }),
+            ..self.overlapped(schedule).into()
+        }
+    }
+
+    /// One launch of `blocks` for each multiprocessor, whose shared memory is all stash but for their `scratch`.
+    /// `None` if that is impossible, or no quicker than two launches.
+    pub(super) fn cooperative(self, schedule: Schedule, blocks: u32, scratch: u64) -> Option<Strategy> {
+        let Self { problem, gpu, .. } = self;
+        let (resident, grid) = (blocks * gpu.multiprocessors, Frame::new(&problem.geometry, &schedule).grid);
+        let is_free = problem.block.is_none() && !problem.open_len && !problem.spec.flags.batch_invariant;
+        let is_possible =
+            gpu.is_data_centre() && self.aligned && matches!(problem.spec.flags.step, Step::Normalize | Step::Backward);
+        let bytes_each = self.sets().saturating_mul(self.held_set_bytes()) / u64::from(gpu.multiprocessors);
+        // With fewer pieces in a set, too many multiprocessors can be left over.
+        let divides_well = grid.blocks(grid.units(self.count, 1), 1) <= u64::from(resident) / 4;
+        if !is_free || !is_possible || !divides_well || !COOPERATIVE_BYTES.contains(&bytes_each) {
+            return None;
+        }
+        let room = (u64::from(gpu.shared_bytes) + RESERVED_SHARED_BYTES) / u64::from(blocks) - RESERVED_SHARED_BYTES;
+        let hints = Hints { steps_ahead: 1, resident_blocks: blocks, ..schedule.hints };
+        let schedule = Schedule { cooperative: true, hints, ..schedule };
+        let schedule = self.overlapped(self.stashing(schedule, u64::MAX, room.checked_sub(scratch)?, 0));
+        Some(Strategy { split: Some(Split { measure_blocks: resident, apply_blocks: resident }), ..schedule.into() })
+    }
+
+    /// Keeps as many of a block's `steps` in shared memory as fit in `bytes`, and beside its other `scratch`.
+    pub(super) fn stashing(self, schedule: Schedule, steps: u64, bytes: u64, scratch: u64) -> Schedule {
+        // A thread also has an element of the ends of a peeled set.
+        let elements = schedule.vectors * schedule.width + u32::from(schedule.is_peeled());
+        let chunk_bytes = self.vector_bytes((schedule.threads() * elements).into());
+        let room = u64::from(self.gpu.shared_bytes).saturating_sub(scratch);
+        Schedule { stash: (steps - 1).min(bytes.min(room) / chunk_bytes) as u32, ..schedule }
+    }
+
+    /// Hides the gap between launches, which saves up to 11% on a tensor of a few megabytes.
+    pub(super) fn overlapped(self, schedule: Schedule) -> Schedule {
+        // Going backward, the trigger costs large blocks up to 10%, and the prefetch costs clusters up to 5%.
+        let (possible, backward) = (self.gpu.sm >= 90, self.problem.spec.is_backward());
+        let (prefetch, early_trigger) = (possible && !(backward && schedule.cluster > 1), possible && !backward);
+        Schedule { hints: Hints { prefetch, early_trigger, ..schedule.hints }, ..schedule }
+    }
+
+    /// Keeps memory busy whatever the resident blocks are doing, which saves up to 10%.
+    pub(super) fn looking_ahead(self, schedule: Schedule) -> Schedule {
+        let (grid, spec) = (Frame::new(&self.problem.geometry, &schedule).grid, &self.problem.spec);
+        let streams = 1 + u64::from(spec.has(Role::Residual));
+        let bytes = self.held_set_bytes().saturating_mul(streams * grid.units.1 * self.size(grid.groups.0));
+        // Blocks with much to compute are slower to come round, and more of them are waiting.
+        let is_busy = schedule.staged || (spec.flags.activation.is_some() && schedule.stash == 0);
+        let reach = LOOKAHEAD_BYTES << u32::from(is_busy);
+        let blocks_ahead = if self.gpu.sm >= 90 && self.aligned { (reach / bytes) as u32 } else { 0 };
+        Schedule { hints: Hints { blocks_ahead, ..schedule.hints }, ..schedule }
+    }
+}

@@ -1,0 +1,38 @@
+//! A barrier for all the blocks of a cooperative launch, which are resident at once.
+
+use super::{Address, Builder, Kind, Op, Opcode, Operand, Special, Word};
+
+/// Where the counter lies in the driver's workspace for the grid.
+const COUNTER_OFFSET: i32 = 4;
+
+/// The arrivals of one barrier add up to this, so the last flips the counter's top bit and leaves the rest 0.
+const PHASE: u32 = 1 << 31;
+
+impl Builder {
+    /// Orders every access of every block before it with every access after it.
+    pub fn grid_barrier(&self) {
+        let special = |special| self.special_index(special, i32::MAX as u64);
+        self.emit(Op::Barrier);
+        self.when(special(Special::Thread).is_zero(), || {
+            let others = (special(Special::BlocksX) * special(Special::BlocksY) - 1).word();
+            let is_first = special(Special::BlockX).is_zero() & special(Special::BlockY).is_zero();
+            let amount = is_first.select(self.constant(PHASE).binary::<u32>(Opcode::SubU32, others), 1).reg();
+            let address = self.grid_counter();
+            let phase = |counter| self.value::<u32>(counter).binary::<u32>(Opcode::AndB32, PHASE);
+            let before = phase(self.define(Kind::B32, |dst| Op::AddRelease { dst, address, amount }));
+            self.repeat(|exit| {
+                let now = phase(self.define(Kind::B32, |dst| Op::LoadAcquire { dst, address }));
+                let change: Word = now.binary(Opcode::SubU32, before);
+                exit.when(change.is_not_below(1));
+            });
+        });
+        self.emit(Op::Barrier);
+    }
+
+    fn grid_counter(&self) -> Address {
+        let [high, low] = [Special::GridWorkspaceHigh, Special::GridWorkspaceLow]
+            .map(|half| Operand::Reg(self.compute(Opcode::U64FromU32, &[Operand::Reg(self.special(half))])));
+        let high = Operand::Reg(self.compute(Opcode::MulU64, &[high, Operand::Imm(1 << 32)]));
+        Address { base: self.compute(Opcode::AddU64, &[high, low]), offset: COUNTER_OFFSET }
+    }
+}

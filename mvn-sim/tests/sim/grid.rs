@@ -1,0 +1,88 @@
+//! The barrier of a cooperative launch. Each of three blocks writes a word, and then copies its neighbour's.
+
+use mvn_codegen::ptx::Opcode::*;
+use mvn_codegen::ptx::{Address, Kind, Label, Op, Space, Special};
+use mvn_sim::FaultKind;
+
+use crate::asm::{Asm, Imm, R, SEEDS};
+
+const GRID: [u32; 2] = [3, 1];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Flaw {
+    NoBarrierBefore,
+    NoBarrierAfter,
+    NoLoop,
+    Counts(u64),
+    Misses,
+}
+
+fn exchange(flaw: Option<Flaw>) -> Asm {
+    let mut k = Asm::new(64);
+    let (block, leads, works) = (k.special(Special::BlockX), k.thread_is(0), k.thread_is(40));
+    let (is_first, value) = (k.below(block, 1), k.op(AddU32, &[R(block), Imm(10)]));
+    k.output(block, value);
+    k.only_if(works);
+    if flaw != Some(Flaw::NoBarrierBefore) {
+        k.emit(Op::Barrier);
+    }
+
+    k.emit(Op::Branch(Label(1)));
+    k.only_unless(leads);
+    let [high, low] = [Special::GridWorkspaceHigh, Special::GridWorkspaceLow].map(|half| {
+        let half = k.special(half);
+        k.op(U64FromU32, &[R(half)])
+    });
+    let high = k.op(MulU64, &[R(high), Imm(1 << 32)]);
+    let address =
+        Address { base: k.op(AddU64, &[R(high), R(low)]), offset: if flaw == Some(Flaw::Misses) { 0 } else { 4 } };
+    let others = if let Some(Flaw::Counts(blocks)) = flaw { blocks - 1 } else { 2 };
+    let amount = k.op(SelectB32, &[Imm((1 << 31) - others), Imm(1), R(is_first)]);
+    k.define(Kind::B32, |dst| Op::AddRelease { dst, address, amount });
+    k.emit(Op::Label(Label(0)));
+    let counter = k.define(Kind::B32, |dst| Op::LoadAcquire { dst, address });
+    let is_shut = k.below(counter, 1 << 31);
+    if flaw != Some(Flaw::NoLoop) {
+        k.emit(Op::Branch(Label(0)));
+        k.only_if(is_shut);
+    }
+    k.emit(Op::Label(Label(1)));
+    if flaw != Some(Flaw::NoBarrierAfter) {
+        k.emit(Op::Barrier);
+    }
+
+    let before = k.op(SubU32, &[R(block), Imm(1)]);
+    let neighbour = k.op(SelectB32, &[Imm(2), R(before), R(is_first)]);
+    let (from, to) = (k.at(Space::Global, neighbour, 4, 0), k.op(AddU32, &[R(block), Imm(3)]));
+    let word = k.load_word(Space::Global, from);
+    k.output(to, word);
+    k.only_if(works);
+    k
+}
+
+#[test]
+fn it_orders_all_blocks() {
+    exchange(None).gives(GRID, [10, 11, 12, 12, 10, 11]);
+}
+
+#[test]
+fn it_orders_only_what_the_arriving_and_waiting_threads_know() {
+    for flaw in [Flaw::NoBarrierBefore, Flaw::NoBarrierAfter, Flaw::NoLoop] {
+        exchange(Some(flaw)).faults(GRID, FaultKind::Race, &["nothing orders"]);
+    }
+}
+
+#[test]
+fn it_must_count_every_block() {
+    exchange(Some(Flaw::Counts(4))).faults(GRID, FaultKind::Deadlock, &["3 arrivals"]);
+    // It opens early unless the first block happens to arrive last.
+    let opens_early = exchange(Some(Flaw::Counts(1)));
+    assert!(
+        SEEDS.filter_map(|seed| opens_early.run(GRID, seed).err()).any(|fault| fault.kind == FaultKind::MissedBarrier)
+    );
+}
+
+#[test]
+fn only_the_counter_is_atomic() {
+    exchange(Some(Flaw::Misses)).faults(GRID, FaultKind::OutOfBounds, &["not the grid's counter"]);
+}
