@@ -1,131 +1,283 @@
-//! Strategies to try. They keep the planner's family and vector width, which depend on the layout and not on tuning.
+//! Strategies to try. They keep the planner's family, which depends on the layout and not on tuning.
 
-use mvn_codegen::{Gpu, Hints, Problem, Role, Schedule, Split, Strategy, Tiling, Totals, volume};
+use itertools::{Itertools, iproduct};
+use mvn_codegen::{Dim, Gpu, Hints, Plan, Problem, Role, Schedule, Split, Strategy, Tiling, Totals, volume};
 
 const CLUSTERS: [u32; 5] = [1, 2, 4, 8, 16];
+const MAX_THREADS: u32 = 1024;
+/// The most vectors that fit a block's registers.
+const BLOCK_VECTORS: u32 = 8192;
+/// The shared memory that the driver keeps of each block's.
+const RESERVED_BYTES: u32 = 1024;
 
-pub fn shapes(problem: &Problem, gpu: &Gpu, chosen: Strategy) -> Vec<Strategy> {
-    let base = Schedule { cluster: 1, stash: 0, ..chosen.schedule };
-    let set_len = volume(&problem.geometry.reduced).factor as u32;
-    let mut found = Vec::new();
-    // Adds the ways in which blocks of this shape can share `len` vectors in each column.
-    let mut spread = |tiling: &dyn Fn(u32) -> Option<Tiling>, len: u32, depths: &[u32]| {
-        for cluster in CLUSTERS {
-            for vectors in [1, 2, 3, 4, 6, 8, 12] {
-                let Some(tiling) = tiling(len.div_ceil(cluster * vectors)) else { continue };
-                found.push(Strategy { schedule: Schedule { tiling, vectors, cluster, ..base }, split: None, ..chosen });
-            }
-        }
-        for (tiling, depth) in depths.iter().filter_map(|&depth| Some((tiling(depth)?, depth))) {
-            for vectors in [2, 4, 8].into_iter().filter(|vectors| len > depth * vectors) {
-                let schedule = Schedule { tiling, vectors, ..base };
-                let chunk_bytes = schedule.threads() * vectors * base.width * problem.spec.value_dtype.bytes() as u32;
-                for (cluster, blocks) in CLUSTERS.into_iter().chain([7, 12, 14]).flat_map(|n| [(n, 1), (n, 2), (n, 3)])
-                {
-                    let (steps, room) = (len.div_ceil(depth * vectors * cluster), gpu.shared_bytes / blocks - 2048);
-                    let stash = (steps - 1).min(room / chunk_bytes);
-                    let whole = stash + 1 == steps;
-                    if stash > 0 && (whole && cluster.is_power_of_two() || !whole && cluster > 4 && steps <= 6 * stash)
-                    {
-                        found.push(Strategy {
-                            schedule: Schedule { cluster, stash, ..schedule },
-                            split: None,
-                            ..chosen
-                        });
-                    }
-                }
-                for waves in [1, 2, 4].into_iter().filter(|_| len > 4 * depth * vectors) {
-                    let blocks = gpu.multiprocessors * waves;
-                    let split = Split { measure_blocks: blocks, apply_blocks: blocks };
-                    found.push(Strategy { schedule, split: Some(split), ..chosen });
-                }
-            }
-        }
-    };
-    match base.tiling {
-        Tiling::Rows { peeled, .. } => {
-            let len = set_len.div_ceil(base.width);
-            for block in [32, 128, 256] {
-                let tiling = |team: u32| {
-                    let team = if team <= 32 { team.next_power_of_two() } else { team.next_multiple_of(32) };
-                    let teams = if len > 1024 || team > 128 { 1 } else { (block / team).max(1) };
-                    (team <= 1024 && (team >= 8 || !peeled)).then_some(Tiling::Rows { team, teams, peeled })
-                };
-                spread(&tiling, len, if len > 1024 { &[128, 256, 512, 1024] } else { &[] });
-            }
-            found.retain(|strategy| strategy.schedule.cluster == 1 || len / strategy.schedule.cluster >= 512);
-        }
-        Tiling::Interleaved { columns: planned, fold, .. } => {
-            let is_member = |dim: &&mvn_codegen::Dim| dim.strides[Role::X].factor == 1;
-            let group_len = problem.geometry.reduced.last().filter(is_member).map_or(1, |dim| dim.size.factor as u32);
-            let channels = group_len * problem.geometry.kept.last().map_or(1, |dim| dim.size.factor as u32);
-            let least = if fold > 1 {
-                planned
-            } else {
-                (1..).find(|n| (n * base.width).is_multiple_of(group_len)).unwrap_or(1)
-            };
-            let all = channels * fold / base.width;
-            let widths = (least..=all.min(80)).step_by(least as usize);
-            for columns in widths.filter(|&n| n >= 2 && (n == all || (n / least).is_power_of_two() && n <= 32)) {
-                let groups = columns * base.width / (fold * group_len);
-                let tiling = |rows: u32| {
-                    let fits = (64..=1024).contains(&(rows * columns)) && groups <= rows * columns;
-                    fits.then_some(Tiling::Interleaved { columns, rows, fold })
-                };
-                spread(&tiling, set_len / (group_len * fold), &[256 / columns, 512 / columns]);
-            }
-        }
-    }
-    found.retain(|strategy| strategy.schedule.threads() * strategy.schedule.vectors <= 8192);
-    let mut distinct = Vec::new();
-    for strategy in found {
-        if !distinct.contains(&strategy) {
-            distinct.push(strategy);
-        }
-    }
-    distinct
+/// One way to lay threads over memory, for any number of threads along the set.
+struct Shape<'a> {
+    problem: &'a Problem,
+    gpu: &'a Gpu,
+    base: Strategy,
+    /// The vectors that those threads share.
+    len: u32,
+    tiling: Box<dyn Fn(u32) -> Option<Tiling>>,
+    /// The numbers of them to try where a block takes steps.
+    depths: Vec<u32>,
 }
 
-/// The strategies that differ in one hint, or in a split's grids.
-pub fn neighbours(strategy: Strategy, gpu: &Gpu) -> Vec<Strategy> {
-    let hints = strategy.schedule.hints;
-    let changed = [
+pub fn shapes(problem: &Problem, gpu: &Gpu, chosen: Strategy) -> Vec<Strategy> {
+    let schedule = Schedule { cluster: 1, cooperative: false, staged: false, stash: 0, ..chosen.schedule };
+    let base = Strategy { schedule, split: None, ..chosen };
+    let shapes = match schedule.tiling {
+        Tiling::Rows { peeled, .. } => rows(problem, gpu, base, peeled),
+        Tiling::Interleaved { columns, fold, .. } => strips(problem, gpu, base, columns, fold),
+    };
+    let found = shapes.iter().flat_map(|shape| [shape.resident(), shape.stashed(), shape.split(), shape.cooperative()]);
+    let fits = |it: &Strategy| it.schedule.threads() * it.schedule.vectors <= BLOCK_VECTORS;
+    found.flatten().filter(fits).chain(staged(problem, base)).unique().collect()
+}
+
+fn set_len(problem: &Problem) -> u32 {
+    volume(&problem.geometry.reduced).factor as u32
+}
+
+fn team_for(threads: u32) -> u32 {
+    if threads <= 32 { threads.next_power_of_two() } else { threads.next_multiple_of(32) }
+}
+
+fn rows<'a>(problem: &'a Problem, gpu: &'a Gpu, base: Strategy, peeled: bool) -> Vec<Shape<'a>> {
+    let len = set_len(problem).div_ceil(base.schedule.width);
+    let shape = |teams: Box<dyn Fn(u32) -> u32>, depths| {
+        let tiling = move |threads| {
+            let (team, teams) = (team_for(threads), teams(team_for(threads)));
+            (team * teams <= MAX_THREADS && (team >= 8 || !peeled)).then_some(Tiling::Rows { team, teams, peeled })
+        };
+        Shape { problem, gpu, base, len, tiling: Box::new(tiling), depths }
+    };
+    if len <= 256 {
+        return [32, 128, 256, 512].map(|block| shape(Box::new(move |team| (block / team).max(1)), vec![])).into();
+    }
+    // Sets in one block share their weights in L1.
+    let sets = problem.sets(problem.sizes(problem.batch.unwrap_or(1), 1));
+    let sharing = [4, 16].into_iter().filter(|&teams| len > 1 << 15 && sets >= teams.into());
+    let sharing = sharing.map(|teams| shape(Box::new(move |_| teams), vec![512 / teams, 1024 / teams]));
+    sharing.chain([shape(Box::new(|_| 1), vec![128, 256, 512, 1024])]).collect()
+}
+
+fn strips<'a>(problem: &'a Problem, gpu: &'a Gpu, base: Strategy, planned: u32, fold: u32) -> Vec<Shape<'a>> {
+    let (width, size) = (base.schedule.width, |dim: &Dim| dim.size.factor as u32);
+    let group_len = problem.geometry.reduced.last().filter(|dim| dim.strides[Role::X].factor == 1).map_or(1, size);
+    let all = group_len * problem.geometry.kept.last().map_or(1, size) * fold / width;
+    let least = if fold > 1 { planned } else { (1..).find(|n| (n * width).is_multiple_of(group_len)).unwrap_or(1) };
+    let shape = |columns: u32| {
+        let groups = columns * width / (fold * group_len);
+        let tiling = move |rows: u32| {
+            let fits = (64.max(groups)..=MAX_THREADS).contains(&(rows * columns));
+            fits.then_some(Tiling::Interleaved { columns, rows, fold })
+        };
+        let (len, depths) =
+            (set_len(problem) / (group_len * fold), [256, 512, 1024].map(|block| block / columns).into());
+        Shape { problem, gpu, base, len, tiling: Box::new(tiling), depths }
+    };
+    let is_round = |&columns: &u32| columns == all || (columns / least).is_power_of_two() && columns <= 32;
+    (least..=all.min(80)).step_by(least as usize).filter(|&columns| columns >= 2).filter(is_round).map(shape).collect()
+}
+
+/// For short rows that are not whole vectors.
+fn staged(problem: &Problem, base: Strategy) -> Vec<Strategy> {
+    let (len, widest) = (set_len(problem), 16 / problem.spec.value_dtype.bytes() as u32);
+    if len > 600 || (len > 12 * widest && len.is_multiple_of(widest)) || problem.spec.is_backward() {
+        return Vec::new();
+    }
+    let width = widest.min(1 << len.trailing_zeros());
+    let schedule = |(team, block): (u32, u32)| {
+        let (vectors, teams) = (len.div_ceil(team * width), block / team);
+        let (tiling, hints) = (
+            Tiling::Rows { team, teams, peeled: false },
+            Hints { early_affine: true, blocks_ahead: (3 << 20) / (teams * len * 16 / widest), ..Hints::default() },
+        );
+        let schedule = Schedule { tiling, width, vectors, staged: true, hints, ..base.schedule };
+        ((4..=48).contains(&(vectors * width)) && (teams * width).is_multiple_of(widest))
+            .then_some(Strategy { schedule, ..base })
+    };
+    iproduct!([1, 2, 4, 8, 16, 32], [64, 128, 256]).filter_map(schedule).collect()
+}
+
+impl Shape<'_> {
+    /// Keeps about as many vectors seated on a multiprocessor as the planner does.
+    fn with(&self, schedule: Schedule) -> Strategy {
+        let (held, waves) = (|it: Schedule| it.threads() * it.vectors, self.gpu.multiprocessors);
+        let reseat = |totals: Totals| {
+            let blocks = totals.blocks * held(self.base.schedule) / held(schedule);
+            Totals { blocks: (blocks / waves).max(1) * waves, ..totals }
+        };
+        Strategy { schedule, totals: self.base.totals.map(reseat), ..self.base }
+    }
+
+    fn resident(&self) -> Vec<Strategy> {
+        let clusters = CLUSTERS.into_iter().filter(|&cluster| cluster == 1 || self.len / cluster >= self.least_share());
+        let schedule = |(cluster, vectors): (u32, u32)| {
+            let tiling = (self.tiling)(self.len.div_ceil(cluster * vectors))?;
+            let schedule = Schedule { tiling, vectors, cluster, ..self.base.schedule };
+            let hints = Hints { early_affine: vectors <= 4, ..schedule.hints };
+            Some(self.with(Schedule { hints, ..schedule }))
+        };
+        iproduct!(clusters, [1, 2, 3, 4, 5, 6, 8]).filter_map(schedule).collect()
+    }
+
+    fn least_share(&self) -> u32 {
+        if matches!(self.base.schedule.tiling, Tiling::Rows { .. }) { 256 } else { 1 }
+    }
+
+    /// The blocks that need several steps, each with how many.
+    fn stepping(&self) -> impl Iterator<Item = (Schedule, u32)> {
+        iproduct!(&self.depths, [2, 4, 8]).filter_map(|(&depth, vectors)| {
+            let schedule = Schedule { tiling: (self.tiling)(depth)?, vectors, ..self.base.schedule };
+            Some((schedule, self.len.div_ceil(depth * vectors))).filter(|&(_, steps)| steps > 1)
+        })
+    }
+
+    /// The steps that can wait in shared memory, with this many `blocks` on a multiprocessor.
+    fn room(&self, strategy: Strategy, blocks: u32) -> u32 {
+        let bytes = |stash| {
+            let strategy = Strategy { schedule: Schedule { stash, ..strategy.schedule }, ..strategy };
+            Plan::with_strategy(self.problem, self.gpu, strategy)
+                .map_or(0, |plan| plan.variants()[0].generate().shared_bytes)
+        };
+        let (share, scratch) = ((self.gpu.shared_bytes + RESERVED_BYTES) / blocks - RESERVED_BYTES, bytes(0));
+        share.saturating_sub(scratch) / (bytes(1) - scratch).max(1)
+    }
+
+    fn stashed(&self) -> Vec<Strategy> {
+        let schedule = |(cluster, vectors, steps): (u32, u32, u32)| {
+            let tiling = (self.tiling)(self.len.div_ceil(cluster * vectors * steps))?;
+            let hints =
+                Hints { steps_ahead: if steps > 2 { 2 } else { 0 }, early_trigger: true, ..self.base.schedule.hints };
+            let schedule = Schedule { tiling, vectors, cluster, stash: steps - 1, hints, ..self.base.schedule };
+            let is_busy = self.len * 4 >= self.depth(tiling) * cluster * vectors * steps * 3;
+            let is_round = [128, 192, 256, 384, 512]
+                .iter()
+                .any(|&round: &u32| (round * 3 / 4..=round).contains(&schedule.threads()));
+            (is_busy && is_round).then(|| self.with(schedule))
+        };
+        let found = iproduct!(1..=16, [2, 4, 8], [2, 3, 4, 6, 8]).filter_map(schedule);
+        found.filter(|&strategy| strategy.schedule.stash <= self.room(strategy, 1)).collect()
+    }
+
+    /// The threads that share a set's vectors.
+    fn depth(&self, tiling: Tiling) -> u32 {
+        match tiling {
+            Tiling::Rows { team, .. } => team,
+            Tiling::Interleaved { rows, .. } => rows,
+        }
+    }
+
+    fn spread(&self, schedule: Schedule, waves: u32) -> Strategy {
+        let blocks = self.gpu.multiprocessors * waves;
+        Strategy { split: Some(Split { measure_blocks: blocks, apply_blocks: blocks }), ..self.with(schedule) }
+    }
+
+    fn split(&self) -> Vec<Strategy> {
+        let long = self.stepping().filter(|&(_, steps)| steps > 16).collect_vec();
+        iproduct!(long, [1, 2, 4]).map(|((schedule, _), waves)| self.spread(schedule, waves)).collect()
+    }
+
+    fn cooperative(&self) -> Vec<Strategy> {
+        let long = self.stepping().filter(|&(schedule, steps)| steps > 4 && schedule.threads() > 128).collect_vec();
+        let strategy = |(schedule, blocks): (Schedule, u32)| {
+            let hints = Hints {
+                resident_blocks: blocks,
+                prefetch: true,
+                early_trigger: true,
+                steps_ahead: 1,
+                ..Hints::default()
+            };
+            let mut strategy = self.spread(Schedule { cooperative: true, hints, ..schedule }, blocks);
+            strategy.schedule.stash = self.room(strategy, blocks);
+            (schedule.threads() * blocks <= MAX_THREADS).then_some(strategy)
+        };
+        let fits =
+            |&(schedule, blocks): &(Schedule, u32)| schedule.threads() * schedule.vectors * blocks <= BLOCK_VECTORS / 2;
+        let few_sets = self.problem.sets(self.problem.sizes(self.problem.batch.unwrap_or(1), 1)) <= 1024;
+        iproduct!(long.into_iter().map(|it| it.0), [1, 2])
+            .filter(fits)
+            .filter_map(strategy)
+            .filter(|_| few_sets)
+            .collect()
+    }
+}
+
+/// The strategies that differ in one hint, or in the grid of one launch.
+pub fn neighbours(problem: &Problem, gpu: &Gpu, strategy: Strategy) -> Vec<Strategy> {
+    let hinted = |schedule: Schedule| {
+        other_hints(problem, schedule).into_iter().map(move |hints| Schedule { hints, ..schedule })
+    };
+    let waves = |waves: &'static [u32]| waves.iter().map(|waves| waves * gpu.multiprocessors);
+    let grids = strategy.split.into_iter().filter(|_| !strategy.schedule.cooperative).flat_map(|split| {
+        waves(&[1, 2, 3, 4, 8, 16, 1000])
+            .flat_map(move |n| [Split { measure_blocks: n, ..split }, Split { apply_blocks: n, ..split }])
+    });
+    let totals = strategy.totals.into_iter().flat_map(|totals| {
+        let adding = [(8, 16), (8, 32), (8, 64), (16, 16), (32, 4), (32, 16)].map(|(team, teams)| Tiling::Rows {
+            team,
+            teams,
+            peeled: false,
+        });
+        let (schedule, hints) = (totals.schedule, totals.schedule.hints);
+        let triggered = Schedule { hints: Hints { early_trigger: !hints.early_trigger, ..hints }, ..schedule };
+        let schedules = adding.map(|tiling| Schedule { tiling, ..schedule }).into_iter().chain([triggered]);
+        let seats = waves(&[1, 2, 3, 4, 6, 8]).map(move |blocks| Totals { blocks, ..totals });
+        seats.chain(schedules.map(move |schedule| Totals { schedule, ..totals }))
+    });
+    hinted(strategy.schedule)
+        .map(|schedule| Strategy { schedule, ..strategy })
+        .chain(grids.map(|split| Strategy { split: Some(split), ..strategy }))
+        .chain(totals.map(|totals| Strategy { totals: Some(totals), ..strategy }))
+        .collect()
+}
+
+fn other_hints(problem: &Problem, schedule: Schedule) -> Vec<Hints> {
+    let hints = schedule.hints;
+    let mut found = vec![
         Hints { early_affine: !hints.early_affine, ..hints },
         Hints { early_trigger: !hints.early_trigger, ..hints },
         Hints { prefetch: !hints.prefetch, ..hints },
     ];
-    let hinted =
-        changed.into_iter().map(|hints| Strategy { schedule: Schedule { hints, ..strategy.schedule }, ..strategy });
-    let grids = strategy.split.into_iter().flat_map(|split| {
-        let blocks = [1, 2, 3, 4, 6, 8, 16, 1000].map(|waves| waves * gpu.multiprocessors);
-        let resized = blocks.map(|n| [Split { measure_blocks: n, ..split }, Split { apply_blocks: n, ..split }]);
-        resized.into_iter().flatten()
-    });
-    let seats = strategy.totals.into_iter().flat_map(|totals| {
-        [1, 2, 3, 4, 6, 8, 12, 16].map(|waves| Some(Totals { blocks: waves * gpu.multiprocessors, ..totals }))
-    });
-    let resized = grids.map(|split| Strategy { split: Some(split), ..strategy });
-    hinted.chain(resized).chain(seats.map(|totals| Strategy { totals, ..strategy })).collect()
+    if schedule.stash > 0 {
+        found.extend([0, 1, 2, 3].map(|steps_ahead| Hints { steps_ahead, ..hints }));
+    }
+    if let (Tiling::Rows { teams, .. }, false) = (schedule.tiling, schedule.cooperative) {
+        let block_bytes = set_len(problem) * teams * problem.spec.value_dtype.bytes() as u32;
+        found.extend([0, 2, 3, 4].map(|megabytes| Hints { blocks_ahead: (megabytes << 20) / block_bytes, ..hints }));
+        let threads = [0, 768, 1024];
+        found.extend(threads.map(|threads| Hints { resident_blocks: (threads / schedule.threads()).min(32), ..hints }));
+    }
+    found
 }
 
 pub fn label(Strategy { schedule, split, totals }: Strategy) -> String {
-    let Schedule { tiling, width, vectors, cluster, stash, hints, .. } = schedule;
-    let tiling = match tiling {
+    let Schedule { width, vectors, cluster, cooperative, staged, stash, hints, .. } = schedule;
+    let tiling = |schedule: Schedule| match schedule.tiling {
         Tiling::Rows { team, teams, peeled } => format!("{} {teams}x{team}", if peeled { "peeled" } else { "rows" }),
         Tiling::Interleaved { columns, rows, .. } => format!("inter {rows}x{columns}"),
     };
     let grids = |split: Split| format!(" split={}/{}", split.measure_blocks, split.apply_blocks);
-    let seats =
-        |totals: Totals| format!(" seated={}{}", totals.blocks, if totals.apart.is_some() { " apart" } else { "" });
+    let seats = |totals: Totals| {
+        let [apart, trigger] = [(totals.apart.is_some(), " apart"), (totals.schedule.hints.early_trigger, ",trigger")]
+            .map(|(applies, text)| if applies { text } else { "" });
+        format!(" seated={}{apart} total={}{trigger}", totals.blocks, &tiling(totals.schedule)[5..])
+    };
     let options = [
         (cluster > 1, format!(" cluster={cluster}")),
+        (cooperative, " cooperative".to_owned()),
+        (staged, " staged".to_owned()),
         (stash > 0, format!(" stash={stash}")),
         (split.is_some(), split.map(grids).unwrap_or_default()),
         (totals.is_some(), totals.map(seats).unwrap_or_default()),
         (hints.early_affine, " early".to_owned()),
         (hints.early_trigger, " trigger".to_owned()),
         (hints.prefetch, " prefetch".to_owned()),
+        (hints.blocks_ahead > 0, format!(" ahead={}", hints.blocks_ahead)),
+        (hints.steps_ahead > 0, format!(" steps={}", hints.steps_ahead)),
+        (hints.resident_blocks > 0, format!(" resident={}", hints.resident_blocks)),
     ];
     let options: String = options.into_iter().filter_map(|(applies, text)| applies.then_some(text)).collect();
-    format!("{tiling} {vectors}v{width}{options}")
+    format!("{} {vectors}v{width}{options}", tiling(schedule))
 }

@@ -4,7 +4,9 @@
 mod candidates;
 mod host;
 mod search;
+mod shapes;
 mod suite;
+mod sweep;
 mod timer;
 
 use std::path::PathBuf;
@@ -22,6 +24,8 @@ enum Command {
         #[command(flatten)]
         options: search::Options,
     },
+    /// Times the planner's choice on thousands of shapes, and fails if a large tensor is far slower than a copy.
+    Sweep(sweep::Options),
     /// Times generation, a first call, and a launch beside a bare one. Set CUDA_CACHE_DISABLE=1.
     Host,
 }
@@ -33,6 +37,7 @@ fn main() -> anyhow::Result<()> {
     unsafe { context.disable_event_tracking() };
     match command {
         Command::Search { suite, only, options } => search::search(&context, &suite::load(&suite, &only)?, &options),
+        Command::Sweep(options) => sweep::sweep(&context, &options),
         Command::Host => host::report(&context),
     }
 }

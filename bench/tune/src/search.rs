@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use mvn_codegen::{Gpu, Plan, Problem, Strategy};
 use mvn_runtime::cuda::{Prepared, describe};
 use mvn_runtime::cudarc::driver::CudaContext;
@@ -20,6 +20,9 @@ pub struct Options {
     /// The most shapes to try for a case; with 0, only the planner's.
     #[arg(long, default_value_t = 200)]
     shapes: usize,
+    /// Only the shapes whose description contains this.
+    #[arg(long)]
+    like: Option<String>,
     /// How many of the best so far to vary in a round.
     #[arg(long, default_value_t = 3)]
     keep: usize,
@@ -43,24 +46,39 @@ struct Search<'a> {
     results: Vec<(f32, Strategy)>,
 }
 
+/// The planner's choice for the problem's own batch.
+pub fn planned(problem: &Problem, gpu: &Gpu) -> Result<Strategy> {
+    let count = problem.sizes(problem.batch.unwrap_or(1), 1).count;
+    let chosen = Plan::strategies(problem, gpu).into_iter().find(|(counts, _)| count <= counts.1);
+    Ok(chosen.context("the case has no work")?.1)
+}
+
+pub fn prepare(context: &Arc<CudaContext>, problem: &Problem, gpu: &Gpu, strategy: Strategy) -> Result<Prepared> {
+    let plan = Plan::with_strategy(problem, gpu, strategy)?;
+    // SAFETY: candidates keep the planner's family, and vectors that suit the layout.
+    Ok(unsafe { Prepared::with_plan(context, problem.clone(), plan) }?)
+}
+
 pub fn search(context: &Arc<CudaContext>, cases: &[Case], options: &Options) -> Result<()> {
     let (gpu, mut timer, mut log) = (describe(context)?, Timer::new(context)?, String::new());
     for case in cases {
         let (started, problem) = (Instant::now(), case.problem(options.batch_invariant)?);
-        let count = problem.sizes(problem.batch.unwrap_or(1), 1).count;
-        let chosen = Plan::strategies(&problem, &gpu).into_iter().find(|(counts, _)| count <= counts.1);
-        let Some((_, chosen)) = chosen else { continue };
+        let chosen = planned(&problem, &gpu)?;
         let calls = timer.lay_out(&problem, case.is_hot())?;
         let mut search = Search { context, gpu, problem, calls, results: Vec::new() };
 
         search.time(&timer, vec![chosen]);
         let planned = search.results.first().map_or(f32::NAN, |result| result.0);
-        let shapes = candidates::shapes(&search.problem, &gpu, chosen);
+        let mut shapes = candidates::shapes(&search.problem, &gpu, chosen);
+        shapes.retain(|&shape| options.like.iter().all(|part| candidates::label(shape).contains(part)));
         let stride = shapes.len().div_ceil(options.shapes.max(1)).max(1);
         search.time(&timer, shapes.into_iter().step_by(stride).take(options.shapes).collect());
         for _ in 0..options.rounds {
             let best = search.results.iter().take(options.keep);
-            search.time(&timer, best.flat_map(|&(_, strategy)| candidates::neighbours(strategy, &gpu)).collect());
+            search.time(
+                &timer,
+                best.flat_map(|&(_, strategy)| candidates::neighbours(&search.problem, &gpu, strategy)).collect(),
+            );
         }
 
         let (copy, name, tried) = (timer.copy(&search.calls)?, &case.name, search.results.len());
@@ -97,12 +115,8 @@ impl Search<'_> {
                 fresh.push(candidate);
             }
         }
-        let prepare = |strategy| {
-            let plan = Plan::with_strategy(&self.problem, &self.gpu, strategy).ok()?;
-            // SAFETY: candidates keep the planner's family and vectors.
-            Some((strategy, unsafe { Prepared::with_plan(self.context, self.problem.clone(), plan) }.ok()?))
-        };
-        for (strategy, prepared) in fresh.into_par_iter().filter_map(prepare).collect::<Vec<_>>() {
+        let compile = |strategy| Some((strategy, prepare(self.context, &self.problem, &self.gpu, strategy).ok()?));
+        for (strategy, prepared) in fresh.into_par_iter().filter_map(compile).collect::<Vec<_>>() {
             self.results.extend(timer.operation(&prepared, &self.calls).ok().map(|time| (time, strategy)));
         }
         self.results.sort_by(|a, b| a.0.total_cmp(&b.0));

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use mvn_codegen::Problem;
 use mvn_runtime::{Activation, DType, Layout, Norm, Step};
 
-#[derive(serde::Deserialize)]
+#[derive(Clone, Default, serde::Deserialize, serde::Serialize)]
 pub struct Case {
     pub name: String,
     pub group: String,
@@ -30,6 +30,40 @@ pub fn load(path: &Path, only: &[String]) -> Result<Vec<Case>> {
 }
 
 impl Case {
+    /// LayerNorm or RMSNorm.
+    pub fn rows(op: &str, dtype: DType, count: usize, len: usize) -> Self {
+        let (name, group) = (format!("{op}-{dtype}-{count}x{len}"), "rows".to_owned());
+        Self { name, group, op: op.to_owned(), dtype: dtype.to_string(), shape: vec![count, len], ..Self::default() }
+    }
+
+    /// GroupNorm with 32 groups, and then SiLU.
+    pub fn groups(dtype: DType, shape @ [n, c, h, w]: [usize; 4], layout: &str) -> Self {
+        Self {
+            name: format!("{layout}-{dtype}-{n}x{c}x{h}x{w}"),
+            group: layout.to_owned(),
+            op: "group".to_owned(),
+            dtype: dtype.to_string(),
+            shape: shape.to_vec(),
+            layout: Some(layout.to_owned()),
+            groups: Some(32),
+            activation: Some(Activation::Silu.to_string()),
+            ..Self::default()
+        }
+    }
+
+    /// The size of x.
+    pub fn bytes(&self) -> u64 {
+        (self.shape.iter().product::<usize>() * self.dtype.parse().map_or(0, DType::bytes)) as u64
+    }
+
+    /// The size of a set of x, if its elements are adjacent.
+    pub fn contiguous_set_bytes(&self) -> Option<u64> {
+        let is_contiguous = self.axes.is_none() && self.layout.as_deref() != Some("nhwc");
+        let sets =
+            self.groups.map_or(self.shape[..self.shape.len() - 1].iter().product(), |groups| self.shape[0] * groups);
+        is_contiguous.then(|| self.bytes() / sets as u64)
+    }
+
     /// Whether the data stays in L2 between calls, as it does in a model that decodes.
     pub fn is_hot(&self) -> bool {
         self.group == "decode"

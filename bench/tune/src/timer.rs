@@ -1,5 +1,6 @@
 //! Times calls as `compare.py` does: graph replays, over enough distinct buffers to defeat L2.
 
+use std::ffi::CString;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -15,10 +16,16 @@ const WORKSPACE_BYTES: usize = 64 << 20;
 const COLD_BYTES: usize = 512 << 20;
 const HOT_CALLS: usize = 200;
 const PATTERN_LEN: usize = 1 << 20;
+/// The arena starts with the pattern and the workspace.
+const RESERVED_BYTES: usize = 4 * PATTERN_LEN + WORKSPACE_BYTES;
+const COPY_THREADS: u32 = 256;
 
 pub struct Timer {
     stream: Arc<CudaStream>,
     arena: CudaSlice<u8>,
+    /// The type of the random values in the arena.
+    filled: Option<DType>,
+    copy: sys::CUfunction,
 }
 
 /// The tensors of each call in a replay.
@@ -31,7 +38,11 @@ pub struct Calls {
 impl Timer {
     pub fn new(context: &Arc<CudaContext>) -> Result<Self> {
         let stream = context.new_stream()?;
-        Ok(Self { arena: stream.alloc_zeros(ARENA_BYTES)?, stream })
+        let text = CString::new(include_str!("copy.ptx"))?;
+        // SAFETY: the text is PTX that ends in NUL, and has this entry.
+        let copy =
+            unsafe { result::module::get_function(result::module::load_data(text.as_ptr().cast())?, c"copy".into())? };
+        Ok(Self { arena: stream.alloc_zeros(ARENA_BYTES)?, stream, filled: None, copy })
     }
 
     fn start(&self) -> u64 {
@@ -40,13 +51,12 @@ impl Timer {
 
     /// Fills the arena with random values of x's type, and lays the calls out in it.
     pub fn lay_out(&mut self, problem: &Problem, hot: bool) -> Result<Calls> {
-        self.fill(problem.spec.value_dtype)?;
         let sizes = problem.sizes(problem.batch.unwrap_or(1), 1);
         let size = |(role, dtype): (Role, DType)| problem.span(role, sizes) as usize * dtype.bytes();
         let is_large =
             |&(role, _): &(Role, DType)| !matches!(role, Role::Scale | Role::Bias | Role::Dscale | Role::Dbias);
         let bytes = problem.spec.tensors().filter(is_large).map(size).sum();
-        let mut used = WORKSPACE_BYTES;
+        let mut used = RESERVED_BYTES;
         let mut place = |(role, dtype)| {
             let start = used;
             used += size((role, dtype)).next_multiple_of(512);
@@ -55,23 +65,27 @@ impl Timer {
         let mut call = || problem.spec.tensors().map(&mut place).collect::<Vec<_>>();
         let tensors = match hot {
             true => vec![call(); HOT_CALLS],
-            false => (0..COLD_BYTES.div_ceil(bytes).clamp(4, 256)).map(|_| call()).collect(),
+            false => (0..COLD_BYTES.div_ceil(bytes).clamp(4, 64)).map(|_| call()).collect(),
         };
         anyhow::ensure!(used <= ARENA_BYTES, "the case needs {used} bytes");
+        self.fill(problem.spec.value_dtype, used)?;
         Ok(Calls { tensors, bytes })
     }
 
-    fn fill(&mut self, dtype: DType) -> Result<()> {
-        let mut random = rand::rngs::StdRng::seed_from_u64(0);
-        let values = (0..PATTERN_LEN).map(|_| random.random_range(-2.0f32..3.0));
-        let pattern: Vec<u8> = match dtype {
-            DType::F16 => values.flat_map(|value| f16::from_f32(value).to_le_bytes()).collect(),
-            DType::BF16 => values.flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
-            _ => values.flat_map(f32::to_le_bytes).collect(),
-        };
-        self.stream.memcpy_htod(&pattern, &mut self.arena.slice_mut(..pattern.len()))?;
-        let mut filled = pattern.len();
-        while filled < ARENA_BYTES {
+    fn fill(&mut self, dtype: DType, bytes: usize) -> Result<()> {
+        // Earlier cases have written over all but the pattern at the start.
+        let mut filled = PATTERN_LEN * dtype.bytes();
+        if self.filled.replace(dtype) != Some(dtype) {
+            let mut random = rand::rngs::StdRng::seed_from_u64(0);
+            let values = (0..PATTERN_LEN).map(|_| random.random_range(-2.0f32..3.0));
+            let pattern: Vec<u8> = match dtype {
+                DType::F16 => values.flat_map(|value| f16::from_f32(value).to_le_bytes()).collect(),
+                DType::BF16 => values.flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
+                _ => values.flat_map(f32::to_le_bytes).collect(),
+            };
+            self.stream.memcpy_htod(&pattern, &mut self.arena.slice_mut(..filled))?;
+        }
+        while filled < bytes {
             let (done, mut rest) = self.arena.split_at_mut(filled);
             let more = filled.min(rest.len());
             self.stream.memcpy_dtod(&done.slice(..more), &mut rest.slice_mut(..more))?;
@@ -83,7 +97,8 @@ impl Timer {
     /// Microseconds a call.
     pub fn operation(&self, prepared: &Prepared, calls: &Calls) -> Result<f32> {
         self.replay(calls, |tensors| {
-            let mut args = Args::new().workspace(Raw::<u8>::new(self.start(), WORKSPACE_BYTES));
+            let mut args = Args::new()
+                .workspace(Raw::<u8>::new(self.start() + (RESERVED_BYTES - WORKSPACE_BYTES) as u64, WORKSPACE_BYTES));
             for &(role, dtype, address, bytes) in tensors {
                 args = args.input_bytes(role, dtype, Raw::new(address, bytes));
             }
@@ -92,13 +107,18 @@ impl Timer {
         })
     }
 
-    /// Microseconds for the driver's copy of as many bytes.
+    /// Microseconds for a copy of as many bytes.
     pub fn copy(&self, calls: &Calls) -> Result<f32> {
-        let half = calls.bytes / 2 / 512 * 512;
+        let half = (calls.bytes / 2).next_multiple_of(16) as u64;
+        let grid = ((half / 16).div_ceil(COPY_THREADS.into()) as u32, 1, 1);
         self.replay(calls, |tensors| {
             let from = tensors[0].2;
+            let mut params = [from, from + half.next_multiple_of(512), half];
+            let mut params = params.each_mut().map(|param| std::ptr::from_mut(param).cast());
             // SAFETY: a call's tensors are adjacent in the arena, and have at least this many bytes between them.
-            Ok(unsafe { result::memcpy_dtod_async(from + half as u64, from, half, self.stream.cu_stream()) }?)
+            Ok(unsafe {
+                result::launch_kernel(self.copy, grid, (COPY_THREADS, 1, 1), 0, self.stream.cu_stream(), &mut params)
+            }?)
         })
     }
 

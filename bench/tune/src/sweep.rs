@@ -1,0 +1,107 @@
+//! Times the planner's choice on thousands of shapes, and lists the cliffs: those that are far slower than a copy.
+
+use std::fmt::Write as _;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use indicatif::{ProgressBar, ProgressStyle};
+use mvn_runtime::cuda::describe;
+use mvn_runtime::cudarc::driver::CudaContext;
+use rayon::prelude::*;
+
+use crate::candidates::label;
+use crate::search::{planned, prepare};
+use crate::shapes;
+use crate::suite::Case;
+use crate::timer::Timer;
+
+/// Smaller tensors are timed, but launch latency is too large a part of their time to judge it.
+const JUDGED_BYTES: u64 = 32 << 20;
+
+/// The most time that a case may take, in copies.
+const SHORT_SET_LIMIT: f32 = 1.25;
+const LIMIT: f32 = 1.75;
+const SHORT_SET_BYTES: u64 = 128 << 10;
+
+/// Cases that are compiled side by side, and then timed with the host quiet.
+const BATCH: usize = 128;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Only the cases whose names contain one of these.
+    only: Vec<String>,
+    /// Leaves out the tensors that are too small to be judged.
+    #[arg(long)]
+    judged_only: bool,
+    /// Where to write every time that was measured.
+    #[arg(long)]
+    log: Option<PathBuf>,
+    /// Where to write the cliffs, worst first, as a suite for `search`.
+    #[arg(long)]
+    cliffs: Option<PathBuf>,
+}
+
+struct Timed {
+    case: Case,
+    copies: f32,
+    /// `None` if the case is not judged.
+    limit: Option<f32>,
+}
+
+fn limit(case: &Case) -> Option<f32> {
+    let is_short = case.contiguous_set_bytes().is_some_and(|bytes| bytes <= SHORT_SET_BYTES);
+    (case.bytes() >= JUDGED_BYTES).then_some(if is_short { SHORT_SET_LIMIT } else { LIMIT })
+}
+
+pub fn sweep(context: &Arc<CudaContext>, options: &Options) -> Result<()> {
+    let mut cases = shapes::all();
+    cases.retain(|case| options.only.is_empty() || options.only.iter().any(|part| case.name.contains(part)));
+    cases.retain(|case| !options.judged_only || limit(case).is_some());
+    let (gpu, mut timer) = (describe(context)?, Timer::new(context)?);
+    let progress = ProgressBar::new(cases.len() as u64)
+        .with_style(ProgressStyle::with_template("{wide_bar} {pos}/{len}, {eta} left")?);
+    let (mut timed, mut log) = (Vec::new(), String::new());
+    for batch in cases.chunks(BATCH) {
+        let compile = |case: &Case| {
+            let problem = case.problem(false)?;
+            let strategy = planned(&problem, &gpu)?;
+            Ok((prepare(context, &problem, &gpu, strategy)?, problem, strategy))
+        };
+        let compiled = batch.par_iter().map(compile).collect::<Result<Vec<_>>>()?;
+        for (case, (prepared, problem, strategy)) in batch.iter().zip(compiled) {
+            let calls = timer.lay_out(&problem, false)?;
+            let (time, copy) = (timer.operation(&prepared, &calls)?, timer.copy(&calls)?);
+            writeln!(log, "{}\t{copy:.3}\t{time:.3}\t{}", case.name, label(strategy))?;
+            timed.push(Timed { case: case.clone(), copies: time / copy, limit: limit(case) });
+            progress.inc(1);
+        }
+        options.log.iter().try_for_each(|path| std::fs::write(path, &log))?;
+    }
+    progress.finish_and_clear();
+    report(timed, options)
+}
+
+fn report(mut timed: Vec<Timed>, options: &Options) -> Result<()> {
+    timed.sort_by(|a, b| b.copies.total_cmp(&a.copies));
+    println!("{} cases", timed.len());
+    let (mut cliffs, mut groups) = (Vec::new(), timed.iter().map(|it| &it.case.group).collect::<Vec<_>>());
+    groups.sort_unstable();
+    groups.dedup();
+    for (group, limit) in groups.into_iter().flat_map(|group| [(group, SHORT_SET_LIMIT), (group, LIMIT)]) {
+        let judged: Vec<_> = timed.iter().filter(|it| it.case.group == *group && it.limit == Some(limit)).collect();
+        let Some(worst) = judged.first() else { continue };
+        let (count, median) = (judged.len(), judged[judged.len() / 2].copies);
+        let over = judged.iter().take_while(|it| it.copies > limit).count();
+        println!(
+            "{group:12} limit {limit}: {count} cases, {over} over; median {median:.2}, worst {:.2} ({})",
+            worst.copies, worst.case.name
+        );
+        cliffs.extend(judged[..over].iter().map(|it| &it.case));
+    }
+    if let Some(path) = &options.cliffs {
+        std::fs::write(path, serde_json::to_string_pretty(&cliffs)?)?;
+    }
+    ensure!(cliffs.is_empty(), "{} cases are over their limit", cliffs.len());
+    Ok(())
+}
