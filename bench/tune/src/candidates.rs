@@ -34,7 +34,7 @@ pub fn shapes(problem: &Problem, gpu: &Gpu, chosen: Strategy) -> Vec<Strategy> {
     found.flatten().filter(fits).chain(staged(problem, base)).unique().collect()
 }
 
-fn set_len(problem: &Problem) -> u32 {
+pub fn set_len(problem: &Problem) -> u32 {
     volume(&problem.geometry.reduced).factor as u32
 }
 
@@ -80,10 +80,11 @@ fn strips<'a>(problem: &'a Problem, gpu: &'a Gpu, base: Strategy, planned: u32, 
     (least..=all.min(80)).step_by(least as usize).filter(|&columns| columns >= 2).filter(is_round).map(shape).collect()
 }
 
-/// For short rows that are not whole vectors.
+/// For short rows that are not whole vectors, or only a few.
 fn staged(problem: &Problem, base: Strategy) -> Vec<Strategy> {
     let (len, widest) = (set_len(problem), 16 / problem.spec.value_dtype.bytes() as u32);
-    if len > 600 || (len > 12 * widest && len.is_multiple_of(widest)) || problem.spec.is_backward() {
+    let longest = if len.is_multiple_of(widest) { 12 * widest } else { 64 * widest };
+    if len > longest || problem.spec.is_backward() || !matches!(base.schedule.tiling, Tiling::Rows { .. }) {
         return Vec::new();
     }
     let width = widest.min(1 << len.trailing_zeros());
@@ -148,8 +149,7 @@ impl Shape<'_> {
     fn stashed(&self) -> Vec<Strategy> {
         let schedule = |(cluster, vectors, steps): (u32, u32, u32)| {
             let tiling = (self.tiling)(self.len.div_ceil(cluster * vectors * steps))?;
-            let hints =
-                Hints { steps_ahead: if steps > 2 { 2 } else { 0 }, early_trigger: true, ..self.base.schedule.hints };
+            let hints = Hints { steps_ahead: 2, ..self.base.schedule.hints };
             let schedule = Schedule { tiling, vectors, cluster, stash: steps - 1, hints, ..self.base.schedule };
             let is_busy = self.len * 4 >= self.depth(tiling) * cluster * vectors * steps * 3;
             let is_round = [128, 192, 256, 384, 512]
@@ -179,105 +179,19 @@ impl Shape<'_> {
         iproduct!(long, [1, 2, 4]).map(|((schedule, _), waves)| self.spread(schedule, waves)).collect()
     }
 
+    /// Those with too many blocks are refused at their launch.
     fn cooperative(&self) -> Vec<Strategy> {
-        let long = self.stepping().filter(|&(schedule, steps)| steps > 4 && schedule.threads() > 128).collect_vec();
+        let long = self.stepping().filter(|&(_, steps)| steps > 4).map(|(schedule, _)| schedule).collect_vec();
+        let fills_registers = |&(schedule, blocks): &(Schedule, u32)| {
+            let threads = schedule.threads() * blocks;
+            (256..=MAX_THREADS).contains(&threads) && threads * schedule.vectors <= BLOCK_VECTORS / 2
+        };
         let strategy = |(schedule, blocks): (Schedule, u32)| {
-            let hints = Hints {
-                resident_blocks: blocks,
-                prefetch: true,
-                early_trigger: true,
-                steps_ahead: 1,
-                ..Hints::default()
-            };
+            let hints = Hints { resident_blocks: blocks, steps_ahead: 1, blocks_ahead: 0, ..schedule.hints };
             let mut strategy = self.spread(Schedule { cooperative: true, hints, ..schedule }, blocks);
             strategy.schedule.stash = self.room(strategy, blocks);
-            (schedule.threads() * blocks <= MAX_THREADS).then_some(strategy)
+            strategy
         };
-        let fits =
-            |&(schedule, blocks): &(Schedule, u32)| schedule.threads() * schedule.vectors * blocks <= BLOCK_VECTORS / 2;
-        let few_sets = self.problem.sets(self.problem.sizes(self.problem.batch.unwrap_or(1), 1)) <= 1024;
-        iproduct!(long.into_iter().map(|it| it.0), [1, 2])
-            .filter(fits)
-            .filter_map(strategy)
-            .filter(|_| few_sets)
-            .collect()
+        iproduct!(long, [1, 2]).filter(fills_registers).map(strategy).collect()
     }
-}
-
-/// The strategies that differ in one hint, or in the grid of one launch.
-pub fn neighbours(problem: &Problem, gpu: &Gpu, strategy: Strategy) -> Vec<Strategy> {
-    let hinted = |schedule: Schedule| {
-        other_hints(problem, schedule).into_iter().map(move |hints| Schedule { hints, ..schedule })
-    };
-    let waves = |waves: &'static [u32]| waves.iter().map(|waves| waves * gpu.multiprocessors);
-    let grids = strategy.split.into_iter().filter(|_| !strategy.schedule.cooperative).flat_map(|split| {
-        waves(&[1, 2, 3, 4, 8, 16, 1000])
-            .flat_map(move |n| [Split { measure_blocks: n, ..split }, Split { apply_blocks: n, ..split }])
-    });
-    let totals = strategy.totals.into_iter().flat_map(|totals| {
-        let adding = [(8, 16), (8, 32), (8, 64), (16, 16), (32, 4), (32, 16)].map(|(team, teams)| Tiling::Rows {
-            team,
-            teams,
-            peeled: false,
-        });
-        let (schedule, hints) = (totals.schedule, totals.schedule.hints);
-        let triggered = Schedule { hints: Hints { early_trigger: !hints.early_trigger, ..hints }, ..schedule };
-        let schedules = adding.map(|tiling| Schedule { tiling, ..schedule }).into_iter().chain([triggered]);
-        let seats = waves(&[1, 2, 3, 4, 6, 8]).map(move |blocks| Totals { blocks, ..totals });
-        seats.chain(schedules.map(move |schedule| Totals { schedule, ..totals }))
-    });
-    hinted(strategy.schedule)
-        .map(|schedule| Strategy { schedule, ..strategy })
-        .chain(grids.map(|split| Strategy { split: Some(split), ..strategy }))
-        .chain(totals.map(|totals| Strategy { totals: Some(totals), ..strategy }))
-        .collect()
-}
-
-fn other_hints(problem: &Problem, schedule: Schedule) -> Vec<Hints> {
-    let hints = schedule.hints;
-    let mut found = vec![
-        Hints { early_affine: !hints.early_affine, ..hints },
-        Hints { early_trigger: !hints.early_trigger, ..hints },
-        Hints { prefetch: !hints.prefetch, ..hints },
-    ];
-    if schedule.stash > 0 {
-        found.extend([0, 1, 2, 3].map(|steps_ahead| Hints { steps_ahead, ..hints }));
-    }
-    if let (Tiling::Rows { teams, .. }, false) = (schedule.tiling, schedule.cooperative) {
-        let block_bytes = set_len(problem) * teams * problem.spec.value_dtype.bytes() as u32;
-        found.extend([0, 2, 3, 4].map(|megabytes| Hints { blocks_ahead: (megabytes << 20) / block_bytes, ..hints }));
-        let threads = [0, 768, 1024];
-        found.extend(threads.map(|threads| Hints { resident_blocks: (threads / schedule.threads()).min(32), ..hints }));
-    }
-    found
-}
-
-pub fn label(Strategy { schedule, split, totals }: Strategy) -> String {
-    let Schedule { width, vectors, cluster, cooperative, staged, stash, hints, .. } = schedule;
-    let tiling = |schedule: Schedule| match schedule.tiling {
-        Tiling::Rows { team, teams, peeled } => format!("{} {teams}x{team}", if peeled { "peeled" } else { "rows" }),
-        Tiling::Interleaved { columns, rows, .. } => format!("inter {rows}x{columns}"),
-    };
-    let grids = |split: Split| format!(" split={}/{}", split.measure_blocks, split.apply_blocks);
-    let seats = |totals: Totals| {
-        let [apart, trigger] = [(totals.apart.is_some(), " apart"), (totals.schedule.hints.early_trigger, ",trigger")]
-            .map(|(applies, text)| if applies { text } else { "" });
-        format!(" seated={}{apart} total={}{trigger}", totals.blocks, &tiling(totals.schedule)[5..])
-    };
-    let options = [
-        (cluster > 1, format!(" cluster={cluster}")),
-        (cooperative, " cooperative".to_owned()),
-        (staged, " staged".to_owned()),
-        (stash > 0, format!(" stash={stash}")),
-        (split.is_some(), split.map(grids).unwrap_or_default()),
-        (totals.is_some(), totals.map(seats).unwrap_or_default()),
-        (hints.early_affine, " early".to_owned()),
-        (hints.early_trigger, " trigger".to_owned()),
-        (hints.prefetch, " prefetch".to_owned()),
-        (hints.blocks_ahead > 0, format!(" ahead={}", hints.blocks_ahead)),
-        (hints.steps_ahead > 0, format!(" steps={}", hints.steps_ahead)),
-        (hints.resident_blocks > 0, format!(" resident={}", hints.resident_blocks)),
-    ];
-    let options: String = options.into_iter().filter_map(|(applies, text)| applies.then_some(text)).collect();
-    format!("{} {vectors}v{width}{options}", tiling(schedule))
 }

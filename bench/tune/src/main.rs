@@ -3,6 +3,8 @@
 
 mod candidates;
 mod host;
+mod label;
+mod neighbours;
 mod search;
 mod shapes;
 mod suite;

@@ -12,6 +12,8 @@ use mvn_runtime::cudarc::driver::CudaContext;
 use rayon::prelude::*;
 
 use crate::candidates;
+use crate::label::label;
+use crate::neighbours::neighbours;
 use crate::suite::Case;
 use crate::timer::{Calls, Timer};
 
@@ -70,36 +72,24 @@ pub fn search(context: &Arc<CudaContext>, cases: &[Case], options: &Options) -> 
         search.time(&timer, vec![chosen]);
         let planned = search.results.first().map_or(f32::NAN, |result| result.0);
         let mut shapes = candidates::shapes(&search.problem, &gpu, chosen);
-        shapes.retain(|&shape| options.like.iter().all(|part| candidates::label(shape).contains(part)));
+        shapes.retain(|&shape| options.like.iter().all(|part| label(shape).contains(part)));
         let stride = shapes.len().div_ceil(options.shapes.max(1)).max(1);
         search.time(&timer, shapes.into_iter().step_by(stride).take(options.shapes).collect());
         for _ in 0..options.rounds {
             let best = search.results.iter().take(options.keep);
-            search.time(
-                &timer,
-                best.flat_map(|&(_, strategy)| candidates::neighbours(&search.problem, &gpu, strategy)).collect(),
-            );
+            search.time(&timer, best.flat_map(|&(_, strategy)| neighbours(&search.problem, &gpu, strategy)).collect());
         }
 
         let (copy, name, tried) = (timer.copy(&search.calls)?, &case.name, search.results.len());
-        print!(
-            "{name:16} copy {copy:7.2}  planned {planned:7.2} {:5.2}x {}",
-            planned / copy,
-            candidates::label(chosen)
-        );
+        print!("{name:16} copy {copy:7.2}  planned {planned:7.2} {:5.2}x {}", planned / copy, label(chosen));
         match search.results[..] {
             [(best, strategy), _, ..] => {
-                println!(
-                    "\n{:16} best of {tried} in {:.1?}: {best:.2} {}",
-                    "",
-                    started.elapsed(),
-                    candidates::label(strategy)
-                );
+                println!("\n{:16} best of {tried} in {:.1?}: {best:.2} {}", "", started.elapsed(), label(strategy));
             }
             _ => println!(),
         }
         for &(time, strategy) in &search.results {
-            writeln!(log, "{name}\t{copy:.3}\t{time:.3}\t{}", candidates::label(strategy))?;
+            writeln!(log, "{name}\t{copy:.3}\t{time:.3}\t{}", label(strategy))?;
         }
         options.log.iter().try_for_each(|path| std::fs::write(path, &log))?;
     }

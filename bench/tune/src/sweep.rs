@@ -10,7 +10,7 @@ use mvn_runtime::cuda::describe;
 use mvn_runtime::cudarc::driver::CudaContext;
 use rayon::prelude::*;
 
-use crate::candidates::label;
+use crate::label::label;
 use crate::search::{planned, prepare};
 use crate::shapes;
 use crate::suite::Case;

@@ -76,14 +76,7 @@ impl Timer {
         // Earlier cases have written over all but the pattern at the start.
         let mut filled = PATTERN_LEN * dtype.bytes();
         if self.filled.replace(dtype) != Some(dtype) {
-            let mut random = rand::rngs::StdRng::seed_from_u64(0);
-            let values = (0..PATTERN_LEN).map(|_| random.random_range(-2.0f32..3.0));
-            let pattern: Vec<u8> = match dtype {
-                DType::F16 => values.flat_map(|value| f16::from_f32(value).to_le_bytes()).collect(),
-                DType::BF16 => values.flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
-                _ => values.flat_map(f32::to_le_bytes).collect(),
-            };
-            self.stream.memcpy_htod(&pattern, &mut self.arena.slice_mut(..filled))?;
+            self.stream.memcpy_htod(&pattern(dtype), &mut self.arena.slice_mut(..filled))?;
         }
         while filled < bytes {
             let (done, mut rest) = self.arena.split_at_mut(filled);
@@ -139,5 +132,15 @@ impl Timer {
         }
         times.sort_by(f32::total_cmp);
         Ok(times[2] * 1000.0 / calls.tensors.len() as f32)
+    }
+}
+
+fn pattern(dtype: DType) -> Vec<u8> {
+    let mut random = rand::rngs::StdRng::seed_from_u64(0);
+    let values = (0..PATTERN_LEN).map(|_| random.random_range(-2.0f32..3.0));
+    match dtype {
+        DType::F16 => values.flat_map(|value| f16::from_f32(value).to_le_bytes()).collect(),
+        DType::BF16 => values.flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
+        _ => values.flat_map(f32::to_le_bytes).collect(),
     }
 }
