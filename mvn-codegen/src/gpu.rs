@@ -2,6 +2,9 @@
 
 use crate::SpecError;
 
+/// The largest cluster that every GPU with clusters takes. Larger ones are also harder to place.
+pub(crate) const PORTABLE_CLUSTER: u64 = 8;
+
 /// A GPU as plain data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -49,11 +52,11 @@ impl Gpu {
         (90..110).contains(&self.sm) && self.multiprocessors >= 114
     }
 
-    /// The most blocks in a cluster. Few GPUs take more than the portable 8.
-    pub(crate) fn max_cluster(&self) -> u32 {
+    /// The most blocks in a cluster.
+    pub(crate) fn max_cluster(&self) -> u64 {
         match self.sm {
-            _ if self.is_data_centre() => 16,
-            90.. if self.multiprocessors >= 32 => 8,
+            _ if self.is_data_centre() => 2 * PORTABLE_CLUSTER,
+            90.. if self.multiprocessors >= 32 => PORTABLE_CLUSTER,
             _ => 1,
         }
     }

@@ -28,7 +28,7 @@ pub(crate) struct Cluster<'a> {
     pub first_block: u32,
     /// Arrivals of warps at the cluster's barrier, over all of its phases.
     pub arrivals: u32,
-    pub grid: GridBarrier,
+    pub grid_barrier: GridBarrier,
     /// Its blocks along x and y.
     size: [u32; 2],
 }
@@ -45,7 +45,7 @@ impl<'a> Cluster<'a> {
             blocks: Vec::new(),
             first_block: 0,
             arrivals: 0,
-            grid: GridBarrier::default(),
+            grid_barrier: GridBarrier::default(),
             size: launch.together(),
         }
     }
@@ -123,7 +123,9 @@ impl<'a> Cluster<'a> {
             Op::ClusterWait => {
                 format!("only {} of {} warps arrive", self.arrivals % self.warp_count(), self.warp_count())
             }
-            Op::LoadAcquire { .. } => format!("{} arrivals do not open the grid's barrier", self.grid.arrivals()),
+            Op::LoadAcquire { .. } => {
+                format!("{} arrivals do not open the grid's barrier", self.grid_barrier.arrivals())
+            }
             _ => {
                 let open = self.blocks[stuck.rank].mbarriers.iter().filter(|mbarrier| !mbarrier.is_complete());
                 open.map(ToString::to_string).collect::<Vec<_>>().join("; ")

@@ -38,7 +38,7 @@ impl Step<'_, '_> {
     pub fn add_release(&mut self, dst: Reg, address: Address, amount: Reg) -> Checked {
         for lane in each_lane(self.lanes) {
             self.require_counter(address, lane)?;
-            if self.cluster.grid.is_complete() {
+            if self.cluster.grid_barrier.is_complete() {
                 return Err(self.violation(
                     FaultKind::MissedBarrier,
                     1 << lane,
@@ -46,7 +46,7 @@ impl Step<'_, '_> {
                 ));
             }
             let (origin, amount) = (self.origin(lane), self.get(amount, lane) as u32);
-            let grid = &mut self.cluster.grid;
+            let grid = &mut self.cluster.grid_barrier;
             self.warp.registers.set_lane(dst, lane, grid.counter.into());
             grid.counter = grid.counter.wrapping_add(amount);
             grid.arrivals.push(origin);
@@ -62,7 +62,7 @@ impl Step<'_, '_> {
         for lane in each_lane(self.lanes) {
             self.require_counter(address, lane)?;
             let Origin { block, thread, .. } = self.origin(lane);
-            let grid = &mut self.cluster.grid;
+            let grid = &mut self.cluster.grid_barrier;
             if !grid.polling.insert((block, thread)) && !grid.is_complete() {
                 return Ok(Flow::Wait);
             }

@@ -23,7 +23,7 @@ pub(super) struct Interleaved<'k> {
 
 impl<'k> Interleaved<'k> {
     pub fn new(cx: &'k Context<'k>, unit: Coordinate<'k>, columns: u64, rows: u64, fold: u64) -> Self {
-        let groups = cx.frame.grid.groups.1;
+        let groups = cx.frame.grid.groups.each;
         let run = gcd(cx.frame.group_len, cx.schedule.width.into());
         Self { cx, columns, rows, fold, groups, run, unit, strip: cx.block % cx.strips() }
     }
@@ -49,7 +49,7 @@ impl<'k> Family<'k> for Interleaved<'k> {
         let (row, column) = (cx.thread / columns, cx.thread % columns);
         let lane = Coordinate::below((self.strip * columns + column) * width, cx.extent(volume(&cx.frame.lanes)));
         let (first, pixels) =
-            (chunk * (rows * vectors) + row.known_at_most(rows - 1), cx.extent(cx.frame.grid.length.0));
+            (chunk * (rows * vectors) + row.known_at_most(rows - 1), cx.extent(cx.frame.grid.length.all));
         let spot = |turn: u64| {
             let index = first + turn * rows;
             let live = row.less_than(rows) & index.less_than(pixels / self.fold);
@@ -66,7 +66,7 @@ impl<'k> Family<'k> for Interleaved<'k> {
         let threads = u64::from(self.cx.k.threads());
         let team = Team { cx: self.cx, size: 1 << (threads / self.groups).ilog2().min(threads.trailing_zeros()) };
         let group = self.strip * self.groups + team.number().known_at_most(self.groups - 1);
-        Owner { team, unit: self.unit, group: Coordinate::below(group, self.cx.extent(self.cx.frame.grid.groups.0)) }
+        Owner { team, unit: self.unit, group: Coordinate::below(group, self.cx.extent(self.cx.frame.grid.groups.all)) }
     }
 
     fn collect(&self, runs: &[Sums<'k>], count: Option<F32<'k>>) -> Sums<'k> {

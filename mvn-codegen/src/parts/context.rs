@@ -3,7 +3,7 @@
 use super::window::Window;
 use crate::geometry::{merged, volume};
 use crate::ptx::{Builder, F32, Index, Op, Pointer, Pred, Special};
-use crate::schedule::{Frame, MAX_BLOCKS, MAX_PIECES, Slot};
+use crate::schedule::{Cut, Frame, MAX_BLOCKS, MAX_PIECES, Slot};
 use crate::{DType, Dim, Extent, MAX_SPAN, PerRole, Role, Schedule, Spec, Variant};
 
 /// An index into one of the [`Frame`]'s lists of dimensions, and whether it is in range.
@@ -100,13 +100,15 @@ impl<'k> Context<'k> {
 
     /// The blocks along x that share a unit.
     pub fn strips(&self) -> Index<'k> {
-        let (all, each) = self.frame.grid.groups;
-        self.extent(all).div_ceil(each)
+        self.parts(self.frame.grid.groups)
     }
 
     pub fn chunks(&self) -> Index<'k> {
-        let (length, chunk) = self.frame.grid.length;
-        self.extent(length).div_ceil(chunk)
+        self.parts(self.frame.grid.length)
+    }
+
+    fn parts(&self, cut: Cut) -> Index<'k> {
+        self.extent(cut.all).div_ceil(cut.each)
     }
 
     /// Whether sums are taken about a pivot near the mean, and not about 0.
@@ -126,7 +128,7 @@ impl<'k> Context<'k> {
 
     /// The units of the whole call, where blocks hold several.
     pub fn units(&self) -> Index<'k> {
-        self.number(Slot::Count, MAX_SPAN) * self.extent(self.frame.grid.units.0)
+        self.number(Slot::Count, MAX_SPAN) * self.extent(self.frame.grid.units.all)
     }
 
     /// The offset in `role` of position `index` of `dims`, where an element counts as `unit`.

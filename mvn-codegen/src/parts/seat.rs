@@ -23,10 +23,10 @@ struct Rotation<'k> {
 
 impl<'k> Seat<'k> {
     pub fn of(cx: &Context<'k>) -> Self {
-        let teams = cx.frame.grid.units.1;
+        let teams = cx.frame.grid.units.each;
         let team = cx.block / cx.strips() * teams + team_in_block(cx);
         let Some(turns) = Turns::of(cx.variant, &cx.frame) else {
-            let blocks_are_full = cx.schedule.len.divides(teams, cx.frame.grid.units.0);
+            let blocks_are_full = cx.schedule.len.divides(teams, cx.frame.grid.units.all);
             let unit = if blocks_are_full { Coordinate::at(team) } else { Coordinate::below(team, cx.units()) };
             return Self { unit, turns: None };
         };
@@ -74,6 +74,6 @@ impl<'k> Seat<'k> {
 /// Staged sets are dealt to the warps in turn. With an odd length, those of a warp then start on different banks.
 fn team_in_block<'k>(cx: &Context<'k>) -> Index<'k> {
     let (threads, lanes) = (u64::from(cx.k.threads()), u64::from(WARP));
-    let team = threads / cx.frame.grid.units.1;
+    let team = threads / cx.frame.grid.units.each;
     if cx.schedule.staged { cx.thread % lanes / team * (threads / lanes) + cx.thread / lanes } else { cx.thread / team }
 }

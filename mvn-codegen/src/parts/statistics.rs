@@ -25,7 +25,7 @@ impl<'k> Owner<'k> {
     }
 
     /// True in the one thread of the block that writes the set's results.
-    pub fn leads(self) -> Pred<'k> {
+    fn leads(self) -> Pred<'k> {
         self.live() & self.team.member().is_zero()
     }
 
@@ -56,7 +56,7 @@ impl<'k> Owner<'k> {
     /// The set's first partial, where each set has `pieces`.
     fn partials(self, pieces: Index<'k>) -> Pointer<'k> {
         let cx = self.team.cx;
-        let set = self.unit.index * cx.extent(cx.frame.grid.groups.0) + self.group.index;
+        let set = self.unit.index * cx.extent(cx.frame.grid.groups.all) + self.group.index;
         cx.pointer(Slot::Partials) + set * pieces * PARTIAL_BYTES
     }
 

@@ -12,22 +12,22 @@ type Sheet<'k> = Vec<Vec<F32<'k>>>;
 pub(crate) struct Ledger<'k> {
     cx: &'k Context<'k>,
     seat: Seat<'k>,
-    plan: Option<Subtotals>,
+    layout: Option<Subtotals>,
     /// Whether the block comes back for another chunk.
     steps_on: bool,
 }
 
 impl<'k> Ledger<'k> {
     pub fn new(cx: &'k Context<'k>, seat: Seat<'k>, steps_on: bool) -> Self {
-        Self { cx, seat, plan: Subtotals::of(cx.variant, &cx.frame), steps_on }
+        Self { cx, seat, layout: Subtotals::of(cx.variant, &cx.frame), steps_on }
     }
 
     /// Works out `gradient` for each of the seat's turns at `first`'s spots, and writes their subtotals.
     pub fn record(&self, first: &Tile<'k>, gradient: impl FnOnce(&Tile<'k>) -> Gradient<'k>) {
         let (cx, k) = (self.cx, self.cx.k);
-        let Some(plan) = self.plan else { return drop(gradient(first)) };
+        let Some(layout) = self.layout else { return drop(gradient(first)) };
         let width = u64::from(cx.schedule.width);
-        let (run, spots) = (plan.run.min(width), if plan.over_pixels { 1 } else { first.spots.len() });
+        let (run, spots) = (layout.run.min(width), if layout.over_pixels { 1 } else { first.spots.len() });
         let blank = |_| if self.seat.takes_turns() { k.constant(0.0).variable() } else { k.constant(0.0) };
         let sheet = |_| (0..spots).map(|_| (0..width / run).map(blank).collect()).collect();
         let before: Vec<Sheet> = cx.spec.summed().map(sheet).collect();
@@ -50,51 +50,51 @@ impl<'k> Ledger<'k> {
 
         k.section("ledger");
         match cx.schedule.tiling {
-            Tiling::Interleaved { columns, rows, .. } if plan.over_pixels => {
-                self.write_summing_pixels(plan, first, &sheets, columns.into(), rows.into());
+            Tiling::Interleaved { columns, rows, .. } if layout.over_pixels => {
+                self.write_summing_pixels(layout, first, &sheets, columns.into(), rows.into());
             }
-            Tiling::Rows { team, teams, .. } if plan.teams > 1 => {
+            Tiling::Rows { team, teams, .. } if layout.teams > 1 => {
                 sum_teams(cx, sheets.iter_mut().flatten().flatten().collect(), team.into(), teams.into());
                 let unit = Coordinate { index: cx.block, live: cx.thread.less_than(u64::from(team)) };
-                self.write_sheets(plan, &Tile { unit, ..first.clone() }, &sheets);
+                self.write_sheets(layout, &Tile { unit, ..first.clone() }, &sheets);
             }
-            _ => self.write_sheets(plan, first, &sheets),
+            _ => self.write_sheets(layout, first, &sheets),
         }
     }
 
-    fn write_sheets(&self, plan: Subtotals, tile: &Tile<'k>, sheets: &[Sheet<'k>]) {
+    fn write_sheets(&self, layout: Subtotals, tile: &Tile<'k>, sheets: &[Sheet<'k>]) {
         for (plane, sheet) in (0..).zip(sheets) {
-            tile.spots.iter().zip(sheet).for_each(|(spot, sums)| self.write_spot(plan, plane, tile, spot, sums));
+            tile.spots.iter().zip(sheet).for_each(|(spot, sums)| self.write_spot(layout, plane, tile, spot, sums));
         }
     }
 
-    fn write_spot(&self, plan: Subtotals, plane: u64, tile: &Tile<'k>, spot: &Spot<'k>, sums: &[F32<'k>]) {
+    fn write_spot(&self, layout: Subtotals, plane: u64, tile: &Tile<'k>, spot: &Spot<'k>, sums: &[F32<'k>]) {
         let cx = self.cx;
-        let lanes = (plan.run / spot.width).max(1);
+        let lanes = (layout.run / spot.width).max(1);
         let live = tile.unit.live & spot.lane.live & spot.pixel.live & (cx.thread % lanes).is_zero();
-        let pixel = (spot.pixel.index, broadcast(cx, plan, &cx.frame.pixels, spot.pixel.index));
-        let cell = |element| self.cell(plan, plane, tile, pixel, spot.lane.index + element);
-        if Access::of(plan.role, cx.variant, &cx.frame) == Access::Vector {
+        let pixel = (spot.pixel.index, broadcast(cx, layout, &cx.frame.pixels, spot.pixel.index));
+        let cell = |element| self.cell(layout, plane, tile, pixel, spot.lane.index + element);
+        if Access::of(layout.role, cx.variant, &cx.frame) == Access::Vector {
             return cell(0).store(spot.width * 4, &sums.iter().map(|sum| sum.bits()).collect::<Vec<_>>(), live);
         }
-        for (element, &sum) in (0..).step_by(plan.run as usize).zip(sums) {
+        for (element, &sum) in (0..).step_by(layout.run as usize).zip(sums) {
             let sum = (0..lanes.ilog2()).fold(sum, |sum, bit| sum + sum.of_other_lane(1 << bit));
             cell(element).store(4, &[sum.bits()], live);
         }
     }
 
-    fn write_summing_pixels(&self, plan: Subtotals, tile: &Tile<'k>, sheets: &[Sheet<'k>], columns: u64, rows: u64) {
+    fn write_summing_pixels(&self, layout: Subtotals, tile: &Tile<'k>, sheets: &[Sheet<'k>], columns: u64, rows: u64) {
         let (cx, spot) = (self.cx, tile.spots[0]);
         let sums: Vec<_> = sheets.iter().flatten().flatten().copied().collect();
-        let (runs, strip) = (spot.width / plan.run, cx.block % cx.strips() * (columns * spot.width));
+        let (runs, strip) = (spot.width / layout.run, cx.block % cx.strips() * (columns * spot.width));
         let pixel = (cx.k.index(0), (tile.chunk, cx.chunks()));
         for Summed { column, position, live, sum } in sum_rows(cx, &sums, columns, rows) {
             let lane = Coordinate::below(
-                strip + column * spot.width + position % runs * plan.run,
+                strip + column * spot.width + position % runs * layout.run,
                 cx.extent(volume(&cx.frame.lanes)),
             );
             let live = live & lane.live & tile.chunk.less_than(cx.chunks());
-            self.cell(plan, position / runs, tile, pixel, lane.index).store(4, &[sum.bits()], live);
+            self.cell(layout, position / runs, tile, pixel, lane.index).store(4, &[sum.bits()], live);
         }
         if self.steps_on {
             cx.k.emit(Op::Barrier);
@@ -104,28 +104,28 @@ impl<'k> Ledger<'k> {
     /// Where a subtotal goes. With the pixel come its place among the rows that pixels make, and their number.
     fn cell(
         &self,
-        plan: Subtotals,
+        layout: Subtotals,
         plane: impl ToIndex<'k>,
         tile: &Tile<'k>,
         (pixel, (pixel_row, pixel_rows)): (Index<'k>, (Index<'k>, Index<'k>)),
         lane: Index<'k>,
     ) -> Pointer<'k> {
         let (cx, frame, unit) = (self.cx, &self.cx.frame, tile.unit.index);
-        let (lane_row, lane_rows) = broadcast(cx, plan, &frame.lanes, lane);
-        let row = (broadcast(cx, plan, &frame.units, unit).0 * pixel_rows + pixel_row) * (lane_rows / plan.run);
+        let (lane_row, lane_rows) = broadcast(cx, layout, &frame.lanes, lane);
+        let row = (broadcast(cx, layout, &frame.units, unit).0 * pixel_rows + pixel_row) * (lane_rows / layout.run);
         let start =
-            ((row + lane_row / plan.run) * plan.planes + plane) * (cx.number(Slot::SubtotalColumns, MAX_SPAN) * 4);
-        let column = |(dims, index): (&Vec<Dim>, _)| cx.offset(plan.role, dims, index, Extent::fixed(4));
+            ((row + lane_row / layout.run) * layout.planes + plane) * (cx.number(Slot::SubtotalColumns, MAX_SPAN) * 4);
+        let column = |(dims, index): (&Vec<Dim>, _)| cx.offset(layout.role, dims, index, Extent::fixed(4));
         let offsets = [(&frame.units, unit), (&frame.pixels, pixel), (&frame.lanes, lane)].map(column);
         offsets.into_iter().fold(cx.pointer(Slot::Subtotals) + start, |pointer, offset| pointer + offset)
     }
 }
 
 /// Where position `index` of `dims` lies among those that the gradient is broadcast over, and their number.
-fn broadcast<'k>(cx: &Context<'k>, plan: Subtotals, dims: &[Dim], index: Index<'k>) -> (Index<'k>, Index<'k>) {
-    let coordinates = cx.coordinates(plan.role, dims, index).into_iter();
+fn broadcast<'k>(cx: &Context<'k>, layout: Subtotals, dims: &[Dim], index: Index<'k>) -> (Index<'k>, Index<'k>) {
+    let coordinates = cx.coordinates(layout.role, dims, index).into_iter();
     let (place, count) = coordinates
-        .filter(|(dim, _)| dim.strides[plan.role] == Extent::ZERO)
+        .filter(|(dim, _)| dim.strides[layout.role] == Extent::ZERO)
         .fold((cx.k.index(0), Extent::ONE), |(place, count), (dim, at)| {
             (at * cx.extent(count) + place, count.times(dim.size))
         });

@@ -18,8 +18,8 @@ pub(crate) struct Window<'k> {
     own: Index<'k>,
 }
 
-/// A stretch of the window that one thread moves.
-struct Piece<'k> {
+/// A part of the window that one thread moves.
+struct Stretch<'k> {
     offset: Index<'k>,
     bytes: u64,
     /// Whether it is part of the tensor, and whether it is part of the window at least.
@@ -44,7 +44,7 @@ impl<'k> Window<'k> {
 
     /// The window of the block that has `unit`, if `role` is staged.
     pub fn of(cx: &'k Context<'k>, role: Role, unit: Coordinate<'k>) -> Option<Self> {
-        let (shared, own) = (cx.windows[role]?, unit.index % cx.frame.grid.units.1);
+        let (shared, own) = (cx.windows[role]?, unit.index % cx.frame.grid.units.each);
         Some(Self { cx, role, shared, first: unit.index - own, own })
     }
 
@@ -61,8 +61,8 @@ impl<'k> Window<'k> {
     }
 
     /// The thread's vectors, and an element of what the last block has left over.
-    fn pieces(&self) -> Vec<Piece<'k>> {
-        let (cx, teams) = (self.cx, self.cx.frame.grid.units.1);
+    fn stretches(&self) -> Vec<Stretch<'k>> {
+        let (cx, teams) = (self.cx, self.cx.frame.grid.units.each);
         let capacity = teams * self.set_bytes();
         let remaining = (cx.units() - self.first).if_else(self.first.less_than(cx.units()), 0);
         let sets = remaining.if_else(remaining.less_than(teams), teams);
@@ -70,7 +70,7 @@ impl<'k> Window<'k> {
         let in_vectors = bytes / VECTOR_BYTES * VECTOR_BYTES;
         let vector = |start: u64| {
             let offset = cx.thread * VECTOR_BYTES + start;
-            Piece {
+            Stretch {
                 offset,
                 bytes: VECTOR_BYTES,
                 live: offset.less_than(in_vectors),
@@ -79,23 +79,23 @@ impl<'k> Window<'k> {
         };
         let offset = in_vectors + cx.thread * self.element_bytes();
         let live = offset.less_than(bytes);
-        let leftover = Piece { offset, bytes: self.element_bytes(), live, inside: live };
+        let leftover = Stretch { offset, bytes: self.element_bytes(), live, inside: live };
         let stride = cx.k.threads() as usize * VECTOR_BYTES as usize;
         (0..capacity).step_by(stride).map(vector).chain([leftover]).collect()
     }
 
-    fn copy(&self, from: Pointer<'k>, readable: fn(&Piece<'k>) -> Pred<'k>, to: Pointer<'k>) {
-        let pieces = self.pieces();
+    fn copy(&self, from: Pointer<'k>, readable: fn(&Stretch<'k>) -> Pred<'k>, to: Pointer<'k>) {
+        let stretches = self.stretches();
         let words: Vec<_> =
-            pieces.iter().map(|piece| (from + piece.offset).load(piece.bytes, readable(piece))).collect();
-        for (piece, words) in pieces.iter().zip(words) {
-            (to + piece.offset).store(piece.bytes, &words, piece.live);
+            stretches.iter().map(|stretch| (from + stretch.offset).load(stretch.bytes, readable(stretch))).collect();
+        for (stretch, words) in stretches.iter().zip(words) {
+            (to + stretch.offset).store(stretch.bytes, &words, stretch.live);
         }
     }
 
     /// Reads the window, and gives where the thread's set now starts.
     pub fn fill(&self) -> Pointer<'k> {
-        self.copy(self.global(), |piece| piece.live, self.shared);
+        self.copy(self.global(), |stretch| stretch.live, self.shared);
         self.cx.k.emit(Op::Barrier);
         self.shared + self.own * self.set_bytes()
     }
@@ -104,11 +104,11 @@ impl<'k> Window<'k> {
     pub fn drain(&self, store: impl FnOnce(Pointer<'k>)) {
         store(self.shared + self.own * self.set_bytes());
         self.cx.k.emit(Op::Barrier);
-        self.copy(self.shared, |piece| piece.inside, self.global());
+        self.copy(self.shared, |stretch| stretch.inside, self.global());
     }
 
     pub fn prefetch(&self) {
-        let vectors = self.pieces().into_iter().filter(|piece| piece.bytes == VECTOR_BYTES);
-        vectors.for_each(|piece| (self.global() + piece.offset).prefetch(piece.live));
+        let vectors = self.stretches().into_iter().filter(|stretch| stretch.bytes == VECTOR_BYTES);
+        vectors.for_each(|stretch| (self.global() + stretch.offset).prefetch(stretch.live));
     }
 }

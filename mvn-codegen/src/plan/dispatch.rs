@@ -1,6 +1,6 @@
 //! From a plan and a call to launches. This is the hot path of every call: it does not allocate.
 
-use super::route::{Launch, Ledger, Pieces, Route};
+use super::route::{Launch, Pieces, Route, SubtotalSizes};
 use super::{LEAST_PIECE_BYTES, Plan};
 use crate::schedule::{MAX_BLOCKS, MAX_PIECES, MAX_SEATS, PARTIAL_BYTES, Slot};
 use crate::{MAX_PARAMS, PerRole, Role, Sink, Sizes, SpecError};
@@ -64,19 +64,19 @@ impl Plan {
             let Sizes { count, len } = sizes;
             let mut units = launch.grid.units(count, len);
             let (mut pieces, mut seats) = (self.pieces(launch, units, len), 0);
-            if let Some(ledger) = &launch.ledger {
-                if let Some((turns, _)) = ledger.turns {
+            if let Some(left) = &launch.subtotal_sizes {
+                if let Some((turns, _)) = left.turns {
                     let (size, others) = turns.sizes(sizes);
                     seats = evenly(size, launch.seat_limit(others, len));
                     units = others * seats;
                     pieces = self.pieces(launch, units, len);
                 }
-                let columns = ledger.columns.0.at(len) * if ledger.columns.1 { count } else { 1 };
-                *subtotals = [units.div_ceil(ledger.subtotals.teams) * ledger.subtotals.values(len) / columns, columns];
+                let columns = left.columns.0.at(len) * if left.columns.1 { count } else { 1 };
+                *subtotals = [units.div_ceil(left.subtotals.teams) * left.subtotals.values(len) / columns, columns];
             }
             let blocks = match launch.sink {
                 Sink::Totals => subtotals[1]
-                    .div_ceil(u64::from(self.variants[launch.variant].schedule.threads()) / launch.grid.units.1),
+                    .div_ceil(u64::from(self.variants[launch.variant].schedule.threads()) / launch.grid.units.each),
                 _ => launch.grid.blocks(units, len),
             };
             Some((launch, Shape { blocks, pieces, seats, subtotals: *subtotals }))
@@ -166,13 +166,13 @@ fn evenly(items: u64, most: u64) -> u64 {
 impl Launch {
     /// The seats that bring the launch to the blocks it aims for, if each seat is for `others` units.
     fn seat_limit(&self, others: u64, len: u64) -> u64 {
-        let wanted = self.ledger.and_then(|ledger| ledger.turns).map_or(0, |(_, blocks)| u64::from(blocks));
-        (wanted * self.grid.units.1 / (others * self.grid.blocks(1, len) * self.grid.chunks(len))).min(MAX_SEATS)
+        let wanted = self.subtotal_sizes.and_then(|left| left.turns).map_or(0, |(_, blocks)| u64::from(blocks));
+        (wanted * self.grid.units.each / (others * self.grid.blocks(1, len) * self.grid.chunks(len))).min(MAX_SEATS)
     }
 
     /// A bound on the subtotals' size that never falls as the count grows.
     fn most_subtotal_bytes(&self, sizes: Sizes) -> u64 {
-        let Some(Ledger { subtotals, turns, .. }) = self.ledger else { return 0 };
+        let Some(SubtotalSizes { subtotals, turns, .. }) = self.subtotal_sizes else { return 0 };
         let mut units = self.grid.units(sizes.count, sizes.len);
         if let Some((turns, _)) = turns {
             units = units.min(self.seat_limit(1, sizes.len).max(turns.sizes(sizes).1));

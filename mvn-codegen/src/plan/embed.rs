@@ -55,7 +55,7 @@ impl Embedded {
             let fits = |entry: Entry| {
                 let can_cooperate = gpu.is_data_centre() && gpu.shared_bytes >= typical.shared_bytes;
                 entry.shared_bytes <= gpu.shared_bytes
-                    && entry.cluster <= gpu.max_cluster()
+                    && u64::from(entry.cluster) <= gpu.max_cluster()
                     && (can_cooperate || !entry.cooperative)
             };
             let runs = target.entries(&plan).all(fits);

@@ -46,7 +46,7 @@ pub struct Totals {
     pub schedule: Schedule,
 }
 
-/// How many blocks the launches of a split aim for.
+/// How many blocks the launches of a split aim for. A cooperative launch has `apply_blocks` at most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub struct Split {

@@ -24,7 +24,7 @@ pub(super) struct Launch {
     pub leaves_partials: bool,
     pub grid: Grid,
     pub pieces: Pieces,
-    pub ledger: Option<Ledger>,
+    pub subtotal_sizes: Option<SubtotalSizes>,
 }
 
 /// How many blocks share a set.
@@ -37,7 +37,7 @@ pub(super) enum Pieces {
 
 /// What sizes the subtotals that a launch leaves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Ledger {
+pub(super) struct SubtotalSizes {
     pub subtotals: Subtotals,
     /// The turns, and the blocks that the launch aims for.
     pub turns: Option<(Turns, u32)>,
@@ -71,13 +71,13 @@ impl Plan {
                     route.alignments.push((role, bytes));
                 }
             }
-            let ledger = Subtotals::of(&variant, &frame).map(|subtotals| Ledger {
+            let subtotal_sizes = Subtotals::of(&variant, &frame).map(|subtotals| SubtotalSizes {
                 subtotals,
                 turns: Turns::of(&variant, &frame).zip(strategy.totals.map(|totals| totals.blocks)),
                 columns: problem.gradient_columns(subtotals.role),
             });
             let (slots, grid, leaves_partials) = (variant.slots(), frame.grid, variant.leaves_partials());
-            self.needs_workspace |= leaves_partials || ledger.is_some();
+            self.needs_workspace |= leaves_partials || subtotal_sizes.is_some();
             route.launches.push(Launch {
                 variant: self.intern(variant),
                 slots,
@@ -85,7 +85,7 @@ impl Plan {
                 leaves_partials,
                 grid,
                 pieces,
-                ledger,
+                subtotal_sizes,
             });
         }
         self.routes.push(route);
@@ -143,15 +143,15 @@ fn over_sets(spec: Spec, schedule: Schedule, split: Option<Split>) -> Vec<Stage>
     let stage = |source, sink, pieces| Stage { spec, schedule, source, sink, pieces };
     let (whole, single) = (Pieces::Fixed(schedule.cluster), Pieces::Fixed(1));
     let measure = |split: Split| stage(Source::Measure, Sink::Partials, Pieces::Filling(split.measure_blocks));
-    let apply = |source| stage(source, Sink::Normalize, Pieces::Filling(split.map_or(1, |split| split.apply_blocks)));
+    let filling = |source| stage(source, Sink::Normalize, Pieces::Filling(split.map_or(1, |split| split.apply_blocks)));
     match (spec.flags.step, split) {
         (Step::Normalize | Step::Backward, None) => vec![stage(Source::Measure, Sink::Normalize, whole)],
-        (Step::Normalize | Step::Backward, Some(_)) if schedule.cooperative => vec![apply(Source::Measure)],
-        (Step::Normalize | Step::Backward, Some(split)) => vec![measure(split), apply(Source::Partials)],
+        (Step::Normalize | Step::Backward, Some(_)) if schedule.cooperative => vec![filling(Source::Measure)],
+        (Step::Normalize | Step::Backward, Some(split)) => vec![measure(split), filling(Source::Partials)],
         (Step::Moments, None) => vec![stage(Source::Measure, Sink::Moments, whole)],
         (Step::Moments, Some(split)) => vec![measure(split), stage(Source::Partials, Sink::Moments, single)],
         (Step::Merge(_), _) => vec![stage(Source::Given, Sink::Moments, single)],
-        (Step::Apply | Step::ApplyStored, _) => vec![apply(Source::Given)],
+        (Step::Apply | Step::ApplyStored, _) => vec![filling(Source::Given)],
     }
 }
 

@@ -28,7 +28,7 @@ impl Variant {
 
     /// The size of a block's sets of `role`.
     pub(crate) fn window_bytes(&self, role: Role, frame: &Frame) -> u64 {
-        let elements = frame.grid.units.1 * frame.grid.length.0.factor;
+        let elements = frame.grid.units.each * frame.grid.length.all.factor;
         self.spec.dtypes[role].map_or(0, |dtype| elements * dtype.bytes() as u64)
     }
 

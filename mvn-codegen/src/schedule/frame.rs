@@ -52,12 +52,19 @@ pub(crate) struct Frame {
 /// How many blocks and chunks the work makes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Grid {
-    /// Units in each step of the outer dimension, and in a block.
-    pub units: (Extent, u64),
-    /// Groups in a unit, and in a block.
-    pub groups: (Extent, u64),
-    /// The length that is cut into chunks, and a chunk's: in elements for rows, else in pixels.
-    pub length: (Extent, u64),
+    /// The units in a step of the outer dimension, cut into blocks.
+    pub units: Cut,
+    /// The groups of a unit, cut into blocks.
+    pub groups: Cut,
+    /// A set, cut into chunks: in elements for rows, else in pixels.
+    pub length: Cut,
+}
+
+/// A size, and that of the parts that it is cut into.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Cut {
+    pub all: Extent,
+    pub each: u64,
 }
 
 impl Frame {
@@ -72,12 +79,12 @@ impl Frame {
                 groups: Vec::new(),
                 group_len: 1,
                 grid: Grid {
-                    units: (volume(&geometry.kept), teams.into()),
-                    groups: (Extent::ONE, 1),
-                    length: (
-                        in_vectors(volume(&geometry.reduced), if peeled { width } else { 1 }),
-                        u64::from(team) * vectors * width,
-                    ),
+                    units: Cut { all: volume(&geometry.kept), each: teams.into() },
+                    groups: Cut { all: Extent::ONE, each: 1 },
+                    length: Cut {
+                        all: in_vectors(volume(&geometry.reduced), if peeled { width } else { 1 }),
+                        each: u64::from(team) * vectors * width,
+                    },
                 },
             },
             Tiling::Interleaved { columns, rows, fold } => {
@@ -93,9 +100,12 @@ impl Frame {
                     groups: sets.groups.to_vec(),
                     group_len: sets.group_len(),
                     grid: Grid {
-                        units: (volume(sets.units), 1),
-                        groups: (volume(sets.groups), u64::from(columns) * width / (fold * sets.group_len())),
-                        length: (volume(sets.pixels), u64::from(rows) * vectors * fold),
+                        units: Cut { all: volume(sets.units), each: 1 },
+                        groups: Cut {
+                            all: volume(sets.groups),
+                            each: u64::from(columns) * width / (fold * sets.group_len()),
+                        },
+                        length: Cut { all: volume(sets.pixels), each: u64::from(rows) * vectors * fold },
                     },
                 }
             }
@@ -111,28 +121,28 @@ fn in_vectors(len: Extent, width: u64) -> Extent {
 impl Grid {
     #[inline]
     pub fn units(&self, count: u64, len: u64) -> u64 {
-        count.saturating_mul(self.units.0.at(len))
+        count.saturating_mul(self.units.all.at(len))
     }
 
     /// Blocks along x, those that share no set, for this many units at a time.
     #[inline]
     pub fn blocks(&self, units: u64, len: u64) -> u64 {
-        ceil(units, self.units.1).saturating_mul(ceil(self.groups.0.at(len), self.groups.1))
+        ceil(units, self.units.each).saturating_mul(ceil(self.groups.all.at(len), self.groups.each))
     }
 
     #[inline]
     pub fn sets(&self, count: u64, len: u64) -> u64 {
-        count.saturating_mul(self.units.0.at(len)).saturating_mul(self.groups.0.at(len))
+        count.saturating_mul(self.units.all.at(len)).saturating_mul(self.groups.all.at(len))
     }
 
     #[inline]
     pub fn sets_per_block(&self) -> u64 {
-        self.units.1 * self.groups.1
+        self.units.each * self.groups.each
     }
 
     #[inline]
     pub fn chunks(&self, len: u64) -> u64 {
-        ceil(self.length.0.at(len), self.length.1)
+        ceil(self.length.all.at(len), self.length.each)
     }
 }
 

@@ -6,7 +6,7 @@ mod subtotals;
 mod variant;
 
 pub(crate) use access::Access;
-pub(crate) use frame::{Frame, Grid, Interleave};
+pub(crate) use frame::{Cut, Frame, Grid, Interleave};
 pub(crate) use subtotals::{Subtotals, Turns};
 pub use variant::{Entry, MAX_PARAMS, Sink, Source, Variant};
 pub(crate) use variant::{PARTIAL_BYTES, Slot};
@@ -79,7 +79,7 @@ pub struct Hints {
     pub early_trigger: bool,
     /// Asks L2 for the block's first chunk while the launch before may still be running.
     pub prefetch: bool,
-    /// Asks L2 for the sets this many blocks further on, so that their blocks do not wait for memory.
+    /// Asks L2 for the units that lie this many times a block's further on, so that their blocks do not wait for memory.
     pub blocks_ahead: u32,
     /// Asks L2 for the block's own chunks this many steps ahead.
     pub steps_ahead: u32,

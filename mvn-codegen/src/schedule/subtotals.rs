@@ -4,10 +4,13 @@
 //! column for each element of a gradient, and one row for each position, not yet summed, that it is broadcast over.
 //! A last launch adds the rows up in a fixed order.
 
-use super::{Frame, Sink, Tiling, Variant};
+use super::{Cut, Frame, Sink, Tiling, Variant};
 use crate::geometry::{merged, varies, volume};
 use crate::ptx::WARP;
 use crate::{Extent, Role, Sizes};
+
+/// The most shared memory that teams may take to add their sums up. Every GPU has this much.
+const TEAM_TABLE_BYTES: u64 = 48 << 10;
 
 /// What a kernel sums before it writes subtotals.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,15 +42,17 @@ impl Subtotals {
         let mut runs = (0..=(schedule.width * lanes_in_step).ilog2()).rev().map(|power| 1 << power);
         let run = inner.and_then(|dim| runs.find(|&run| schedule.len.divides(run, dim.size))).unwrap_or(1);
         let over_pixels = fold.is_some() && !varies(&frame.pixels, role);
-        let (length, chunk) = frame.grid.length;
+        let Cut { all: length, each: chunk } = frame.grid.length;
         let pixels = fold.map_or((Extent::ONE, 1), |fold| (length, if over_pixels { chunk } else { fold }));
+        let planes = variant.spec.summed().count() as u64;
+        let table_bytes = u64::from(schedule.threads() * schedule.vectors * schedule.width) * planes * 4;
         // Teams have the same columns if they are seats along the only dimension.
         let only_seats =
             Turns::of(variant, frame).is_some_and(|turns| turns.outside.is_none() && turns.stride == Extent::ONE);
         Some(Self {
-            teams: if only_seats { frame.grid.units.1 } else { 1 },
+            teams: if only_seats && table_bytes <= TEAM_TABLE_BYTES { frame.grid.units.each } else { 1 },
             role,
-            planes: variant.spec.summed().count() as u64,
+            planes,
             run,
             over_pixels,
             lanes: volume(&frame.lanes),
@@ -55,7 +60,7 @@ impl Subtotals {
         })
     }
 
-    /// The values that each seat, or each unit if there are no turns, leaves for one gradient.
+    /// The values that each seat, or each unit if there are no turns, has for one gradient. Summed teams leave one lot.
     pub fn values(&self, len: u64) -> u64 {
         (self.lanes.at(len) / self.run).saturating_mul(self.pixels.0.at(len).div_ceil(self.pixels.1))
     }

@@ -1,6 +1,6 @@
 //! Everything that determines one kernel's text, and the kernel's signature.
 
-use super::{Frame, Schedule, Tiling, Turns};
+use super::{Cut, Frame, Schedule, Tiling, Turns};
 use crate::ptx::{Kind, Param};
 use crate::{Geometry, Role, Spec, Step};
 
@@ -138,7 +138,7 @@ impl Variant {
         let frame = self.frame();
         let (totals, turns) = (self.sink == Sink::Totals, Turns::of(self, &frame));
         let gathers = self.source == Source::Partials && !totals;
-        let (units, teams) = frame.grid.units;
+        let Cut { all: units, each: teams } = frame.grid.units;
         let counts_units = !self.schedule.len.divides(teams, units)
             || self.schedule.staged
             || self.schedule.hints.blocks_ahead > 0

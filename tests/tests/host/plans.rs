@@ -180,6 +180,9 @@ fn launches_fit_their_gpu() {
     let wide_sum = |case: &Case| case.clone().full(Role::Residual, F32).named("f32 residual");
     let cases: Vec<_> = sweep().iter().step_by(3).flat_map(|case| [case.clone(), wide_sum(case)]).collect();
     let backward = cases.iter().step_by(5).map(|case| case.clone().backward().named("backward"));
+    let in_block =
+        |block| [24, 512, 768, 1024].map(|len| Case { block: Some(block), ..Case::layer("teams", F16, &[4096, len]) });
+    let backward = backward.chain([512, 992, 1024].into_iter().flat_map(in_block).map(|case| case.affine().backward()));
     each(&cases.iter().cloned().chain(backward).collect::<Vec<_>>(), |case| {
         gpus().try_for_each(|gpu| {
             let (problem, plan) = case.plan(&gpu).unwrap();

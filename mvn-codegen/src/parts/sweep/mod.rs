@@ -96,7 +96,7 @@ impl<'k, 'a> Sweep<'k, 'a> {
         })
     }
 
-    /// A later pass, which starts from the `last` chunk.
+    /// A later pass, which starts from the `last` chunk. One loop serves that and the earlier ones, which keeps code small.
     pub fn revisit(&self, last: &Chunk<'k>, visit: impl FnOnce(&Tile<'k>, &Chunk<'k>)) {
         if self.is_resident() {
             return visit(&self.last_tile(), last);

@@ -39,7 +39,7 @@ impl<'k> Sweep<'k, '_> {
             self.prefetch_step(step + u64::from(hints.steps_ahead));
         }
         if hints.blocks_ahead > 0 {
-            let ahead = tile.unit.index + u64::from(hints.blocks_ahead) * cx.frame.grid.units.1;
+            let ahead = tile.unit.index + u64::from(hints.blocks_ahead) * cx.frame.grid.units.each;
             Chunk::prefetch(&Tile { unit: Coordinate::below(ahead, cx.units()), ..tile.clone() });
         }
     }

@@ -2,6 +2,7 @@
 
 use super::{LINE_VECTORS, Request};
 use crate::geometry::volume;
+use crate::gpu::PORTABLE_CLUSTER;
 use crate::plan::Strategy;
 use crate::ptx::WARP;
 use crate::schedule::{Interleave, PARTIAL_BYTES, gcd};
@@ -98,7 +99,7 @@ impl Strips<'_> {
         let usual = |columns| self.in_registers(columns, 256, self.request.thread_vectors());
         // The largest clusters leave multiprocessors idle, and narrow strips share their lines with other blocks.
         self.thin(even)
-            .or_else(|| usual(even).filter(|schedule| schedule.cluster <= 8))
+            .or_else(|| usual(even).filter(|schedule| u64::from(schedule.cluster) <= PORTABLE_CLUSTER))
             .map(whole)
             .or_else(|| self.cooperative())
             .or_else(|| usual(even).or_else(|| usual(narrow)).or_else(|| self.deep(narrow)).map(whole))
@@ -112,7 +113,7 @@ impl Strips<'_> {
 
     /// The cluster whose blocks take about this many `vectors` each, or the largest.
     fn cluster_for(self, columns: u64, vectors: u64) -> u64 {
-        let most = if self.request.measures() { self.request.gpu.max_cluster().into() } else { 1 };
+        let most = if self.request.measures() { self.request.gpu.max_cluster() } else { 1 };
         (self.pixels * columns).div_ceil(vectors).next_power_of_two().min(most)
     }
 
@@ -131,7 +132,7 @@ impl Strips<'_> {
 
     fn in_registers(self, columns: u64, threads: u64, vectors: u64) -> Option<Schedule> {
         // Each run of a thread costs a trip through shared memory, which a large cluster's few pixels do not repay.
-        let cluster = self.cluster_for(columns, 1536).min(if self.has_many_runs() { 4 } else { 16 });
+        let cluster = self.cluster_for(columns, 1536).min(if self.has_many_runs() { 4 } else { u64::MAX });
         let schedule = self.resident(columns, cluster, threads, vectors)?;
         Some(if columns > LINE_VECTORS { self.request.looking_ahead(schedule) } else { schedule })
     }

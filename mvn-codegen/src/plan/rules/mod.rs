@@ -94,6 +94,11 @@ impl Request<'_> {
             && !flags.epsilon_outside
     }
 
+    /// Whether the operation fixes the block, leaves the len open, or wants one order of summation for all counts.
+    fn is_constrained(self) -> bool {
+        self.problem.block.is_some() || self.problem.open_len || self.problem.spec.flags.batch_invariant
+    }
+
     /// The most vectors that a thread holds. Going backward, each takes several times the registers.
     fn thread_vectors(self) -> u64 {
         if self.problem.spec.is_backward() { 4 } else { 8 }

@@ -58,29 +58,32 @@ impl Request<'_> {
     pub(super) fn cooperative(self, schedule: Schedule, blocks: u32, scratch: u64) -> Option<Strategy> {
         let Self { problem, gpu, .. } = self;
         let (resident, grid) = (blocks * gpu.multiprocessors, Frame::new(&problem.geometry, &schedule).grid);
-        let is_free = problem.block.is_none() && !problem.open_len && !problem.spec.flags.batch_invariant;
         let is_possible =
             gpu.is_data_centre() && self.aligned && matches!(problem.spec.flags.step, Step::Normalize | Step::Backward);
         let bytes_each = self.sets().saturating_mul(self.held_set_bytes()) / u64::from(gpu.multiprocessors);
         // With fewer pieces in a set, too many multiprocessors can be left over.
         let divides_well = grid.blocks(grid.units(self.count, 1), 1) <= u64::from(resident) / 4;
-        if !is_free || !is_possible || !divides_well || !COOPERATIVE_BYTES.contains(&bytes_each) {
+        if self.is_constrained() || !is_possible || !divides_well || !COOPERATIVE_BYTES.contains(&bytes_each) {
             return None;
         }
-        let room = (u64::from(gpu.shared_bytes) + RESERVED_SHARED_BYTES) / u64::from(blocks) - RESERVED_SHARED_BYTES;
+        let share = (u64::from(gpu.shared_bytes) + RESERVED_SHARED_BYTES) / u64::from(blocks);
+        let room = share.checked_sub(RESERVED_SHARED_BYTES + scratch)?;
         let hints = Hints { steps_ahead: 1, resident_blocks: blocks, ..schedule.hints };
         let schedule = Schedule { cooperative: true, hints, ..schedule };
-        let schedule = self.overlapped(self.stashing(schedule, u64::MAX, room.checked_sub(scratch)?, 0));
+        let schedule = self.overlapped(Schedule { stash: self.chunks_in(room, schedule) as u32, ..schedule });
         Some(Strategy { split: Some(Split { measure_blocks: resident, apply_blocks: resident }), ..schedule.into() })
     }
 
     /// Keeps as many of a block's `steps` in shared memory as fit in `bytes`, and beside its other `scratch`.
     pub(super) fn stashing(self, schedule: Schedule, steps: u64, bytes: u64, scratch: u64) -> Schedule {
+        let room = u64::from(self.gpu.shared_bytes).saturating_sub(scratch);
+        Schedule { stash: (steps - 1).min(self.chunks_in(bytes.min(room), schedule)) as u32, ..schedule }
+    }
+
+    fn chunks_in(self, bytes: u64, schedule: Schedule) -> u64 {
         // A thread also has an element of the ends of a peeled set.
         let elements = schedule.vectors * schedule.width + u32::from(schedule.is_peeled());
-        let chunk_bytes = self.vector_bytes((schedule.threads() * elements).into());
-        let room = u64::from(self.gpu.shared_bytes).saturating_sub(scratch);
-        Schedule { stash: (steps - 1).min(bytes.min(room) / chunk_bytes) as u32, ..schedule }
+        bytes / self.vector_bytes((schedule.threads() * elements).into())
     }
 
     /// Hides the gap between launches, which saves up to 11% on a tensor of a few megabytes.
@@ -95,11 +98,12 @@ impl Request<'_> {
     pub(super) fn looking_ahead(self, schedule: Schedule) -> Schedule {
         let (grid, spec) = (Frame::new(&self.problem.geometry, &schedule).grid, &self.problem.spec);
         let streams = 1 + u64::from(spec.has(Role::Residual));
-        let bytes = self.held_set_bytes().saturating_mul(streams * grid.units.1 * self.size(grid.groups.0));
+        let bytes = self.held_set_bytes().saturating_mul(streams * grid.units.each * self.size(grid.groups.all));
         // Blocks with much to compute are slower to come round, and more of them are waiting.
         let is_busy = schedule.staged || (spec.flags.activation.is_some() && schedule.stash == 0);
         let reach = LOOKAHEAD_BYTES << u32::from(is_busy);
-        let blocks_ahead = if self.gpu.sm >= 90 && self.aligned { (reach / bytes) as u32 } else { 0 };
+        let blocks_ahead =
+            if self.gpu.sm >= 90 && self.aligned && self.measures() { (reach / bytes) as u32 } else { 0 };
         Schedule { hints: Hints { blocks_ahead, ..schedule.hints }, ..schedule }
     }
 }

@@ -53,7 +53,7 @@ fn is_fused(request: Request, strategy: Strategy, apart: Schedule) -> bool {
     let frame = variant.frame();
     let values = Subtotals::of(&variant, &frame).map_or(0, |subtotals| subtotals.values(1) * subtotals.planes);
     let (units, sizes) = (frame.grid.units(count, 1), problem.sizes(1, 1));
-    let elements = problem.set_len(sizes) * frame.grid.groups.0.factor;
+    let elements = problem.set_len(sizes) * frame.grid.groups.all.factor;
     let bounded = request.aligned && !problem.open_len && count < MANY;
     bounded && values * 8 <= elements && values.saturating_mul(units * 4) <= MAX_BYTES
 }

@@ -1,6 +1,7 @@
 //! Sets that are shared out over several blocks, or several steps of one.
 
 use super::{Rows, capacity, max_team};
+use crate::gpu::PORTABLE_CLUSTER;
 use crate::plan::Strategy;
 use crate::{Hints, Role, Schedule, Tiling};
 
@@ -12,9 +13,6 @@ const LOOKAHEAD_SHARE_BYTES: u64 = 32 << 10;
 
 /// The vectors of a block that holds its share in registers, and is small enough to come and go quickly.
 const BRIEF_SHARE: u64 = 512;
-
-/// Larger clusters are harder to place.
-const PORTABLE_CLUSTER: u64 = 8;
 
 /// So few sets make only a wave or two of the largest clusters.
 const FEW_SETS: u64 = 32;
@@ -28,7 +26,7 @@ impl Rows<'_> {
         if !request.measures() {
             return self.split();
         }
-        // The one needs a whole set's results in a block, and the other promises to need no workspace.
+        // A row's scale needs all its results in one block, and rows of an open len promise to need no workspace.
         if request.problem.spec.has(Role::RowScale) || request.problem.open_len {
             return self.stepped(1, SMALL_SHARE_BYTES).into();
         }
@@ -45,7 +43,7 @@ impl Rows<'_> {
     }
 
     fn max_cluster(self) -> u64 {
-        self.request.gpu.max_cluster().into()
+        self.request.gpu.max_cluster()
     }
 
     fn share_bytes(self, cluster: u64) -> u64 {
@@ -113,13 +111,17 @@ impl Rows<'_> {
     }
 
     fn cooperative(self) -> Option<Strategy> {
+        // More sets than this mostly stay off chip, and two launches then do as well.
+        if self.request.sets() > 2 * FEW_SETS {
+            return None;
+        }
         let (threads, vectors, blocks) = match self.request {
             request if request.problem.spec.is_backward() => (512, 2, 1),
             request if request.widest() == 4 && !self.peeled && request.is_plain() => (512, 8, 1),
             _ => (256, 4, 2),
         };
         let schedule = self.sharing_weights(self.streaming(threads, vectors));
-        self.request.cooperative(schedule, blocks, SCRATCH_BYTES).filter(|_| self.request.sets() <= 2 * FEW_SETS)
+        self.request.cooperative(schedule, blocks, SCRATCH_BYTES)
     }
 
     /// Puts up to four sets in a block, so that they find their long weights in L1.

@@ -51,12 +51,11 @@ impl Rows<'_> {
     fn team_capacity(self) -> u64 {
         let Self { request, .. } = self;
         let (spec, most) = (&request.problem.spec, capacity(request, self.width));
-        let is_bound = request.problem.open_len || request.problem.block.is_some() || spec.flags.batch_invariant;
         let can_cluster = request.gpu.max_cluster() > 1 && request.measures() && !spec.has(Role::RowScale);
         match self.shifts_two_weights() {
             // Every tensor may then be out of step with the anchor.
             _ if self.peeled && !request.aligned => most.min(BLOCK_VECTORS / 2),
-            _ if is_bound || !can_cluster || !request.aligned || request.is_decode() => most,
+            _ if request.is_constrained() || !can_cluster || !request.aligned || request.is_decode() => most,
             true => most.min(BLOCK_VECTORS / 4),
             false => most.min(BLOCK_VECTORS / 2),
         }

@@ -103,14 +103,18 @@ impl Rows<'_> {
     /// For sets so short, and of such a length, that a team's own accesses would be scattered or narrow.
     fn staged(self) -> Option<Schedule> {
         let (request, problem, widest) = (self.request, self.request.problem, self.request.widest());
-        let len = request.set_len().constant().filter(|_| !problem.open_len)?;
+        let len = request.set_len().constant()?;
         let is_awkward = match len.is_multiple_of(widest) {
             true => matches!(len / widest, 5..=7 | 9..=11),
             false => len <= STAGED_VECTORS * widest,
         };
-        // A few rows would only wait for a thread's many elements. So the order of summation here follows the count.
-        let is_free = problem.block.is_none() && !problem.spec.flags.batch_invariant && !request.is_decode();
-        if !is_awkward || !is_free || !request.aligned || problem.spec.is_backward() {
+        // A few rows would only wait for a thread's many elements.
+        if !is_awkward
+            || request.is_decode()
+            || request.is_constrained()
+            || !request.aligned
+            || problem.spec.is_backward()
+        {
             return None;
         }
         let width = widest.min(1 << len.trailing_zeros());
