@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::Request;
+use crate::gpu::PORTABLE_CLUSTER;
 use crate::plan::{LEAST_PIECE_BYTES, Split, Strategy};
 use crate::schedule::Frame;
 use crate::{Hints, Role, Schedule, Step, Tiling};
@@ -99,9 +100,12 @@ impl Request<'_> {
         let (grid, spec) = (Frame::new(&self.problem.geometry, &schedule).grid, &self.problem.spec);
         let streams = 1 + u64::from(spec.has(Role::Residual));
         let bytes = self.held_set_bytes().saturating_mul(streams * grid.units.each * self.size(grid.groups.all));
-        // Blocks with much to compute are slower to come round, and more of them are waiting.
-        let is_busy = schedule.staged || (spec.flags.activation.is_some() && schedule.stash == 0);
-        let reach = LOOKAHEAD_BYTES << u32::from(is_busy);
+        let reach = match u64::from(schedule.cluster) {
+            // Blocks with much to compute are slower to come round, and more of them are waiting.
+            _ if schedule.staged || (spec.flags.activation.is_some() && schedule.stash == 0) => 2 * LOOKAHEAD_BYTES,
+            ..=PORTABLE_CLUSTER => LOOKAHEAD_BYTES,
+            _ => LOOKAHEAD_BYTES * 2 / 3,
+        };
         let blocks_ahead =
             if self.gpu.sm >= 90 && self.aligned && self.measures() { (reach / bytes) as u32 } else { 0 };
         Schedule { hints: Hints { blocks_ahead, ..schedule.hints }, ..schedule }
