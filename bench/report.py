@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""report.py RESULT.json CHART.svg: prints the tables of docs/performance.md from a run of compare.py, and draws the chart."""
+"""report.py RESULT.json CHART.svg: from a run of compare.py, the tables of docs/performance.md and its chart."""
 
 import json
 import sys
@@ -54,7 +54,7 @@ def case_line(row: Row, case: Row) -> list[str]:
         times = [row["us"][name] for name in names if name in row["us"]]
         return microseconds(min(times)) if times else "fails" if row["failed"].keys() & names else ""
 
-    x = f"{case['dtype']} {'×'.join(map(str, case['shape']))}"
+    x = case["dtype"] + " " + "\N{MULTIPLICATION SIGN}".join(map(str, case["shape"]))
     own = [microseconds(row["copy_us"]), f"**{cell(['mvn'])}**"]
     return [row["case"], x, *own, *map(cell, COLUMNS.values()), f"{lead(row):.2f}"]
 
