@@ -35,7 +35,7 @@ def lead(row: Row) -> float:
 
 
 def microseconds(time: float) -> str:
-    return f"{time:.2f}" if time < 10 else f"{time:.1f}"
+    return f"{time:.2f}" if time < 9.995 else f"{time:.1f}"
 
 
 def print_table(heading: list[str], lines: Iterable[list[str]]) -> None:
