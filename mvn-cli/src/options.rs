@@ -7,12 +7,16 @@ use mvn_runtime::{Activation, DType, Norm, Role};
 use crate::sets::Sets;
 use crate::tensor::{Form, Forms};
 
+const INPUT_TYPES: &[DType] = &[DType::F16, DType::BF16, DType::F32];
+const OUTPUT_TYPES: &[DType] = &[DType::F16, DType::BF16, DType::F32, DType::F8E4M3, DType::F8E5M2, DType::I8];
+
 /// What to compute.
 #[derive(Args, Clone)]
 #[command(next_help_heading = "The operation")]
 pub struct Options {
     /// The axes to reduce
     #[arg(long, value_delimiter = ',', allow_hyphen_values = true, default_value = "-1", conflicts_with = "groups")]
+    #[arg(value_parser = axis)]
     pub axes: Vec<isize>,
     /// Reduce each of G groups of channels, in each sample
     #[arg(long, value_name = "G")]
@@ -41,10 +45,10 @@ pub struct Options {
     #[arg(long, value_name = "F", allow_hyphen_values = true, default_value_t = 0.0)]
     pub scale_offset: f32,
     /// The type of y: f16, bf16, f32, f8e4m3, f8e5m2 or i8 [default: x's]
-    #[arg(long, value_name = "TYPE")]
+    #[arg(long, value_name = "TYPE", value_parser = one_of(OUTPUT_TYPES))]
     pub out_dtype: Option<DType>,
     /// The type that x + residual is rounded to: f16, bf16 or f32 [default: x's]
-    #[arg(long, value_name = "TYPE")]
+    #[arg(long, value_name = "TYPE", value_parser = one_of(INPUT_TYPES))]
     pub sum_dtype: Option<DType>,
     /// Round to x's type before scaling, as ONNX and Llama do
     #[arg(long)]
@@ -61,6 +65,9 @@ pub struct Options {
     /// Threads in a block: a multiple of 32 up to 1024 [default: the planner's choice]
     #[arg(long, value_name = "THREADS")]
     pub block: Option<u32>,
+    /// Plan no cooperative launch and no cluster of more than 8 blocks
+    #[arg(long)]
+    pub portable: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -87,6 +94,7 @@ impl Options {
             .round_before_scale(self.round_before_scale)
             .batch_invariant(self.batch_invariant)
             .block(self.block)
+            .portable(self.portable)
     }
 
     /// The tensors that an input file may hold. The first is required, and is what a file with one tensor gives.
@@ -98,6 +106,18 @@ impl Options {
             Some(StepName::Moments) | None => {}
         }
         roles
+    }
+}
+
+fn axis(text: &str) -> Result<isize> {
+    text.trim().parse().ok().context("give axes with commas between them, such as 1,2 or -1")
+}
+
+/// Reads a type. A mistake is told only of those that are `allowed` in this place.
+fn one_of(allowed: &'static [DType]) -> impl Fn(&str) -> Result<DType> + Clone {
+    move |text| {
+        let names = || allowed.iter().map(DType::to_string).collect::<Vec<_>>().join(", ");
+        text.parse().ok().filter(|dtype| allowed.contains(dtype)).with_context(|| format!("choose one of {}", names()))
     }
 }
 
@@ -142,7 +162,7 @@ impl std::str::FromStr for Shape {
 #[command(next_help_heading = "The tensors, with no input file")]
 pub struct Declared {
     /// The type of x: f16, bf16 or f32 [default: f32]
-    #[arg(long, value_name = "TYPE")]
+    #[arg(long, value_name = "TYPE", value_parser = one_of(INPUT_TYPES))]
     dtype: Option<DType>,
     /// There is a scale; by default one for each channel, or else for each element of a set
     #[arg(long, value_name = "SHAPE", require_equals = true)]
@@ -151,7 +171,7 @@ pub struct Declared {
     #[arg(long, value_name = "SHAPE", require_equals = true)]
     bias: Option<Option<Shape>>,
     /// The type of scale and bias [default: x's]
-    #[arg(long, value_name = "TYPE")]
+    #[arg(long, value_name = "TYPE", value_parser = one_of(INPUT_TYPES))]
     scale_dtype: Option<DType>,
     /// There is a residual, shaped by default like x
     #[arg(long, value_name = "SHAPE", require_equals = true)]

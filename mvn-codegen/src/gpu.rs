@@ -5,6 +5,9 @@ use crate::SpecError;
 /// The largest cluster that every GPU with clusters takes. Larger ones are also harder to place.
 pub(crate) const PORTABLE_CLUSTER: u64 = 8;
 
+/// The largest cluster that any GPU takes.
+const LARGEST_CLUSTER: u64 = 2 * PORTABLE_CLUSTER;
+
 /// A GPU as plain data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -15,6 +18,10 @@ pub struct Gpu {
     pub multiprocessors: u32,
     /// The most shared memory that a block can have.
     pub shared_bytes: u32,
+    /// The most blocks in a cluster that the driver and the caller allow.
+    cluster_limit: u64,
+    /// Whether they allow a cooperative launch.
+    allows_cooperation: bool,
 }
 
 /// A common GPU of each architecture that PTX is written for, oldest first.
@@ -34,7 +41,20 @@ impl Gpu {
 
     /// Any GPU.
     pub const fn new(sm: u32, multiprocessors: u32, shared_bytes: u32) -> Self {
-        Self { sm, multiprocessors, shared_bytes }
+        Self { sm, multiprocessors, shared_bytes, cluster_limit: LARGEST_CLUSTER, allows_cooperation: true }
+    }
+
+    /// With no more than the driver says can run: clusters of this many blocks, and cooperative launches or not.
+    #[doc(hidden)]
+    pub fn limited(self, cluster: u32, cooperative: bool) -> Self {
+        // The rules double their clusters until they reach the limit.
+        let cluster_limit = self.cluster_limit.min(1 << cluster.max(1).ilog2());
+        Self { cluster_limit, allows_cooperation: self.allows_cooperation && cooperative, ..self }
+    }
+
+    /// With only what a part of a GPU can be expected to run, while other work has the rest.
+    pub(crate) fn portable(self) -> Self {
+        self.limited(PORTABLE_CLUSTER as u32, false)
     }
 
     /// A common GPU of the newest known architecture up to `sm`: a T4 for 75, an A100 for 80, an H100 for 90.
@@ -44,20 +64,26 @@ impl Gpu {
 
     /// With numbers that the planner's arithmetic has room for. No real GPU comes near the limits.
     pub(crate) fn plausible(&self) -> Self {
-        Self::new(self.sm, self.multiprocessors.clamp(1, 1 << 16), self.shared_bytes.min(1 << 24))
+        let multiprocessors = self.multiprocessors.clamp(1, 1 << 16);
+        Self { multiprocessors, shared_bytes: self.shared_bytes.min(1 << 24), ..*self }
     }
 
     /// Whether it is a whole data-centre GPU with clusters, as the one that the planner is tuned on.
-    pub(crate) fn is_data_centre(&self) -> bool {
+    fn is_data_centre(&self) -> bool {
         (90..110).contains(&self.sm) && self.multiprocessors >= 114
     }
 
-    /// The most blocks in a cluster.
+    /// Whether a cooperative launch can run, and is known to pay.
+    pub(crate) fn cooperates(&self) -> bool {
+        self.allows_cooperation && self.is_data_centre()
+    }
+
+    /// The most blocks in a cluster that can run, and is known to pay.
     pub(crate) fn max_cluster(&self) -> u64 {
-        match self.sm {
-            _ if self.is_data_centre() => 2 * PORTABLE_CLUSTER,
+        self.cluster_limit.min(match self.sm {
+            _ if self.is_data_centre() => LARGEST_CLUSTER,
             90.. if self.multiprocessors >= 32 => PORTABLE_CLUSTER,
             _ => 1,
-        }
+        })
     }
 }

@@ -15,7 +15,7 @@ const KNOWN: &[&str] = &[
     "x_strides", "y_strides", "scale_strides", "bias_strides", "residual_strides", "sum_strides",
     "dy", "dsum", "dx", "dscale", "dbias", "dy_strides", "dsum_strides", "dx_strides",
     "mean", "variance", "epsilon_outside", "scale_offset", "round_before_scale", "activation", "nan_to_zero",
-    "batch_invariant", "step", "block", "arch",
+    "batch_invariant", "step", "block", "portable", "arch",
 ];
 
 pub struct Keys {

@@ -40,7 +40,7 @@ impl Spell for [usize] {
 impl Spell for Operation {
     fn spell(&self) -> TokenStream {
         // No `..`, so that a new choice does not compile until it is spelled.
-        let Self { sets, flags, block } = self;
+        let Self { sets, flags, block, portable } = self;
         let Flags {
             step,
             mean,
@@ -72,6 +72,7 @@ impl Spell for Operation {
                 .round_before_scale(#round_before_scale)
                 .nan_to_zero(#nan_to_zero)
                 .batch_invariant(#batch_invariant)
+                .portable(#portable)
                 #(.activation(#activation))*
                 #(.block(#block))*
         }

@@ -48,7 +48,8 @@ fn operation(keys: &Keys) -> Result<Operation> {
     let norm = keys.read("norm", |value| value.choice(&names))?.or(keys.get("axes").map(|_| Norm::Layer));
     let norm = norm.ok_or_else(|| keys.error(&[], "`norm` is missing; add `norm: layer`, rms, group or instance"))?;
     let block = keys.read("block", |value| value.number("a multiple of 32 up to 1024"))?;
-    Ok(Operation { sets: sets(keys, norm)?, flags: flags(keys, norm)?, block })
+    let portable = keys.read("portable", Value::flag)?.unwrap_or(false);
+    Ok(Operation { sets: sets(keys, norm)?, flags: flags(keys, norm)?, block, portable })
 }
 
 fn sets(keys: &Keys, norm: Norm) -> Result<Sets> {

@@ -30,7 +30,8 @@ pub trait Device: Sealed {
 
 impl Norm {
     fn over(sets: Sets) -> Self {
-        Self { operation: Operation { sets, flags: Flags::default(), block: None }, stray_channel_axis: false }
+        let operation = Operation { sets, flags: Flags::default(), block: None, portable: false };
+        Self { operation, stray_channel_axis: false }
     }
 
     fn with(mut self, change: impl FnOnce(&mut Flags)) -> Self {
@@ -123,6 +124,14 @@ impl Norm {
         self
     }
 
+    /// Plans no cooperative launch and no cluster of more than 8 blocks, which need most of the GPU to themselves.
+    ///
+    /// Use it where other streams' kernels may wait for this one, as NCCL's do, or for launches in a green context.
+    pub fn portable(mut self, on: bool) -> Self {
+        self.operation.portable = on;
+        self
+    }
+
     /// Checks the operation against `layout` and, on a GPU, compiles the few kernels that its launches choose among.
     pub fn prepare<D: Device>(&self, device: &D, layout: &Layout) -> Result<D::Prepared, Error> {
         device.prepare(self, layout)
@@ -132,6 +141,13 @@ impl Norm {
     pub fn ptx(&self, gpu: &Gpu, layout: &Layout) -> Result<String, Error> {
         let problem = self.problem(layout)?;
         Ok(Plan::new(&problem, gpu)?.ptx(&problem))
+    }
+
+    /// Whether [`portable`](Self::portable) makes any difference on `gpu`.
+    #[doc(hidden)]
+    pub fn depends_on_portability(&self, gpu: &Gpu, layout: &Layout) -> Result<bool, Error> {
+        let plan = |on| Ok::<_, Error>(Plan::new(&self.clone().portable(on).problem(layout)?, gpu)?);
+        Ok(plan(true)? != plan(false)?)
     }
 
     #[doc(hidden)]

@@ -65,3 +65,20 @@ fn emit_follows_the_options() {
     let texts = options.map(|option| folder.ok(&format!("emit --shape 8,512 --dtype bf16 {option}")).stdout);
     assert_eq!(texts.iter().collect::<std::collections::HashSet<_>>().len(), options.len());
 }
+
+#[test]
+fn emit_prints_the_portable_plan() {
+    use mvn_runtime::{DType, Gpu, Layout, Norm};
+
+    let emit = |option| Folder::new().ok(&format!("emit --shape 2,320,64,64 --dtype f16 --groups 32 {option}")).stdout;
+    let layout = Layout::new(DType::F16, &[2, 320, 64, 64]);
+    assert_eq!(emit("--portable"), Norm::group(32).portable(true).ptx(&Gpu::H100, &layout).unwrap());
+    assert_ne!(emit("--portable"), emit(""));
+}
+
+#[test]
+fn lists_may_have_spaces() {
+    let folder = Folder::new();
+    let output = folder.command("emit").args(["--shape", "4, 6, 8", "--axes", "0, -1"]).output().unwrap();
+    assert_eq!(String::from_utf8(output.stdout).unwrap(), folder.ok("emit --shape 4,6,8 --axes 0,-1").stdout);
+}

@@ -53,7 +53,7 @@ impl Embedded {
             let mut plan = Plan::new(problem, &typical).ok()?;
             plan.resize_cooperative(&typical, gpu);
             let fits = |entry: Entry| {
-                let can_cooperate = gpu.is_data_centre() && gpu.shared_bytes >= typical.shared_bytes;
+                let can_cooperate = gpu.cooperates() && gpu.shared_bytes >= typical.shared_bytes;
                 entry.shared_bytes <= gpu.shared_bytes
                     && u64::from(entry.cluster) <= gpu.max_cluster()
                     && (can_cooperate || !entry.cooperative)

@@ -90,6 +90,7 @@ impl Plan {
     /// For tuning and tests: what the planner chooses, each with its first and last count.
     #[doc(hidden)]
     pub fn strategies(problem: &Problem, gpu: &Gpu) -> Vec<((u64, u64), Strategy)> {
+        let gpu = if problem.portable { gpu.portable() } else { *gpu };
         rules::strategies(problem, &gpu.plausible())
     }
 

@@ -19,6 +19,8 @@ pub struct Problem {
     pub geometry: Geometry,
     /// Threads in a block, where the caller overrules the planner.
     pub block: Option<u32>,
+    /// Whether the plan must do without cooperative launches and large clusters.
+    pub(crate) portable: bool,
     /// The layout's size on axis 0, which may be [`ANY`]; `None` if that axis is reduced.
     pub batch: Option<usize>,
     /// Whether each call chooses a `len`.
@@ -56,6 +58,7 @@ impl Problem {
             spec,
             geometry,
             block,
+            portable: operation.portable,
             batch,
             open_len,
             grouped,

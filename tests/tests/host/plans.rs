@@ -174,6 +174,23 @@ fn cooperative_launches_are_resident_at_once() {
     assert!(seen > 0);
 }
 
+/// Green contexts of an H100 run clusters of 2, 8 or 14, by how they were cut.
+#[test]
+fn plans_keep_to_what_the_driver_and_the_caller_allow() {
+    let keeps_to = |plan: &Plan, cluster: u32| {
+        plan.variants().iter().all(|variant| !variant.schedule.cooperative && variant.schedule.cluster <= cluster)
+    };
+    let cases = both_ways(sweep().into_iter().step_by(3).collect());
+    assert!(cases.iter().any(|case| !keeps_to(&case.plan(&Gpu::H100).unwrap().1, 16)));
+    each(&cases, |case| {
+        let portable = case.norm().portable(true).problem(&case.layout()).unwrap();
+        let limited = [1, 2, 4, 8, 14].map(|most| (case.problem().unwrap(), Gpu::H100.limited(most, false), most));
+        limited.into_iter().chain([(portable, Gpu::H100, 8)]).try_for_each(|(problem, gpu, most)| {
+            keeps_to(&Plan::new(&problem, &gpu).unwrap(), most).then_some(()).ok_or(format!("too much for {gpu:?}"))
+        })
+    });
+}
+
 /// The simulator does not model these limits.
 #[test]
 fn launches_fit_their_gpu() {

@@ -17,6 +17,7 @@ mvn_kernel! {
 
     struct Same { norm: layer, dtype: f32, len: 2, arch: [sm_89, sm_80, sm_86] }
     struct Fp8 { norm: rms, dtype: f16, len: 8, out_dtype: f8e4m3 }
+    struct Portable { norm: group, groups: 32, dtype: f16, shape: [2, 320, 64, 64], portable: true }
 }
 
 fn targets(embedded: &[(u32, &str)]) -> Vec<u32> {
@@ -30,6 +31,14 @@ fn targets(embedded: &[(u32, &str)]) -> Vec<u32> {
 fn the_text_is_what_the_run_time_api_prints() {
     let layout = Layout::new(DType::BF16, &[ANY, 4096]).scale(DType::BF16, &[4096]);
     assert_same_text(Attention::PTX, &Norm::rms().block(256), &layout);
+}
+
+#[test]
+fn a_portable_kernel_embeds_the_portable_plan() {
+    let (norm, layout) = (Norm::group(32), Layout::new(DType::F16, &[2, 320, 64, 64]));
+    assert_eq!(Portable::norm(), norm.clone().portable(true));
+    assert_same_text(Portable::PTX, &Portable::norm(), &layout);
+    assert!(Portable::PTX.last().unwrap().1 != norm.ptx(&Gpu::H100, &layout).unwrap());
 }
 
 #[test]

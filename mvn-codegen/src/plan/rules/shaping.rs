@@ -60,7 +60,7 @@ impl Request<'_> {
         let Self { problem, gpu, .. } = self;
         let (resident, grid) = (blocks * gpu.multiprocessors, Frame::new(&problem.geometry, &schedule).grid);
         let is_possible =
-            gpu.is_data_centre() && self.aligned && matches!(problem.spec.flags.step, Step::Normalize | Step::Backward);
+            gpu.cooperates() && self.aligned && matches!(problem.spec.flags.step, Step::Normalize | Step::Backward);
         let bytes_each = self.sets().saturating_mul(self.held_set_bytes()) / u64::from(gpu.multiprocessors);
         // With fewer pieces in a set, too many multiprocessors can be left over.
         let divides_well = grid.blocks(grid.units(self.count, 1), 1) <= u64::from(resident) / 4;
