@@ -29,6 +29,7 @@ impl Sample {
             cluster: 1,
             cooperative: false,
             staged: false,
+            laps: false,
             stash: 0,
             aligned: true,
             len,
@@ -55,7 +56,7 @@ impl Sample {
     fn summing(mut self, apart: bool) -> Self {
         let own = self.strategy.schedule;
         let schedule = Schedule { tiling: rows(8, 4), width: 1, vectors: 2, ..own };
-        self.strategy.totals = Some(Totals { apart: apart.then_some(own), blocks: 1, schedule });
+        self.strategy.totals = Some(Totals { apart: apart.then_some([own; 2]), blocks: 1, schedule });
         self
     }
 

@@ -81,6 +81,7 @@ pub fn planned() -> Vec<Case> {
 fn backward() -> Vec<Case> {
     let open = [Case::rows("open len", BF16, &[ANY, ANY]), Case::nhwc("open pixels", 32, F16, &[ANY, ANY, 320])];
     let usual = [Case::rows("usual", BF16, &[ANY, 4096]), Case::nhwc("groups", 32, F16, &[ANY, 32, 32, 320])];
+    let odd = Case::nchw("odd planes", 2, F16, &[ANY, 4, 1025, 1025]);
     let variations = |case: Case| {
         let (all, dtype, shape) = (case.clone().training(), case.dtype, case.shape.clone());
         [
@@ -90,7 +91,7 @@ fn backward() -> Vec<Case> {
             all.residual().layout(|layout| layout.dsum(dtype, &shape)).named("backward add"),
         ]
     };
-    geometries().into_iter().chain(open).chain(usual).flat_map(variations).collect()
+    geometries().into_iter().chain(open).chain(usual).chain([odd]).flat_map(variations).collect()
 }
 
 /// All that is [`planned`], each geometry with each feature on top of a scale and a bias, and the backward steps.

@@ -18,6 +18,9 @@ pub const SMALL: usize = 20_000;
 /// Enough elements for the planner to choose clusters, stashes and splits.
 const LARGE: usize = 1 << 22;
 
+/// More elements than any memory holds, for cases that are only planned.
+pub const VAST: usize = 1 << 36;
+
 /// How many [`cases`] a GPU runs.
 pub const GPU_CASES: u32 = 10_000;
 
@@ -70,6 +73,9 @@ fn shape(most: usize) -> impl Strategy<Value = Vec<usize>> {
     let short = prop_oneof![3 => 1..6usize, 2 => (1..12usize).prop_map(|n| 8 * n), 2 => 1..70usize, 1 => 1..3000usize];
     let shapes = if most <= SMALL {
         prop_oneof![9 => collection::vec(short.clone(), 1..=5), 1 => collection::vec(short, 6..=8)].boxed()
+    } else if most > LARGE {
+        let size = prop_oneof![short, (1..16usize, 0..18, 0..2usize).prop_map(|(n, power, odd)| (n << power) + odd)];
+        collection::vec(size, 1..=5).boxed()
     } else {
         let long = (1..200usize, 9..14, weighted(0.3)).prop_map(|(n, power, odd)| (n << power) + usize::from(odd));
         let shape = (collection::vec(short, 1..=2), long, 1..=2usize);

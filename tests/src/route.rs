@@ -152,7 +152,11 @@ impl Case {
             schedule,
             split: (!measures || (matches!(self.route, Route::Split | Route::Cooperative) && shareable))
                 .then_some(split),
-            totals: totals.map(|totals| Totals { apart: totals.apart.map(small), blocks: 3, ..totals }),
+            totals: totals.map(|totals| Totals {
+                apart: totals.apart.map(|passes| passes.map(small)),
+                blocks: 3,
+                ..totals
+            }),
         }
     }
 

@@ -1,15 +1,16 @@
 //! The backward kernel. It has the forward kernel's shape: a pass that sums, a reduction over each set, a pass that writes.
 
 use super::Family;
-use crate::parts::{Chunk, Context, Gradient, Ledger, Peers, Seat, Sums, Sweep, Tile};
+use crate::parts::{Chunk, Context, Gradient, Ledger, Peers, Seat, SetAccumulator, Sums, Sweep, Tile};
 use crate::ptx::{Op, WARP};
-use crate::{Sink, Source, Tiling};
+use crate::schedule::most_plain_terms;
+use crate::{Role, Sink, Source, Tiling};
 
 pub(super) fn backward<'k>(cx: &'k Context<'k>, family: &impl Family<'k>, seat: Seat<'k>) {
     let (k, owner) = (cx.k, family.owner());
     let tile_of = |chunk| family.tile(chunk);
     let sweep = Sweep::new(cx, &tile_of);
-    let ledger = Ledger::new(cx, seat, !sweep.is_resident());
+    let ledger = Ledger::new(cx, seat, &sweep);
     let peers = Peers::greet(owner);
     sweep.prefetch();
     cx.await_prior_launch();
@@ -61,12 +62,11 @@ pub(super) fn backward<'k>(cx: &'k Context<'k>, family: &impl Family<'k>, seat: 
 
 /// The first pass, which also leaves each chunk's subtotals.
 fn sum<'k>(cx: &Context<'k>, sweep: &Sweep<'k, '_>, ledger: &Ledger<'k>, run: usize) -> (Vec<Sums<'k>>, Chunk<'k>) {
-    let empty = |_| if sweep.is_resident() { Sums::empty(cx.k) } else { Sums::empty(cx.k).variable().trimmed(cx) };
-    let before: Vec<_> = (0..cx.schedule.width as usize / run).map(empty).collect();
+    let accumulator = |_| SetAccumulator::new(cx, sweep.most_steps(), most_plain_terms(cx.spec.dtypes[Role::Dx]));
+    let runs: Vec<_> = (0..cx.schedule.width as usize / run).map(accumulator).collect();
     sweep.visit(|tile, chunk| {
         let gradient = Gradient::of(tile, chunk);
-        let after: Vec<_> = before.iter().zip(gradient.sums(run)).map(|(before, sums)| before.plus(sums)).collect();
-        before.iter().zip(&after).for_each(|(variable, &value)| variable.assign(value));
+        let after: Vec<_> = runs.iter().zip(gradient.sums(run)).map(|(run, sums)| run.add(sums)).collect();
         ledger.record(tile, |_| gradient);
         after
     })

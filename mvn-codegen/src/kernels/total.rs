@@ -1,7 +1,7 @@
 //! Adds up the rows of the subtotals. A block takes a few columns of one gradient.
 
 use crate::MAX_SPAN;
-use crate::parts::{self, Context, Packed, sum_rows};
+use crate::parts::{self, Accumulator, Context, Packed, sum_rows};
 use crate::ptx::Special;
 use crate::schedule::Slot;
 
@@ -13,13 +13,13 @@ pub(super) fn total<'k>(cx: &'k Context<'k>, columns: u64, rows: u64) {
     cx.await_prior_launch();
 
     k.section("total");
-    let sum = k.constant(0.0).variable();
-    k.count_to(height.div_ceil(rows * batch), |turn| {
+    let accumulator = Accumulator::compensated(k);
+    let sum = k.count_to(height.div_ceil(rows * batch), |turn| {
         let read = |position| {
             let row = turn * (rows * batch) + cx.thread / columns + position * rows;
             (top + row * (width * (planes * 4))).load(4, in_range & row.less_than(height))[0].as_f32()
         };
-        sum.assign(sum + parts::total(&(0..batch).map(read).collect::<Vec<_>>()));
+        accumulator.add(parts::total(&(0..batch).map(read).collect::<Vec<_>>()))
     });
     for summed in sum_rows(cx, &[sum], columns, rows) {
         for (position, role) in (0..).zip(cx.spec.summed()) {

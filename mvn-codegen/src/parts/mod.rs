@@ -1,5 +1,6 @@
 //! The pieces that kernels are made of. Each appends instructions, and leaves none for a feature that is off.
 
+mod accumulator;
 mod activation;
 mod chunk;
 mod cluster;
@@ -19,6 +20,7 @@ mod team;
 mod tile;
 mod window;
 
+pub(crate) use accumulator::{Accumulator, SetAccumulator};
 pub(crate) use chunk::Chunk;
 pub(crate) use context::{Context, Coordinate};
 pub(crate) use epilogue::Epilogue;

@@ -2,7 +2,7 @@
 
 use super::{Chunk, Context, Coordinate, Tile};
 use crate::MAX_SPAN;
-use crate::ptx::{Index, WARP};
+use crate::ptx::{Index, Pred, WARP};
 use crate::schedule::{MAX_SEATS, Slot, Turns};
 
 #[derive(Clone, Copy)]
@@ -48,9 +48,12 @@ impl<'k> Seat<'k> {
     }
 
     /// Visits `first`'s spots in each of the seat's units. A block's teams take as many turns, some of them idle.
-    pub fn each_turn<T>(self, first: &Tile<'k>, visit: impl FnOnce(&Tile<'k>) -> T) -> T {
-        let Some(Rotation { own, seats, size, stride }) = self.turns else { return visit(first) };
+    /// `visit` may ask whether another turn follows.
+    pub fn each_turn<T>(self, first: &Tile<'k>, visit: impl FnOnce(&Tile<'k>, &dyn Fn() -> Pred<'k>) -> T) -> T {
         let k = first.cx.k;
+        let Some(Rotation { own, seats, size, stride }) = self.turns else {
+            return visit(first, &|| k.constant(false));
+        };
         let tile = |passed: Index<'k>| {
             let unit = Coordinate {
                 index: self.unit.index + passed * stride,
@@ -61,10 +64,11 @@ impl<'k> Seat<'k> {
         let passed = k.index(0).counter(size.max());
         k.repeat(|exit| {
             let next = passed + seats;
+            let goes_on = || next.less_than(size);
             // Registers hold one turn, so L2 is asked for the next.
             Chunk::prefetch(&tile(next));
-            let result = visit(&tile(passed));
-            exit.unless(next.less_than(size));
+            let result = visit(&tile(passed), &goes_on);
+            exit.unless(goes_on());
             passed.assign(next);
             result
         })

@@ -1,10 +1,14 @@
 //! Sums a tile's shares of dscale and dbias, and leaves them in the workspace as [`Subtotals`] describes.
 
-use super::{Context, Coordinate, Gradient, Seat, Spot, Tile, total};
+use super::accumulator::add_with_rest;
+use super::{Context, Coordinate, Gradient, Seat, Spot, Sweep, Team, Tile, total};
 use crate::geometry::volume;
 use crate::ptx::{F32, Index, Op, Pointer, Pred, ToIndex, WARP};
 use crate::schedule::{Access, Slot, Subtotals};
-use crate::{Dim, Extent, MAX_SPAN, Tiling};
+use crate::{Dim, Extent, MAX_SPAN, Sink, Tiling};
+
+/// The tiles in a lap.
+const LAP: u64 = 64;
 
 /// A thread's sums for one gradient: for each spot that is kept apart, and each run of its vector.
 type Sheet<'k> = Vec<Vec<F32<'k>>>;
@@ -15,103 +19,192 @@ pub(crate) struct Ledger<'k> {
     layout: Option<Subtotals>,
     /// Whether the block comes back for another chunk.
     steps_on: bool,
+    /// The block's place among those that share its sets, and their number.
+    piece: (Index<'k>, Index<'k>),
+    laps: Option<Laps<'k>>,
+}
+
+/// What lasts from lap to lap. A subtotal in the workspace takes each lap's sum, and what rounding drops from it starts
+/// the next lap's. That is Kahan's sum with no second register for each column.
+struct Laps<'k> {
+    /// The tiles of this lap, plus [`LAP`] unless it is the first for its subtotals.
+    tiles: Index<'k>,
+    sheets: Vec<Sheet<'k>>,
+    /// What was dropped from the sums that [`sum_rows`] deals to the thread.
+    dealt: Vec<F32<'k>>,
 }
 
 impl<'k> Ledger<'k> {
-    pub fn new(cx: &'k Context<'k>, seat: Seat<'k>, steps_on: bool) -> Self {
-        Self { cx, seat, layout: Subtotals::of(cx.variant, &cx.frame), steps_on }
+    pub fn new(cx: &'k Context<'k>, seat: Seat<'k>, sweep: &Sweep<'k, '_>) -> Self {
+        let (layout, variable) = (Subtotals::of(cx.variant, &cx.frame), || cx.k.constant(0.0).variable());
+        let has_laps = cx.variant.sink == Sink::Subtotals || (cx.schedule.laps && seat.takes_turns());
+        let laps = layout.filter(|_| has_laps).map(|layout| {
+            let dealt = match cx.schedule.tiling {
+                Tiling::Interleaved { columns, .. } => u64::from(columns) * layout.planes * layout.kept(cx.schedule)[1],
+                Tiling::Rows { .. } => 0,
+            };
+            let dealt = (0..dealt).step_by(cx.k.threads() as usize).map(|_| variable()).collect();
+            Laps { tiles: cx.k.index(0).counter(2 * LAP), sheets: sheets(cx, layout, variable), dealt }
+        });
+        Self { cx, seat, layout, steps_on: !sweep.is_resident(), piece: (sweep.piece, sweep.pieces), laps }
     }
 
     /// Works out `gradient` for each of the seat's turns at `first`'s spots, and writes their subtotals.
     pub fn record(&self, first: &Tile<'k>, gradient: impl FnOnce(&Tile<'k>) -> Gradient<'k>) {
         let (cx, k) = (self.cx, self.cx.k);
         let Some(layout) = self.layout else { return drop(gradient(first)) };
-        let width = u64::from(cx.schedule.width);
-        let (run, spots) = (layout.run.min(width), if layout.over_pixels { 1 } else { first.spots.len() });
-        let blank = |_| if self.seat.takes_turns() { k.constant(0.0).variable() } else { k.constant(0.0) };
-        let sheet = |_| (0..spots).map(|_| (0..width / run).map(blank).collect()).collect();
-        let before: Vec<Sheet> = cx.spec.summed().map(sheet).collect();
+        let blank = || {
+            if self.seat.takes_turns() && self.laps.is_none() { k.constant(0.0).variable() } else { k.constant(0.0) }
+        };
+        let before = sheets(cx, layout, blank);
 
-        let mut sheets = self.seat.each_turn(first, |tile| {
+        let mut sheets = self.seat.each_turn(first, |tile, takes_another| {
             let (gradient, mut sheets) = (gradient(tile), before.clone());
             k.section("subtotal");
             for (role, sheet) in cx.spec.summed().zip(&mut sheets) {
                 for (spot, terms) in gradient.terms.iter().enumerate() {
                     for (element, term) in terms.iter().enumerate() {
-                        let sum = &mut sheet[spot % spots][element / run as usize];
+                        let sum = &mut sheet[if layout.over_chunk { 0 } else { spot }][element / layout.run as usize];
                         *sum = term.add_to(role, *sum);
                     }
                 }
             }
-            let [variables, values] = [&before, &sheets].map(|sheets| sheets.iter().flatten().flatten());
-            variables.zip(values).for_each(|(variable, &value)| variable.assign(value));
+            match &self.laps {
+                Some(laps) => self.add_to_lap(layout, laps, first, &sheets, takes_another()),
+                None => cells(&before).zip(cells(&sheets)).for_each(|(variable, value)| variable.assign(value)),
+            }
             sheets
         });
-
-        k.section("ledger");
-        match cx.schedule.tiling {
-            Tiling::Interleaved { columns, rows, .. } if layout.over_pixels => {
-                self.write_summing_pixels(layout, first, &sheets, columns.into(), rows.into());
-            }
-            Tiling::Rows { team, teams, .. } if layout.teams > 1 => {
-                sum_teams(cx, sheets.iter_mut().flatten().flatten().collect(), team.into(), teams.into());
-                let unit = Coordinate { index: cx.block, live: cx.thread.less_than(u64::from(team)) };
-                self.write_sheets(layout, &Tile { unit, ..first.clone() }, &sheets);
-            }
-            _ => self.write_sheets(layout, first, &sheets),
+        if self.laps.is_none() && self.write(layout, first, &mut sheets) && self.steps_on {
+            k.emit(Op::Barrier);
         }
     }
 
-    fn write_sheets(&self, layout: Subtotals, tile: &Tile<'k>, sheets: &[Sheet<'k>]) {
-        for (plane, sheet) in (0..).zip(sheets) {
-            tile.spots.iter().zip(sheet).for_each(|(spot, sums)| self.write_spot(layout, plane, tile, spot, sums));
-        }
+    /// Takes in one tile's `sums`, and writes the subtotals if that ends a lap.
+    fn add_to_lap(&self, layout: Subtotals, laps: &Laps<'k>, first: &Tile<'k>, sums: &[Sheet<'k>], turns_on: Pred<'k>) {
+        let (cx, k) = (self.cx, self.cx.k);
+        cells(&laps.sheets).zip(cells(sums)).for_each(|(variable, sum)| variable.assign(variable + sum));
+        let steps_on = (first.chunk + self.piece.1).less_than(cx.chunks());
+        let is_last = !turns_on & !(steps_on & k.constant(layout.over_steps));
+        let tiles = laps.tiles + 1;
+        let goes_on = !is_last & !(tiles % LAP).is_zero();
+        let next = tiles.if_else(goes_on, k.index(0).if_else(is_last, LAP));
+        k.when(!goes_on, || {
+            let mut rests = laps.sheets.clone();
+            if self.write(layout, first, &mut rests) {
+                k.emit(Op::Barrier);
+            }
+            let rests = cells(&laps.sheets).zip(cells(&rests)).chain(laps.dealt.iter().map(|&rest| (rest, rest)));
+            rests.for_each(|(variable, rest)| variable.assign(is_last.select(k.constant(0.0), rest)));
+        });
+        laps.tiles.assign(next);
     }
 
-    fn write_spot(&self, layout: Subtotals, plane: u64, tile: &Tile<'k>, spot: &Spot<'k>, sums: &[F32<'k>]) {
+    /// Leaves in `sheets` what the next lap starts from, and says whether threads met in shared memory.
+    fn write(&self, layout: Subtotals, first: &Tile<'k>, sheets: &mut [Sheet<'k>]) -> bool {
+        let (cx, mut tile) = (self.cx, first.clone());
+        cx.k.section("ledger");
+        let (team, teams) = match cx.schedule.tiling {
+            Tiling::Interleaved { columns, rows, .. } if layout.over_chunk => {
+                self.write_summing_pixels(layout, first, sheets, columns.into(), rows.into());
+                return true;
+            }
+            Tiling::Interleaved { .. } => (1, 1),
+            Tiling::Rows { team, .. } => (u64::from(team), layout.teams),
+        };
+        if teams > 1 {
+            sum_teams(cx, sheets.iter_mut().flatten().flatten().collect(), team, teams);
+            tile.unit = Coordinate { index: cx.block, live: cx.thread.less_than(team) };
+        }
+        if layout.over_chunk {
+            self.write_summing_lanes(layout, &tile, sheets, Team { cx, size: team });
+        } else {
+            for (plane, sheet) in (0..).zip(sheets) {
+                tile.spots.iter().zip(sheet).for_each(|(spot, sums)| self.write_spot(layout, plane, &tile, spot, sums));
+            }
+        }
+        (teams > 1 || layout.over_chunk) && team * teams > WARP.into()
+    }
+
+    /// Adds `sums` to the subtotals at `cell`, and leaves in them what rounding dropped.
+    fn deposit(&self, cell: Pointer<'k>, sums: &mut [F32<'k>], live: Pred<'k>) {
+        let (bytes, mut words) = (sums.len() as u64 * 4, sums.iter().map(|sum| sum.bits()).collect::<Vec<_>>());
+        if let Some(laps) = &self.laps {
+            let earlier = cell.load(bytes, live & !laps.tiles.less_than(LAP));
+            for ((sum, word), earlier) in sums.iter_mut().zip(&mut words).zip(earlier) {
+                let (subtotal, rest) = add_with_rest(earlier.as_f32(), *sum);
+                (*word, *sum) = (subtotal.bits(), live.select(rest, 0.0));
+            }
+        }
+        cell.store(bytes, &words, live);
+    }
+
+    fn write_spot(&self, layout: Subtotals, plane: u64, tile: &Tile<'k>, spot: &Spot<'k>, sums: &mut [F32<'k>]) {
         let cx = self.cx;
         let lanes = (layout.run / spot.width).max(1);
         let live = tile.unit.live & spot.lane.live & spot.pixel.live & (cx.thread % lanes).is_zero();
         let pixel = (spot.pixel.index, broadcast(cx, layout, &cx.frame.pixels, spot.pixel.index));
-        let cell = |element| self.cell(layout, plane, tile, pixel, spot.lane.index + element);
+        let cell = |element| self.cell(layout, plane, tile, pixel, Some(spot.lane.index + element));
         if Access::of(layout.role, cx.variant, &cx.frame) == Access::Vector {
-            return cell(0).store(spot.width * 4, &sums.iter().map(|sum| sum.bits()).collect::<Vec<_>>(), live);
+            return self.deposit(cell(0), sums, live);
         }
-        for (element, &sum) in (0..).step_by(layout.run as usize).zip(sums) {
-            let sum = (0..lanes.ilog2()).fold(sum, |sum, bit| sum + sum.of_other_lane(1 << bit));
-            cell(element).store(4, &[sum.bits()], live);
+        for (element, sum) in (0..).step_by(layout.run as usize).zip(sums) {
+            *sum = (0..lanes.ilog2()).fold(*sum, |sum, bit| sum + sum.of_other_lane(1 << bit));
+            self.deposit(cell(element), std::slice::from_mut(sum), live);
         }
     }
 
-    fn write_summing_pixels(&self, layout: Subtotals, tile: &Tile<'k>, sheets: &[Sheet<'k>], columns: u64, rows: u64) {
-        let (cx, spot) = (self.cx, tile.spots[0]);
-        let sums: Vec<_> = sheets.iter().flatten().flatten().copied().collect();
+    fn write_summing_lanes(&self, layout: Subtotals, tile: &Tile<'k>, sheets: &mut [Sheet<'k>], team: Team<'k>) {
+        let mut sums: Vec<_> = cells(sheets).collect();
+        team.reduce(&mut sums, |a, b| a + b);
+        for ((plane, sheet), sum) in (0..).zip(sheets).zip(sums) {
+            sheet[0][0] = sum;
+            let cell = self.cell(layout, plane, tile, (self.cx.k.index(0), self.piece), None);
+            self.deposit(cell, &mut sheet[0], tile.unit.live & team.member().is_zero());
+        }
+    }
+
+    fn write_summing_pixels(
+        &self,
+        layout: Subtotals,
+        tile: &Tile<'k>,
+        sheets: &mut [Sheet<'k>],
+        columns: u64,
+        rows: u64,
+    ) {
+        let (cx, spot, zero) = (self.cx, tile.spots[0], self.cx.k.constant(0.0));
+        let sums: Vec<_> = sheets.iter_mut().flatten().flatten().map(|sum| std::mem::replace(sum, zero)).collect();
         let (runs, strip) = (spot.width / layout.run, cx.block % cx.strips() * (columns * spot.width));
-        let pixel = (cx.k.index(0), (tile.chunk, cx.chunks()));
-        for Summed { column, position, live, sum } in sum_rows(cx, &sums, columns, rows) {
+        let pixel = (cx.k.index(0), if layout.over_steps { self.piece } else { (tile.chunk, cx.chunks()) });
+        for (share, Summed { column, position, live, sum }) in
+            sum_rows(cx, &sums, columns, rows).into_iter().enumerate()
+        {
             let lane = Coordinate::below(
                 strip + column * spot.width + position % runs * layout.run,
                 cx.extent(volume(&cx.frame.lanes)),
             );
             let live = live & lane.live & tile.chunk.less_than(cx.chunks());
-            self.cell(layout, position / runs, tile, pixel, lane.index).store(4, &[sum.bits()], live);
-        }
-        if self.steps_on {
-            cx.k.emit(Op::Barrier);
+            let rest = self.laps.as_ref().map_or(zero, |laps| laps.dealt[share]);
+            let mut sum = [sum + rest];
+            self.deposit(self.cell(layout, position / runs, tile, pixel, Some(lane.index)), &mut sum, live);
+            rest.assign(sum[0]);
         }
     }
 
-    /// Where a subtotal goes. With the pixel come its place among the rows that pixels make, and their number.
+    /// Where a subtotal goes. With the pixel come its place among the rows that pixels make, and their number. There
+    /// is no lane where all are summed.
     fn cell(
         &self,
         layout: Subtotals,
         plane: impl ToIndex<'k>,
         tile: &Tile<'k>,
         (pixel, (pixel_row, pixel_rows)): (Index<'k>, (Index<'k>, Index<'k>)),
-        lane: Index<'k>,
+        lane: Option<Index<'k>>,
     ) -> Pointer<'k> {
         let (cx, frame, unit) = (self.cx, &self.cx.frame, tile.unit.index);
-        let (lane_row, lane_rows) = broadcast(cx, layout, &frame.lanes, lane);
+        let one_run = (cx.k.index(0), cx.k.index(layout.run));
+        let (lane_row, lane_rows) = lane.map_or(one_run, |lane| broadcast(cx, layout, &frame.lanes, lane));
+        let lane = lane.unwrap_or(cx.k.index(0));
         let row = (broadcast(cx, layout, &frame.units, unit).0 * pixel_rows + pixel_row) * (lane_rows / layout.run);
         let start =
             ((row + lane_row / layout.run) * layout.planes + plane) * (cx.number(Slot::SubtotalColumns, MAX_SPAN) * 4);
@@ -119,6 +212,16 @@ impl<'k> Ledger<'k> {
         let offsets = [(&frame.units, unit), (&frame.pixels, pixel), (&frame.lanes, lane)].map(column);
         offsets.into_iter().fold(cx.pointer(Slot::Subtotals) + start, |pointer, offset| pointer + offset)
     }
+}
+
+/// A sheet of `blank`s for each gradient.
+fn sheets<'k>(cx: &Context<'k>, layout: Subtotals, blank: impl Fn() -> F32<'k>) -> Vec<Sheet<'k>> {
+    let [spots, runs] = layout.kept(cx.schedule);
+    (0..layout.planes).map(|_| (0..spots).map(|_| (0..runs).map(|_| blank()).collect()).collect()).collect()
+}
+
+fn cells<'k>(sheets: &[Sheet<'k>]) -> impl Iterator<Item = F32<'k>> {
+    sheets.iter().flatten().flatten().copied()
 }
 
 /// Where position `index` of `dims` lies among those that the gradient is broadcast over, and their number.

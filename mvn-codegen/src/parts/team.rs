@@ -1,6 +1,6 @@
 //! Threads that reduce together. A team owns its scratch and its barriers, and every member gets the same bits.
 
-use super::{Context, Sums, tree};
+use super::{Context, SetAccumulator, Sums, tree};
 use crate::ptx::{F32, Index, Op, Pred, WARP, Word};
 use crate::{DType, Role};
 
@@ -11,6 +11,9 @@ const FEW_WARPS: u64 = 8;
 
 /// Partials that a thread has in flight.
 const BATCH: u64 = 8;
+
+/// So many batches add up to within a quarter of what the statistics may be off by.
+const PLAIN_BATCHES: u64 = 32;
 
 /// The first guess finds the mean to a few ulps, and the second to the nearest f32.
 const ROUNDS: u64 = 3;
@@ -138,11 +141,8 @@ impl<'k> Team<'k> {
             return self.settle(count, |pivot| add(&batch, pivot));
         }
         self.settle(count, |pivot| {
-            let total = Sums::empty(k).variable();
-            k.count_to(turns.div_ceil(BATCH), |turn| {
-                total.assign(total.plus(add(&batch(turn * (BATCH * self.size)), pivot)))
-            });
-            total
+            let total = SetAccumulator::new(self.cx, turns.max().div_ceil(BATCH), PLAIN_BATCHES);
+            k.count_to(turns.div_ceil(BATCH), |turn| total.add(add(&batch(turn * (BATCH * self.size)), pivot)))
         })
     }
 }

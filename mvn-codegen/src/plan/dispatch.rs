@@ -2,7 +2,7 @@
 
 use super::route::{Launch, Pieces, Route, SubtotalSizes};
 use super::{LEAST_PIECE_BYTES, Plan};
-use crate::schedule::{MAX_BLOCKS, MAX_PIECES, MAX_SEATS, PARTIAL_BYTES, Slot};
+use crate::schedule::{MAX_BLOCKS, MAX_PIECES, PARTIAL_BYTES, Slot};
 use crate::{MAX_PARAMS, PerRole, Role, Sink, Sizes, SpecError};
 
 /// The values that a call gives its kernels.
@@ -72,7 +72,8 @@ impl Plan {
                     pieces = self.pieces(launch, units, len);
                 }
                 let columns = left.columns.0.at(len) * if left.columns.1 { count } else { 1 };
-                *subtotals = [units.div_ceil(left.subtotals.teams) * left.subtotals.values(len) / columns, columns];
+                *subtotals =
+                    [units.div_ceil(left.subtotals.teams) * left.subtotals.values(len, pieces) / columns, columns];
             }
             let blocks = match launch.sink {
                 Sink::Totals => subtotals[1]
@@ -166,18 +167,25 @@ fn evenly(items: u64, most: u64) -> u64 {
 impl Launch {
     /// The seats that bring the launch to the blocks it aims for, if each seat is for `others` units.
     fn seat_limit(&self, others: u64, len: u64) -> u64 {
-        let wanted = self.subtotal_sizes.and_then(|left| left.turns).map_or(0, |(_, blocks)| u64::from(blocks));
-        (wanted * self.grid.units.each / (others * self.grid.blocks(1, len) * self.grid.chunks(len))).min(MAX_SEATS)
+        let wanted = self.subtotal_sizes.and_then(|left| left.turns).map_or(0, |(_, blocks)| blocks);
+        self.grid.seats(wanted, others, len)
     }
 
     /// A bound on the subtotals' size that never falls as the count grows.
     fn most_subtotal_bytes(&self, sizes: Sizes) -> u64 {
         let Some(SubtotalSizes { subtotals, turns, .. }) = self.subtotal_sizes else { return 0 };
-        let mut units = self.grid.units(sizes.count, sizes.len);
-        if let Some((turns, _)) = turns {
-            units = units.min(self.seat_limit(1, sizes.len).max(turns.sizes(sizes).1));
-        }
-        units.div_ceil(subtotals.teams).saturating_mul(subtotals.values(sizes.len)).saturating_mul(subtotals.planes * 4)
+        let (all, len) = (self.grid.units(sizes.count, sizes.len), sizes.len);
+        let one_seat = turns.map_or(all, |(turns, _)| turns.sizes(sizes).1);
+        let lots = match self.pieces {
+            // Seats and pieces together only fill the launch up.
+            Pieces::Filling(wanted) if subtotals.over_steps => {
+                let filled = u64::from(wanted) / self.grid.blocks(1, len) * self.grid.units.each;
+                let most = all.div_ceil(subtotals.teams).saturating_mul(self.grid.chunks(len));
+                most.min(filled.max(one_seat).max(self.seat_limit(1, len)).div_ceil(subtotals.teams))
+            }
+            _ => all.min(self.seat_limit(1, len).max(one_seat)).div_ceil(subtotals.teams),
+        };
+        lots.saturating_mul(subtotals.values(len, 1)).saturating_mul(subtotals.planes * 4)
     }
 }
 

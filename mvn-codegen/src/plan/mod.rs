@@ -38,8 +38,9 @@ impl From<Schedule> for Strategy {
 /// How the gradients of scale and bias are summed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Totals {
-    /// The schedule of a pass of their own; `None` if they are summed along with dx.
-    pub apart: Option<Schedule>,
+    /// The schedules of the first and the last pass of their own, of which there are two if they are broadcast
+    /// differently. `None` if they are summed along with dx.
+    pub apart: Option<[Schedule; 2]>,
     /// The blocks that a launch aims for, where its teams take turns.
     pub blocks: u32,
     /// The schedule of the launch that adds the subtotals up. A team is a row of threads.

@@ -3,7 +3,10 @@
 use super::{Plan, Split, Strategy};
 use crate::geometry::merged;
 use crate::schedule::{Access, Grid, Slot, Subtotals, Turns, VECTOR_BYTES};
-use crate::{Dim, Extent, Gpu, LenRange, PerRole, Problem, Role, Schedule, Sink, Source, Spec, Step, Variant, volume};
+use crate::{
+    Dim, Extent, Geometry, Gpu, LenRange, PerRole, Problem, Role, Schedule, Sink, Source, Spec, Step, Tiling, Variant,
+    volume,
+};
 
 /// The launches for the calls that meet some conditions.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,7 +61,11 @@ impl Plan {
     pub(super) fn add_route(&mut self, problem: &Problem, counts: (u64, u64), strategy: Strategy) {
         let mut route = Route { counts, len: strategy.schedule.len, alignments: Vec::new(), launches: Vec::new() };
         for Stage { spec, schedule, source, sink, pieces } in stages(problem, strategy) {
-            let (geometry, open_len) = (problem.geometry.clone(), problem.open_len);
+            let geometry = match (sink, schedule.tiling, spec.summed().next()) {
+                (Sink::Subtotals, Tiling::Rows { .. }, Some(role)) => problem.geometry.regrouped(role),
+                _ => problem.geometry.clone(),
+            };
+            let open_len = problem.open_len;
             let variant = Variant { spec, geometry, open_len, schedule, source, sink, sm: self.sm };
             let frame = variant.frame();
             for (role, dtype) in spec.tensors().filter(|_| schedule.aligned) {
@@ -113,11 +120,6 @@ impl Plan {
 fn stages(problem: &Problem, Strategy { schedule, split, totals }: Strategy) -> Vec<Stage> {
     let spec = problem.spec;
     let Some(totals) = totals else { return over_sets(spec, schedule, split) };
-    let without = |roles: &[Role]| {
-        let mut rest = spec;
-        roles.iter().for_each(|&role| rest.dtypes[role] = None);
-        rest
-    };
     let total = |mut spec: Spec| {
         let pieces = Pieces::Fixed(spec.summed().count() as u32);
         // One kernel serves all that leave the same gradients' subtotals.
@@ -127,15 +129,17 @@ fn stages(problem: &Problem, Strategy { schedule, split, totals }: Strategy) -> 
     let Some(apart) = totals.apart else {
         return over_sets(spec, schedule, split).into_iter().chain([total(spec)]).collect();
     };
-    let dx = spec.has(Role::Dx).then(|| over_sets(without(&[Role::Dscale, Role::Dbias]), schedule, split));
-    let passes = match problem.gradients_are_alike() {
-        true => vec![without(&[Role::Dx, Role::Dsum])],
-        false => [Role::Dbias, Role::Dscale].map(|other| without(&[Role::Dx, Role::Dsum, other])).to_vec(),
-    };
+    let dx = spec.has(Role::Dx).then(|| over_sets(without(spec, &[Role::Dscale, Role::Dbias]), schedule, split));
     let pieces = Pieces::Filling(totals.blocks);
-    let pass =
-        |spec| [Stage { spec, schedule: apart, source: Source::Given, sink: Sink::Subtotals, pieces }, total(spec)];
-    dx.into_iter().flatten().chain(passes.into_iter().flat_map(pass)).collect()
+    let pass = |(spec, schedule)| {
+        [Stage { spec, schedule, source: Source::Given, sink: Sink::Subtotals, pieces }, total(spec)]
+    };
+    dx.into_iter().flatten().chain(problem.passes_apart().into_iter().zip(apart).flat_map(pass)).collect()
+}
+
+fn without(mut spec: Spec, roles: &[Role]) -> Spec {
+    roles.iter().for_each(|&role| spec.dtypes[role] = None);
+    spec
 }
 
 /// The launches that reduce over each set, or use the result.
@@ -155,7 +159,33 @@ fn over_sets(spec: Spec, schedule: Schedule, split: Option<Split>) -> Vec<Stage>
     }
 }
 
+impl Geometry {
+    /// The same elements for a pass that only sums `gradient`, and so has no use for the sets.
+    ///
+    /// A row is the innermost dimensions, as far as the gradient is broadcast over all of them or over none. The others
+    /// that it is broadcast over come first, where teams take them in turns. Thus every term meets a sum in a register.
+    pub(super) fn regrouped(&self, gradient: Role) -> Self {
+        let is_summed = |dim: &Dim| dim.strides[gradient] == Extent::ZERO;
+        let mut kept = [&self.kept[..], &self.reduced].concat();
+        // What x is broadcast over goes outermost.
+        kept.sort_by_key(|dim| std::cmp::Reverse(dim.strides[Role::X].at(2).wrapping_sub(1)));
+        let row = kept.chunk_by(|outer, inner| is_summed(outer) == is_summed(inner)).next_back().map_or(0, <[_]>::len);
+        let reduced = kept.split_off(kept.len() - row);
+        kept.sort_by_key(|dim| !is_summed(dim));
+        Self { outer: self.outer, kept, reduced }
+    }
+}
+
 impl Problem {
+    /// What each pass computes, where dscale and dbias are summed apart from dx.
+    pub(super) fn passes_apart(&self) -> Vec<Spec> {
+        let both = without(self.spec, &[Role::Dx, Role::Dsum]);
+        match self.gradients_are_alike() {
+            true => vec![both],
+            false => [Role::Dbias, Role::Dscale].map(|other| without(both, &[other])).to_vec(),
+        }
+    }
+
     /// Whether dscale and dbias, if there are both, are sums over the same dimensions.
     pub(super) fn gradients_are_alike(&self) -> bool {
         let dims = self.geometry.kept.iter().chain(&self.geometry.reduced);

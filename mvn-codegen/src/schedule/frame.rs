@@ -1,6 +1,6 @@
 //! A geometry's dimensions, sorted by the part they play in a tiling.
 
-use super::{Schedule, Tiling};
+use super::{MAX_SEATS, Schedule, Tiling};
 use crate::geometry::{is_contiguous, volume};
 use crate::{Dim, Extent, Geometry, PerRole, Role};
 
@@ -143,6 +143,13 @@ impl Grid {
     #[inline]
     pub fn chunks(&self, len: u64) -> u64 {
         ceil(self.length.all.at(len), self.length.each)
+    }
+
+    /// The seats that bring a launch to this many `blocks`, if each seat is for `others` units.
+    #[inline]
+    pub fn seats(&self, blocks: u32, others: u64, len: u64) -> u64 {
+        let teams_in_seat = others.saturating_mul(self.blocks(1, len)).saturating_mul(self.chunks(len));
+        (u64::from(blocks) * self.units.each / teams_in_seat).min(MAX_SEATS)
     }
 }
 

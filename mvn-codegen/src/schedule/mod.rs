@@ -7,7 +7,7 @@ mod variant;
 
 pub(crate) use access::Access;
 pub(crate) use frame::{Cut, Frame, Grid, Interleave};
-pub(crate) use subtotals::{Subtotals, Turns};
+pub(crate) use subtotals::{Subtotals, Turns, most_plain_terms};
 pub use variant::{Entry, MAX_PARAMS, Sink, Source, Variant};
 pub(crate) use variant::{PARTIAL_BYTES, Slot};
 
@@ -105,6 +105,9 @@ pub struct Schedule {
     pub cooperative: bool,
     /// Whether a block's sets pass through shared memory, so that short odd ones travel as aligned vectors.
     pub staged: bool,
+    /// Whether a thread adds its sums for dscale and dbias to its subtotals after each *lap* of turns and steps, and not
+    /// only at the end. That keeps any number of terms accurate. A pass that only sums them always does.
+    pub laps: bool,
     /// Steps whose chunks wait in shared memory for the second pass. The last step's stays in registers.
     pub stash: u32,
     /// Whether tensors start on 16-byte boundaries.

@@ -4,13 +4,19 @@
 //! column for each element of a gradient, and one row for each position, not yet summed, that it is broadcast over.
 //! A last launch adds the rows up in a fixed order.
 
-use super::{Cut, Frame, Sink, Tiling, Variant};
+use super::{Cut, Frame, Schedule, Sink, Tiling, Variant};
 use crate::geometry::{merged, varies, volume};
 use crate::ptx::WARP;
-use crate::{Extent, Role, Sizes};
+use crate::{DType, Dim, Extent, Role, Sizes};
 
 /// The most shared memory that teams may take to add their sums up. Every GPU has this much.
 const TEAM_TABLE_BYTES: u64 = 48 << 10;
+
+/// The most terms that may be added one after the other in f32, for a gradient of this type. The error of n terms is
+/// at most n · 2⁻²⁵ of their magnitudes' sum.
+pub(crate) fn most_plain_terms(gradient: Option<DType>) -> u64 {
+    if matches!(gradient, Some(DType::F16 | DType::BF16)) { 8192 } else { 256 }
+}
 
 /// What a kernel sums before it writes subtotals.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,10 +27,13 @@ pub(crate) struct Subtotals {
     pub planes: u64,
     /// Adjacent elements along the lanes that are summed, within a vector and then across a warp.
     pub run: u64,
-    /// Whether a chunk's pixels are summed.
-    pub over_pixels: bool,
+    /// Whether a chunk is summed along its length: over its pixels, or over a row's lanes.
+    pub over_chunk: bool,
+    /// Whether a block's steps are summed too, so that each piece of a set makes one row.
+    pub over_steps: bool,
     /// How many teams of a block are summed: all of them, or 1.
     pub teams: u64,
+    /// The lanes of a unit, of which each `run` has a subtotal.
     lanes: Extent,
     /// The pixels of a unit, and how many of them make one row.
     pixels: (Extent, u64),
@@ -40,10 +49,18 @@ impl Subtotals {
         };
         let inner = merged(&frame.lanes, &[role]).pop().filter(|dim| dim.strides[role] == Extent::ZERO);
         let mut runs = (0..=(schedule.width * lanes_in_step).ilog2()).rev().map(|power| 1 << power);
-        let run = inner.and_then(|dim| runs.find(|&run| schedule.len.divides(run, dim.size))).unwrap_or(1);
-        let over_pixels = fold.is_some() && !varies(&frame.pixels, role);
+        let is_apart = variant.sink == Sink::Subtotals;
+        let over_lanes = is_apart && fold.is_none() && !varies(&frame.lanes, role);
+        let over_chunk = over_lanes || (fold.is_some() && !varies(&frame.pixels, role));
+        let (run, lanes) = match over_lanes {
+            true => (schedule.width.into(), Extent::fixed(schedule.width.into())),
+            false => {
+                let run = inner.and_then(|dim| runs.find(|&run| schedule.len.divides(run, dim.size)));
+                (run.unwrap_or(1), volume(&frame.lanes))
+            }
+        };
         let Cut { all: length, each: chunk } = frame.grid.length;
-        let pixels = fold.map_or((Extent::ONE, 1), |fold| (length, if over_pixels { chunk } else { fold }));
+        let pixels = fold.map_or((Extent::ONE, 1), |fold| (length, if over_chunk { chunk } else { fold }));
         let planes = variant.spec.summed().count() as u64;
         let table_bytes = u64::from(schedule.threads() * schedule.vectors * schedule.width) * planes * 4;
         // Teams have the same columns if they are seats along the only dimension.
@@ -54,15 +71,22 @@ impl Subtotals {
             role,
             planes,
             run,
-            over_pixels,
-            lanes: volume(&frame.lanes),
+            over_chunk,
+            over_steps: over_chunk && is_apart,
+            lanes,
             pixels,
         })
     }
 
     /// The values that each seat, or each unit if there are no turns, has for one gradient. Summed teams leave one lot.
-    pub fn values(&self, len: u64) -> u64 {
-        (self.lanes.at(len) / self.run).saturating_mul(self.pixels.0.at(len).div_ceil(self.pixels.1))
+    pub fn values(&self, len: u64, pieces: u64) -> u64 {
+        let rows = if self.over_steps { pieces } else { self.pixels.0.at(len).div_ceil(self.pixels.1) };
+        (self.lanes.at(len) / self.run).saturating_mul(rows)
+    }
+
+    /// The sums that a thread keeps for one gradient: the spots that stay apart, and the runs of each.
+    pub fn kept(&self, schedule: &Schedule) -> [u64; 2] {
+        [if self.over_chunk { 1 } else { schedule.vectors.into() }, u64::from(schedule.width).div_ceil(self.run)]
     }
 }
 
@@ -89,8 +113,9 @@ impl Turns {
             return None;
         }
         let units = &frame.units;
-        let position =
-            units.iter().position(|dim| dim.strides[role] == Extent::ZERO && dim.strides != Default::default())?;
+        // Where axis 0 is reduced, the outer dimension has no strides and one position. A kernel for dx gains nothing there.
+        let is_worthwhile = |dim: &Dim| variant.sink == Sink::Subtotals || dim.strides != Default::default();
+        let position = units.iter().position(|dim| dim.strides[role] == Extent::ZERO && is_worthwhile(dim))?;
         let end = position + units[position..].iter().take_while(|dim| dim.strides[role] == Extent::ZERO).count();
         let outside = (position > 0).then(|| volume(&units[1..position]));
         Some(Self { outside, size: volume(&units[position.max(1)..end]), stride: volume(&units[end..]) })
@@ -99,8 +124,8 @@ impl Turns {
     /// The positions in a call, and the units at each.
     pub fn sizes(&self, Sizes { count, len }: Sizes) -> (u64, u64) {
         match self.outside {
-            None => (count * self.size.at(len), self.stride.at(len)),
-            Some(outside) => (self.size.at(len), count * outside.at(len) * self.stride.at(len)),
+            None => (count.saturating_mul(self.size.at(len)), self.stride.at(len)),
+            Some(outside) => (self.size.at(len), count.saturating_mul(outside.times(self.stride).at(len))),
         }
     }
 }

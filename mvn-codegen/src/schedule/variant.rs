@@ -171,7 +171,7 @@ impl Variant {
 
     /// The entry's symbol, which tells the kernels of one plan apart.
     pub fn name(&self) -> String {
-        let Schedule { tiling, width, vectors, cluster, cooperative, staged, stash, aligned, len, hints } =
+        let Schedule { tiling, width, vectors, cluster, cooperative, staged, laps, stash, aligned, len, hints } =
             self.schedule;
         let stage = match (self.source, self.sink) {
             _ if matches!(self.spec.flags.step, Step::Merge(_)) => return "mvn_merge".to_owned(),
@@ -195,6 +195,7 @@ impl Variant {
             (cluster > 1, format!("_cluster{cluster}")),
             (cooperative, "_cooperative".to_owned()),
             (staged, "_staged".to_owned()),
+            (laps, "_laps".to_owned()),
             (stash > 0, format!("_stash{stash}")),
             (hints.early_affine, "_early".to_owned()),
             (hints.early_trigger, "_overlapped".to_owned()),

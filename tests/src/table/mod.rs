@@ -4,6 +4,7 @@ mod backward;
 mod features;
 mod kinds;
 mod layouts;
+mod long_sums;
 mod numerics;
 mod steps;
 mod thresholds;
@@ -15,6 +16,7 @@ pub use backward::{
 pub use features::{feature_pairs, features};
 pub use kinds::kinds;
 pub use layouts::{any_axes, blocks, broadcasts, open_sizes, placements};
+pub use long_sums::backward_long_sums;
 pub use numerics::numerics;
 pub use steps::steps;
 pub use thresholds::{backward_thresholds, thresholds};
@@ -28,7 +30,7 @@ macro_rules! table_tests {
             kinds() numerics() broadcasts() placements() any_axes() blocks() open_sizes()
             features() feature_pairs() steps() reference() thresholds(&$gpu)
             backward_kinds() backward_outputs() backward_features() backward_broadcasts() backward_placements()
-            backward_sizes() backward_thresholds(&$gpu));
+            backward_sizes() backward_long_sums() backward_thresholds(&$gpu));
 
         #[test]
         #[ignore = "needs ONNX's cases in the folder that MVN_ONNX_VECTORS names"]

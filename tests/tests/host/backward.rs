@@ -6,7 +6,8 @@ use mvn_codegen::ptx::{Op, Space, Verified};
 use mvn_codegen::{Gpu, Plan};
 use mvn_runtime::DType::{BF16, F16, F32};
 use mvn_runtime::{ANY, Role};
-use mvn_tests::{Case, Verdict, each, family, launches};
+use mvn_tests::{Case, Verdict, each, family, launches, random};
+use proptest::prelude::*;
 
 use crate::plans::{gpus, sweep};
 
@@ -129,6 +130,41 @@ fn the_workspace_does_not_grow_with_the_rows() {
                 Plan::new(&problem, &gpu).unwrap().workspace_bytes(case.sizes(&problem))
             });
             require(more == many && many <= 32 << 20, (gpu.sm, many, "bytes grow to", more))
+        })
+    });
+}
+
+/// The manual's bound: 2% of x, twice the gradients as f32, 64 KiB for each multiprocessor, and a megabyte.
+fn has_a_small_workspace(case: &Case, gpu: &Gpu) -> Verdict {
+    let problem = case.problem().map_err(|error| error.to_string())?;
+    let gradients = [Role::Dscale, Role::Dbias].iter().filter_map(|role| case.tensors.get(role));
+    let gradients: usize = gradients.map(|tensor| tensor.shape.iter().product::<usize>() * 4).sum();
+    let fixed = gpu.multiprocessors as usize * (64 << 10) + 1_000_000;
+    let most = case.elements() * case.dtype(Role::X).bytes() / 50 + 2 * gradients + fixed;
+    let bytes = Plan::new(&problem, gpu).unwrap().workspace_bytes(case.sizes(&problem));
+    require(bytes <= most as u64, (gpu.sm, bytes, "bytes, not", most))
+}
+
+proptest! {
+    #![proptest_config(random::config(3000))]
+
+    #[test]
+    fn any_workspace_is_small(
+        case in random::backward_call(random::VAST), gpu in proptest::sample::select(gpus().collect::<Vec<_>>()),
+    ) {
+        has_a_small_workspace(&case, &gpu).map_err(TestCaseError::fail)?;
+    }
+}
+
+#[test]
+fn odd_images_leave_few_subtotals() {
+    let cases =
+        [Case::planar("frames", F32, &[4, 3, 1079, 1919], 3), Case::planar("maps", F16, &[1, 128, 1025, 1025], 32)];
+    each(&cases.map(|case| case.affine().backward()), |case| {
+        gpus().try_for_each(|gpu| {
+            let (problem, plan) = case.plan(&gpu).unwrap();
+            let bytes = plan.workspace_bytes(case.sizes(&problem));
+            require(bytes < 1 << 20, (gpu.sm, bytes))
         })
     });
 }

@@ -74,7 +74,13 @@ fn run(case: &Case, (problem, plan): &(Problem, Plan), kernels: &[Verified], see
 /// set, and a barrier only to sets whose mean is far from 0.
 fn trials(case: &Case) -> Vec<Case> {
     if case.step == Step::Backward {
-        return [case.shape()[0], 1, 5, 13].map(|batch| case.clone().with_batch(batch)).into();
+        // A barrier that ends a lap matters only if another lap follows.
+        let laps = case.name.contains("apart").then_some(140);
+        return [case.shape()[0], 1, 5, 13]
+            .into_iter()
+            .chain(laps)
+            .map(|batch| case.clone().with_batch(batch))
+            .collect();
     }
     let shards = Data::new(|at| if at.member < 3 { 0.0 } else { at.member as f64 });
     let mut trials = vec![case.clone(), case.clone().x(Data::normal(100.0, 1.0)).holding(Role::Shards, shards)];

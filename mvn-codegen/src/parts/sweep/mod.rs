@@ -45,8 +45,12 @@ impl<'k, 'a> Sweep<'k, 'a> {
         Self { cx, tile_of, piece, pieces, steps, last_chunk, stash: OnceCell::new() }
     }
 
+    pub fn most_steps(&self) -> u64 {
+        self.steps.max()
+    }
+
     pub fn is_resident(&self) -> bool {
-        self.steps.max() <= 1
+        self.most_steps() <= 1
     }
 
     fn last_step(&self) -> Index<'k> {

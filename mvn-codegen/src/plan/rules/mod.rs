@@ -38,8 +38,8 @@ struct Request<'a> {
 impl Request<'_> {
     fn strategy(self) -> Strategy {
         let interleaved = self.interleave().and_then(|sets| interleaved::strategy(self, sets));
-        let (strategy, apart) = interleaved.unwrap_or_else(|| rows::strategy(self));
-        Strategy { totals: totals::totals(self, strategy, apart), ..strategy }
+        let (strategy, apart) = interleaved.unzip();
+        totals::with_totals(self, strategy.unwrap_or_else(|| rows::strategy(self)), apart)
     }
 
     /// Interleaved sets add up in an order that depends on their neighbours. With groups those are part of the

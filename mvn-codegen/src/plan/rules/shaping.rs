@@ -33,6 +33,7 @@ impl Request<'_> {
             cluster: 1,
             cooperative: false,
             staged: false,
+            laps: false,
             stash: 0,
             aligned,
             len,

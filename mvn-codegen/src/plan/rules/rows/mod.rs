@@ -24,17 +24,26 @@ struct Rows<'a> {
     vectors: u64,
 }
 
-/// Also gives a schedule for a pass that sums dscale and dbias alone.
-pub(super) fn strategy(request: Request) -> (Strategy, Schedule) {
-    let (width, peeled) = vectorization(request);
-    let len = request.size(request.set_len());
-    let vectors = if peeled && !request.problem.open_len { len / width } else { len.div_ceil(width) };
-    let rows = Rows { request, width, peeled, vectors };
-    let strategy = if vectors <= rows.team_capacity() { rows.short().into() } else { rows.long() };
-    (strategy, request.overlapped(if vectors <= 512 { rows.resident(vectors, 2, 256) } else { rows.streaming(256, 2) }))
+pub(super) fn strategy(request: Request) -> Strategy {
+    let rows = Rows::of(request);
+    if rows.vectors <= rows.team_capacity() { rows.short().into() } else { rows.long() }
 }
 
-impl Rows<'_> {
+/// The schedule of a pass that sums dscale and dbias alone.
+pub(super) fn apart(request: Request) -> Schedule {
+    let rows = Rows::of(request);
+    let is_short = rows.vectors <= capacity(request, rows.width).min(512);
+    request.overlapped(if is_short { rows.resident(rows.vectors, 2, 256) } else { rows.streaming(256, 2) })
+}
+
+impl<'a> Rows<'a> {
+    fn of(request: Request<'a>) -> Self {
+        let (width, peeled) = vectorization(request);
+        let len = request.size(request.set_len());
+        let vectors = if peeled && !request.problem.open_len { len / width } else { len.div_ceil(width) };
+        Self { request, width, peeled, vectors }
+    }
+
     /// How many of scale and bias are as long as a set, so that a block reads as much of each as of x.
     fn long_weights(self) -> usize {
         let inner = self.request.problem.geometry.reduced.last();
