@@ -141,7 +141,9 @@ fn has_a_small_workspace(case: &Case, gpu: &Gpu) -> Verdict {
     let gradients: usize = gradients.map(|tensor| tensor.shape.iter().product::<usize>() * 4).sum();
     let fixed = gpu.multiprocessors as usize * (64 << 10) + 1_000_000;
     let most = case.elements() * case.dtype(Role::X).bytes() / 50 + 2 * gradients + fixed;
-    let bytes = Plan::new(&problem, gpu).unwrap().workspace_bytes(case.sizes(&problem));
+    let plan = Plan::new(&problem, gpu).unwrap();
+    require(launches(&plan, &case.call(&problem, |_| 4)) != Ok(Vec::new()), "no route for a misaligned call")?;
+    let bytes = plan.workspace_bytes(case.sizes(&problem));
     require(bytes <= most as u64, (gpu.sm, bytes, "bytes, not", most))
 }
 

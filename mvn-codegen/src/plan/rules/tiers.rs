@@ -3,7 +3,7 @@
 use super::{MANY, Request, rows};
 use crate::plan::{LEAST_PIECE_BYTES, Strategy};
 use crate::schedule::Access;
-use crate::{Gpu, LenRange, Problem, Schedule, Step, Tiling};
+use crate::{Gpu, LenRange, Problem, Step, Tiling};
 
 /// The strategies in the order in which a call tries them, each with its first and last count.
 pub(in crate::plan) fn strategies(problem: &Problem, gpu: &Gpu) -> Vec<((u64, u64), Strategy)> {
@@ -17,7 +17,7 @@ pub(in crate::plan) fn strategies(problem: &Problem, gpu: &Gpu) -> Vec<((u64, u6
         return any.ladder().into_iter().map(every_count).collect();
     }
     let mut tiers = any.tiers();
-    if tiers.iter().any(|(_, strategy)| any.has_vector_access(strategy.schedule)) {
+    if tiers.iter().any(|(_, strategy)| any.has_vector_access(strategy)) {
         // Unaligned tensors are rare, so they get one strategy for the counts that need a split, and one for the rest.
         let unaligned = |count| Request { aligned: false, count, ..any }.strategy();
         match tiers.iter().rfind(|(_, strategy)| strategy.split.is_some()).map(|(counts, _)| counts.1) {
@@ -74,7 +74,9 @@ impl Request<'_> {
         ladder
     }
 
-    fn has_vector_access(self, schedule: Schedule) -> bool {
-        self.accesses(schedule).iter().any(|&(_, access)| matches!(access, Access::Vector | Access::Staged))
+    fn has_vector_access(self, Strategy { schedule, totals, .. }: &Strategy) -> bool {
+        // A pass that only sums has vectors of its own.
+        totals.iter().filter_map(|totals| totals.apart).flatten().any(|pass| pass.width > 1)
+            || self.accesses(*schedule).iter().any(|&(_, access)| matches!(access, Access::Vector | Access::Staged))
     }
 }
