@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use mvn_codegen::ptx::{Op, Space, Verified};
-use mvn_codegen::{Gpu, Plan};
+use mvn_codegen::{Gpu, Plan, Sink};
 use mvn_runtime::DType::{BF16, F16, F32};
 use mvn_runtime::{ANY, Role};
 use mvn_tests::{Case, Verdict, each, family, launches, random};
@@ -135,6 +135,7 @@ fn the_workspace_does_not_grow_with_the_rows() {
 }
 
 /// The manual's bound: 2% of x, twice the gradients as f32, 64 KiB for each multiprocessor, and a megabyte.
+/// It must still hold the subtotals.
 fn has_a_small_workspace(case: &Case, gpu: &Gpu) -> Verdict {
     let problem = case.problem().map_err(|error| error.to_string())?;
     let gradients = [Role::Dscale, Role::Dbias].iter().filter_map(|role| case.tensors.get(role));
@@ -142,8 +143,19 @@ fn has_a_small_workspace(case: &Case, gpu: &Gpu) -> Verdict {
     let fixed = gpu.multiprocessors as usize * (64 << 10) + 1_000_000;
     let most = case.elements() * case.dtype(Role::X).bytes() / 50 + 2 * gradients + fixed;
     let plan = Plan::new(&problem, gpu).unwrap();
-    require(launches(&plan, &case.call(&problem, |_| 4)) != Ok(Vec::new()), "no route for a misaligned call")?;
     let bytes = plan.workspace_bytes(case.sizes(&problem));
+    for address in [0, 4] {
+        // A call with too many blocks is refused.
+        let Ok(launches) = launches(&plan, &case.call(&problem, |_| address)) else { continue };
+        require(!launches.is_empty(), ("no route at address", address))?;
+        for (_, [_, planes], params) in launches.iter().filter(|launch| plan.variants()[launch.0].sink == Sink::Totals)
+        {
+            // These follow the gradients among the parameters.
+            let [start, rows, columns] = [0, 1, 2].map(|at| params[*planes as usize + at]);
+            let end = start + rows * columns * u64::from(*planes) * 4;
+            require(end <= address + bytes, ("subtotals end at", end, "of", bytes))?;
+        }
+    }
     require(bytes <= most as u64, (gpu.sm, bytes, "bytes, not", most))
 }
 
