@@ -16,7 +16,7 @@ pub fn backward_long_sums() -> Vec<Case> {
     let planes = |name, shape: &[usize]| Case::planar(name, F32, shape, 1).affine().x(Data::normal(0.0, 1.0));
     let pixels = |name, shape: &[usize]| narrow(Case::interleaved(name, F32, shape, 2).affine());
     let in_turns = [
-        by(Route::SmallGpu, rows("sets of one", &[1 << 20, 1])),
+        by(Route::SmallGpu, rows("sets of one", &[3 << 19, 1])),
         by(Route::InTurns, rows("short rows", &[20_011, 12]).declaring(1, ANY)),
         by(Route::InTurns, Case { block: Some(64), ..rows("teams of warps", &[4001, 96]).declaring(1, ANY) }),
         by(Route::InTurns, narrow(planes("planes", &[4001, 3, 32])).shift(Role::X, 1)),
@@ -28,6 +28,7 @@ pub fn backward_long_sums() -> Vec<Case> {
         by(Route::InTurns, narrow(planes("odd planes in steps and turns", &[37, 1, 10_001]))),
         by(Route::Split, pixels("pixels in steps", &[1, 150_001, 4])).without(Role::Dx),
         by(Route::Split, planes("subtotals of many chunks", &[1, 1, 1 << 20])),
+        by(Route::Planned, narrow(Case::interleaved("partials of many pieces", F32, &[1, 8001, 32], 32))),
         by(one_block, Case::layer("one row", F32, &[1, 500_001])),
         by(one_block, Case::interleaved("one image", F32, &[1, 400_001, 2], 2)),
         by(one_block, Case::layer("f32 gradient of a 16-bit row", F16, &[1, 500_001])).full(Role::Dx, F32),
