@@ -48,8 +48,14 @@ impl Gpu {
     #[doc(hidden)]
     pub fn limited(self, cluster: u32, cooperative: bool) -> Self {
         // The rules double their clusters until they reach the limit.
-        let cluster_limit = self.cluster_limit.min(1 << cluster.max(1).ilog2());
-        Self { cluster_limit, allows_cooperation: self.allows_cooperation && cooperative, ..self }
+        let cluster = 1 << cluster.max(1).ilog2();
+        // A limit that changes no plan is left out, so that the GPU still equals its model.
+        let cluster_limit = if cluster < self.max_cluster() { cluster } else { self.cluster_limit };
+        Self {
+            cluster_limit,
+            allows_cooperation: self.allows_cooperation && (cooperative || !self.cooperates()),
+            ..self
+        }
     }
 
     /// With only what a part of a GPU can be expected to run, while other work has the rest.

@@ -53,6 +53,9 @@ pub enum Error {
     /// The stream or buffer `what` is of another context: on GPU `given`, where the operation's is `expected`.
     #[error("{what} belongs to another CUDA context (on GPU {given}) than the operation (on GPU {expected}); use one")]
     OtherContext { what: &'static str, given: usize, expected: usize },
+    /// The stream has only a part of the GPU, as a green context's has, and the operation was prepared for more.
+    #[error("the stream's part of the GPU is too small for the operation; prepare it while that context is current")]
+    Partition,
     /// There is no NVIDIA driver that works, for this `reason`.
     #[error("the NVIDIA driver could not be loaded ({reason}); install it, or use the CPU")]
     NoDriver { reason: String },
@@ -71,6 +74,9 @@ pub enum Error {
     /// Any other failure of the driver, which may stem from earlier work in the context.
     #[error("the CUDA driver failed: {0}")]
     Driver(#[from] DriverError),
+    /// The host has too little memory for the simulator's copy of the tensors and its record of accesses.
+    #[error("there is not enough memory for the simulator, which needs several times the tensors' size; use the CPU")]
+    SimulatorMemory,
     /// The simulator found a race or a bad access in a kernel.
     #[error("the simulator found a fault: {0}")]
     Fault(Box<mvn_sim::Fault>),

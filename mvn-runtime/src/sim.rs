@@ -104,6 +104,10 @@ impl Prepared {
                 addresses[holder] = memory.allocate(role.name(), bytes.len() as u64, bytes.as_ptr().addr() as u64 % 16);
             }
             if !role.is_output() {
+                // The pages' records of which bytes are written add a quarter.
+                if !mvn_sim::has_room(bytes.len() + bytes.len() / 3) {
+                    return Err(Error::SimulatorMemory);
+                }
                 memory.write(addresses[holder], bytes);
             }
         }
@@ -135,7 +139,10 @@ impl Prepared {
             let (params, dependent) = (&params[..kernel.params.len()], variant.is_dependent());
             names.push(kernel.name.clone());
             let launch = Launch { kernel: &kernel, grid, params, dependent, seed: self.seed, blocks: None, fuel: None };
-            mvn_sim::run(&launch, memory).map_err(|fault| Error::Fault(Box::new(fault)))
+            mvn_sim::run(&launch, memory).map_err(|fault| match fault.kind {
+                FaultKind::HostMemory => Error::SimulatorMemory,
+                _ => Error::Fault(Box::new(fault)),
+            })
         })?;
         Ok(names)
     }

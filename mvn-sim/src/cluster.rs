@@ -13,6 +13,7 @@ use crate::grid::GridBarrier;
 use crate::launch::Launch;
 use crate::memory::Memory;
 use crate::race::Origin;
+use crate::room::{STEPS_PER_CHECK, has_room};
 use crate::step::{Flow, Step};
 use crate::warp::Warp;
 
@@ -31,6 +32,8 @@ pub(crate) struct Cluster<'a> {
     pub grid_barrier: GridBarrier,
     /// Its blocks along x and y.
     size: [u32; 2],
+    /// The warp-instructions of the launch so far.
+    steps: u64,
 }
 
 impl<'a> Cluster<'a> {
@@ -47,6 +50,7 @@ impl<'a> Cluster<'a> {
             arrivals: 0,
             grid_barrier: GridBarrier::default(),
             size: launch.together(),
+            steps: 0,
         }
     }
 
@@ -62,6 +66,13 @@ impl<'a> Cluster<'a> {
         for (thread, warp) in (0..).step_by(WARP as usize).zip(warps) {
             warp.restart((thread / kernel.threads) as usize, thread % kernel.threads, kernel.registers.len());
         }
+    }
+
+    /// About what its threads' registers and its blocks' shared memory take of the host's.
+    pub fn host_bytes(&self) -> usize {
+        let kernel = self.launch.kernel;
+        let block = kernel.threads as usize * kernel.registers.len() * size_of::<u64>() + kernel.shared_bytes as usize;
+        (self.size[0] * self.size[1]) as usize * (block + block / 8)
     }
 
     pub fn warp_count(&self) -> u32 {
@@ -98,6 +109,14 @@ impl<'a> Cluster<'a> {
     fn resume(&mut self, warp: &mut Warp) -> Checked<bool> {
         let mut progressed = false;
         while !warp.has_exited() {
+            self.steps += 1;
+            if self.steps.is_multiple_of(STEPS_PER_CHECK) && !has_room(self.memory.table_bytes()) {
+                return Err(Violation::new(
+                    FaultKind::HostMemory,
+                    self.origin(warp, 0),
+                    "no more accesses can be recorded",
+                ));
+            }
             if Step::take(self, warp)? == Flow::Wait {
                 return Ok(progressed);
             }

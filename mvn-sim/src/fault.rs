@@ -32,6 +32,8 @@ pub enum FaultKind {
     EarlyAccess,
     /// A misuse of an mbarrier, of the cluster's barrier or of an asynchronous store.
     ClusterProtocol,
+    /// The simulator itself ran out of memory, through no fault of the kernel.
+    HostMemory,
 }
 
 impl Display for FaultKind {
@@ -49,6 +51,7 @@ impl Display for FaultKind {
             Self::Runaway => "runaway loop",
             Self::EarlyAccess => "early access",
             Self::ClusterProtocol => "cluster protocol",
+            Self::HostMemory => "out of the host's memory",
         })
     }
 }

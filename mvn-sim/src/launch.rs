@@ -9,6 +9,7 @@ use crate::cluster::Cluster;
 use crate::fault::{Fault, FaultKind, Site, Violation};
 use crate::memory::Memory;
 use crate::race::Origin;
+use crate::room::has_room;
 
 const MAX_GRID: [u32; 2] = [i32::MAX as u32, 65535];
 
@@ -103,6 +104,9 @@ pub fn run(launch: &Launch, memory: &mut Memory) -> Result<(), Fault> {
     let mut leaders = launch.leaders();
     leaders.shuffle(&mut rng);
     let mut cluster = Cluster::new(launch, memory);
+    if !has_room(cluster.host_bytes()) {
+        return Err(launch.fault(FaultKind::HostMemory, "the blocks that run together do not fit".to_owned()));
+    }
     let mut warps = Vec::new();
     let outcome = (0..).zip(&leaders).try_for_each(|(turn, &leader)| {
         cluster.restart(turn, leader, &mut warps);

@@ -151,6 +151,11 @@ impl Memory {
         Ok(buffer)
     }
 
+    /// What the tables of pages take when they next double.
+    pub(crate) fn table_bytes(&self) -> usize {
+        self.buffers.iter().map(|buffer| 2 * buffer.pages.len() * size_of::<Page>()).sum()
+    }
+
     /// Orders every access so far before those of the next launch.
     pub(crate) fn end_launch(&mut self) {
         self.histories().for_each(|history| *history = History::default());

@@ -18,6 +18,8 @@ pub mod process;
 pub mod properties;
 pub mod random;
 mod route;
+#[cfg(unix)]
+pub mod stand_in;
 pub mod table;
 mod walk;
 

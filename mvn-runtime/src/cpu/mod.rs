@@ -18,6 +18,8 @@ mod reduce;
 mod region;
 mod task;
 mod tensor;
+#[doc(hidden)]
+pub mod threads;
 mod vector;
 mod walk;
 
@@ -59,6 +61,7 @@ pub struct Prepared {
 impl Prepared {
     /// Checks the arguments and runs the operation. It needs no workspace.
     pub fn run(&self, mut args: Args<HostBuffer<'_>>) -> Result<(), Error> {
+        threads::ensure_pool();
         let (problem, spec) = (&self.problem, &self.problem.spec);
         if self.plain.as_ref().and_then(|plain| plain.try_run(problem, &mut args)).is_some() {
             return Ok(());

@@ -8,14 +8,15 @@ use lru::LruCache;
 use mvn_codegen::Variant;
 use mvn_codegen::ptx::print_module;
 
+use super::context::{current_green, current_id, enter, keeping_green};
 use super::module::{Function, Module};
 use crate::Error;
 
 /// A prepared operation holds its own kernels, so eviction never breaks one.
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(512).unwrap();
 
-/// An entry keeps its context alive, so no other context can come to have that address.
-type Cache = LruCache<(usize, Variant), Function>;
+/// By the context's id. An entry keeps its context alive, so that opening the GPU again finds it.
+type Cache = LruCache<(u64, Variant), (Function, Arc<CudaContext>)>;
 
 fn cache() -> MutexGuard<'static, Cache> {
     static CACHE: LazyLock<Mutex<Cache>> = LazyLock::new(|| Mutex::new(LruCache::new(CAPACITY)));
@@ -24,18 +25,29 @@ fn cache() -> MutexGuard<'static, Cache> {
 
 /// A function for each variant. Those that are not cached are compiled side by side.
 pub(super) fn functions(context: &Arc<CudaContext>, variants: &[Variant]) -> Result<Vec<Function>, Error> {
-    let key = |variant: &Variant| (context.cu_ctx().addr(), variant.clone());
+    enter(context)?;
+    if current_green(context.cu_device())?.is_none() {
+        return in_current(context, variants);
+    }
+    // All green contexts can run the primary one's kernels, and none may be current on several threads.
+    keeping_green(context.cu_device(), || in_current(&CudaContext::new(context.ordinal())?, variants))
+}
+
+fn in_current(context: &Arc<CudaContext>, variants: &[Variant]) -> Result<Vec<Function>, Error> {
+    let id = current_id()?;
+    let key = |variant: &Variant| (id, variant.clone());
     let compile = |variant: &Variant| {
         let kernel = variant.generate();
-        let function = Module::load(context, &print_module(variant.sm, [&kernel]))?
-            .function(&variant.entry(kernel.shared_bytes))?;
+        context.bind_to_thread()?;
+        let function =
+            Module::load(&print_module(variant.sm, [&kernel]))?.function(&variant.entry(kernel.shared_bytes))?;
         // Unloading the evicted module can be slow, so it happens after the lock is released.
-        let _evicted = cache().push(key(variant), function.clone());
+        let _evicted = cache().push(key(variant), (function.clone(), context.clone()));
         Ok(function)
     };
     std::thread::scope(|scope| {
         let start = |variant| {
-            let cached = cache().get(&key(variant)).cloned();
+            let cached = cache().get(&key(variant)).map(|(function, _)| function.clone());
             cached.ok_or_else(|| std::thread::Builder::new().spawn_scoped(scope, move || compile(variant)))
         };
         let started: Vec<_> = variants.iter().map(start).collect();
@@ -44,7 +56,8 @@ pub(super) fn functions(context: &Arc<CudaContext>, variants: &[Variant]) -> Res
             Err(Ok(thread)) => {
                 std::thread::ScopedJoinHandle::join(thread).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             }
-            Err(Err(_no_thread)) => compile(variant),
+            // Evicting the last kernel of another context makes that one current.
+            Err(Err(_no_thread)) => compile(variant).and_then(|function| enter(context).map(|()| function)),
         };
         started.into_iter().zip(variants).map(finish).collect()
     })

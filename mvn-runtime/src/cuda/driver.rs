@@ -1,11 +1,12 @@
-//! Finds the driver and asks it about the GPU.
+//! Finds the driver, and what it has beyond the oldest one.
 
+use std::ffi::c_void;
 use std::sync::{Arc, OnceLock};
 
-use cudarc::driver::sys::{CUdevice_attribute, CUresult};
-use cudarc::driver::{CudaContext, DriverError};
-use mvn_codegen::Gpu;
+use cudarc::driver::sys::{CUcontext, CUresult, CUstream};
+use cudarc::driver::{CudaContext, DriverError, result};
 
+use super::context::keeping_green;
 use crate::Error;
 
 const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
@@ -13,9 +14,44 @@ const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 /// CUDA 12.1 brought PTX 8.1, the newest that kernels use on any GPU that such a driver knows.
 const OLDEST_DRIVER: i32 = 12010;
 
+/// From CUDA 12.3 a graph can hold a dependent launch.
+const DEPENDENT_IN_GRAPHS: i32 = 12030;
+
+/// The loaded driver. Its functions for green contexts date from CUDA 12.4, which cudarc may not be built for.
+pub(super) struct Driver {
+    _library: libloading::Library,
+    version: i32,
+    /// `cuStreamGetGreenCtx`
+    pub stream_green_context: Option<unsafe extern "C" fn(CUstream, *mut *mut c_void) -> u32>,
+    /// `cuCtxGetDevResource`
+    pub context_resource: Option<unsafe extern "C" fn(CUcontext, *mut Resource, u32) -> u32>,
+}
+
+impl Driver {
+    pub fn captures_dependent_launches(&self) -> bool {
+        self.version >= DEPENDENT_IN_GRAPHS
+    }
+}
+
+/// `CUdevResource`, as it is for multiprocessors.
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct Resource {
+    _header: [u64; 12],
+    pub multiprocessors: u32,
+    _rest: [u32; 11],
+}
+
+impl Resource {
+    /// `CU_DEV_RESOURCE_TYPE_SM`
+    pub const MULTIPROCESSORS: u32 = 1;
+}
+
 /// The primary context of GPU `ordinal`. Where `CudaContext::new` would panic for want of a driver, this is an error.
+///
+/// The context becomes current on this thread, unless one of its green contexts is.
 pub fn open(ordinal: usize) -> Result<Arc<CudaContext>, Error> {
-    check_driver()?;
+    driver()?;
     let count = match CudaContext::device_count() {
         Ok(count) => count as usize,
         Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)) => 0,
@@ -24,25 +60,16 @@ pub fn open(ordinal: usize) -> Result<Arc<CudaContext>, Error> {
     if ordinal >= count {
         return Err(Error::NoGpu { ordinal, count });
     }
-    Ok(CudaContext::new(ordinal)?)
-}
-
-/// What the planner knows of a context's GPU.
-pub fn describe(context: &CudaContext) -> Result<Gpu, Error> {
-    check_driver()?;
-    let (major, minor) = context.compute_capability()?;
-    let multiprocessors = context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-    let shared_bytes = context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
-    Ok(Gpu::new((major * 10 + minor) as u32, multiprocessors as u32, shared_bytes as u32))
+    keeping_green(result::device::get(ordinal as i32)?, || Ok(CudaContext::new(ordinal)?))
 }
 
 /// cudarc panics on a missing library or symbol, so the version is asked for without it.
-fn check_driver() -> Result<(), Error> {
-    static DRIVER: OnceLock<Result<(libloading::Library, i32), String>> = OnceLock::new();
+pub(super) fn driver() -> Result<&'static Driver, Error> {
+    static DRIVER: OnceLock<Result<Driver, String>> = OnceLock::new();
     match DRIVER.get_or_init(load_driver) {
         Err(reason) => Err(Error::NoDriver { reason: reason.clone() }),
-        &Ok((_, version)) if version < OLDEST_DRIVER => Err(Error::OldDriver { version }),
-        Ok(_) => Ok(()),
+        &Ok(Driver { version, .. }) if version < OLDEST_DRIVER => Err(Error::OldDriver { version }),
+        Ok(driver) => Ok(driver),
     }
 }
 
@@ -57,16 +84,21 @@ fn failure_to_start(status: u32) -> String {
     }
 }
 
-fn load_driver() -> Result<(libloading::Library, i32), String> {
+fn load_driver() -> Result<Driver, String> {
     let explain = |error: libloading::Error| std::error::Error::source(&error).unwrap_or(&error).to_string();
     let mut version = 0;
-    // SAFETY: the driver is made to be loaded at run time, and this is `cuDriverGetVersion`'s documented signature.
+    // SAFETY: the driver is made to be loaded at run time, and these are the documented signatures.
     unsafe {
         let library = libloading::Library::new(LIBRARY).map_err(explain)?;
         let get_version =
             library.get::<unsafe extern "C" fn(*mut i32) -> u32>("cuDriverGetVersion").map_err(explain)?;
         match get_version(&mut version) {
-            0 => Ok((library, version)),
+            0 => Ok(Driver {
+                version,
+                stream_green_context: library.get("cuStreamGetGreenCtx").ok().map(|function| *function),
+                context_resource: library.get("cuCtxGetDevResource").ok().map(|function| *function),
+                _library: library,
+            }),
             status => Err(failure_to_start(status)),
         }
     }

@@ -17,11 +17,14 @@
 
 mod buffer;
 mod cache;
+mod context;
 mod driver;
+mod limits;
 mod log;
 mod module;
 mod prepared;
 
 pub use buffer::{DeviceBuffer, Raw, RawBuffer};
-pub use driver::{describe, open};
+pub use driver::open;
+pub use limits::describe;
 pub use prepared::{Prepared, WithWorkspace};

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, SyncOnDrop, sys};
 use mvn_codegen::{Embedded, PerRole, Plan, Problem, Role};
 
+use super::context::enter;
 use super::module::{Function, Module};
 use super::{DeviceBuffer, RawBuffer, cache, describe};
 use crate::check::{Checked, check, check_addresses, check_workspace, sizes};
@@ -57,7 +58,7 @@ impl Prepared {
     pub unsafe fn embedded(context: &Arc<CudaContext>, problem: Problem, targets: &[Embedded]) -> Result<Self, Error> {
         let gpu = describe(context)?;
         let (target, plan) = Embedded::choose(targets, &problem, &gpu).ok_or(Error::NoTarget { sm: gpu.sm })?;
-        let module = Module::load(context, &target.ptx)?;
+        let module = Module::load(&target.ptx)?;
         let functions = target.entries(&plan).map(|entry| module.function(&entry)).collect::<Result<_, _>>()?;
         Ok(Self { context: context.clone(), problem, plan, functions })
     }
@@ -101,6 +102,8 @@ impl Prepared {
     fn launch_borrowed(&self, stream: &CudaStream, args: &mut Args<DeviceBuffer<'_>>) -> Result<(), Error> {
         self.check_context("the stream", stream.context())?;
         let call = self.check(args)?;
+        // cudarc's default streams are those of the context that they name, whichever is current.
+        self.context.bind_to_thread()?;
         let (in_place, mut addresses) = (args.in_place, PerRole::default());
         if !stream.context().is_managing_stream_synchronization() {
             // cudarc's guards do nothing then, so they are not kept.
@@ -136,16 +139,20 @@ impl Prepared {
 
     /// Like [`launch`](Self::launch), on memory and a stream that cudarc does not manage. y may be x, and sum residual.
     ///
+    /// If the operation's context is a primary one and one of its green contexts is current, that stays current, and a
+    /// null or other default stream is that one's.
+    ///
     /// # Safety
     ///
-    /// `stream` belongs to the operation's context. Each [`Raw`](super::Raw) is memory that this context can reach,
-    /// of the stated length, which stays allocated until the work is done. Until then nothing on another stream writes
-    /// any of it, or reads an output or the workspace.
+    /// `stream` belongs to the operation's context, or to one of its green contexts. Each [`Raw`](super::Raw) is memory
+    /// that this context can reach, of the stated length, which stays allocated until the work is done. Until then
+    /// nothing on another stream writes any of it, or reads an output or the workspace.
     #[inline]
     pub unsafe fn launch_raw(&self, stream: sys::CUstream, args: Args<RawBuffer>) -> Result<(), Error> {
         let call = self.check(&args)?;
         let mut addresses = PerRole::default();
         args.roles().for_each(|role| addresses[role] = args.tensors[role].map_or(0, |(_, buffer)| buffer.address));
+        enter(&self.context)?;
         // SAFETY: the caller's promise.
         unsafe { self.queue(stream, &call, addresses, &args.in_place) }
     }
@@ -167,7 +174,8 @@ impl Prepared {
 
     /// # Safety
     ///
-    /// As for [`launch_raw`](Self::launch_raw), with the lengths that `call` was checked against.
+    /// As for [`launch_raw`](Self::launch_raw), with the lengths that `call` was checked against, and with the
+    /// context entered.
     unsafe fn queue(
         &self,
         stream: sys::CUstream,
@@ -177,14 +185,13 @@ impl Prepared {
     ) -> Result<(), Error> {
         let call = checked.at(addresses, in_place);
         check_addresses(&self.problem, checked, &call.addresses)?;
-        self.context.bind_to_thread()?;
         for (role, bytes) in checked.zeroed(&self.problem) {
             // SAFETY: the bytes lie within the checked buffer.
             unsafe { sys::cuMemsetD8Async(call.addresses[role], 0, bytes as usize, stream) }.result()?;
         }
         self.plan.dispatch(&call, |variant, grid, params| {
             // SAFETY: the context is bound, and the plan's launches stay within the checked spans.
-            Ok(unsafe { self.functions[variant].launch(stream, grid, params) }?)
+            unsafe { self.functions[variant].launch(stream, grid, params) }
         })
     }
 }

@@ -1,41 +1,30 @@
-//! Builds the stand-in, and reads its counters.
+//! Runs a test on the stand-in, and reads what that has seen.
 
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::ptr::null_mut;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::{env, fs};
 
-use mvn_runtime::cudarc::driver::sys;
-use mvn_tests::process;
+use mvn_runtime::cudarc::driver::sys::{self, CUcontext};
+use mvn_tests::{process, stand_in};
 
-/// The runtime asks for the first, and cudarc tries the second before it.
-const NAMES: [&str; 2] = ["libcuda.so.1", "libcuda.so"];
+static LEAST: LazyLock<PathBuf> = LazyLock::new(|| stand_in::build(env!("CARGO_TARGET_TMPDIR"), "least"));
+static GREEN: LazyLock<PathBuf> = LazyLock::new(|| stand_in::build(env!("CARGO_TARGET_TMPDIR"), "green"));
 
-/// A folder with the stand-in under both names.
-static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("stand-in");
-    let (source, build) =
-        (Path::new(file!()).with_file_name("stand_in.rs"), tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
-    let mut rustc = Command::new(env::var_os("RUSTC").unwrap_or("rustc".into()));
-    rustc.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
-    rustc.args(["--edition=2024", "--crate-type=cdylib", "-Dwarnings"]).arg(source);
-    let (built, text) = process::outcome(rustc.arg("-o").arg(build.path().join(NAMES[0])));
-    assert!(built, "{text}");
-    std::os::unix::fs::symlink(NAMES[0], build.path().join(NAMES[1])).unwrap();
-    // Renaming leaves another process that has it loaded undisturbed.
-    fs::create_dir_all(&folder).unwrap();
-    NAMES.iter().for_each(|name| fs::rename(build.path().join(name), folder.join(name)).unwrap());
-    folder
-});
+fn rerun(folder: &Path, settings: &[(&str, u32)]) {
+    let settings = settings.iter().map(|(name, value)| (name, value.to_string()));
+    process::passes(process::rerun(&[]).env("LD_LIBRARY_PATH", folder).envs(settings));
+}
 
 /// Runs `test` in a process whose driver is the stand-in, with these variables set.
 pub fn with_stand_in(settings: &[(&str, u32)], test: impl FnOnce()) {
-    if process::is_child() {
-        return test();
-    }
-    let settings = settings.iter().map(|(name, value)| (name, value.to_string()));
-    process::passes(process::rerun(&[]).env("LD_LIBRARY_PATH", &*FOLDER).envs(settings));
+    if process::is_child() { test() } else { rerun(&LEAST, settings) }
+}
+
+/// Likewise, as a driver for CUDA 12.4.
+pub fn with_green_contexts(test: impl FnOnce()) {
+    if process::is_child() { test() } else { rerun(&GREEN, &[("STAND_IN_VERSION", 12040)]) }
 }
 
 /// Runs `test` in a process that finds an empty file for the driver, even on a machine that has one.
@@ -44,8 +33,16 @@ pub fn without_a_driver(test: impl FnOnce()) {
         return test();
     }
     let folder = tempfile::tempdir().unwrap();
-    NAMES.iter().for_each(|name| fs::write(folder.path().join(name), "").unwrap());
-    process::passes(process::rerun(&[]).env("LD_LIBRARY_PATH", folder.path()));
+    stand_in::NAMES.iter().for_each(|name| fs::write(folder.path().join(name), "").unwrap());
+    rerun(folder.path(), &[]);
+}
+
+/// A green context of GPU 0, at the address of a destroyed one if that is given. It is also its own stream.
+pub fn green_context(multiprocessors: u32, largest_cluster: u32, reused: Option<CUcontext>) -> CUcontext {
+    type New = extern "C" fn(u32, u32, CUcontext) -> CUcontext;
+    // SAFETY: the library is the stand-in, whose symbol has this type.
+    let new = unsafe { sys::culib().get::<New>("new_context") }.unwrap();
+    new(multiprocessors, largest_cluster, reused.unwrap_or(null_mut()))
 }
 
 /// What the stand-in has been asked to do.
@@ -62,5 +59,23 @@ impl Counts {
         let counts = unsafe { *sys::culib().get::<&[AtomicUsize; 3]>("COUNTS").unwrap() };
         let [loads, unloads, launches] = counts.each_ref().map(|count| count.load(Relaxed));
         Self { loads, unloads, launches }
+    }
+}
+
+/// What the stand-in has launched since it was last asked.
+#[derive(Clone, Copy, Debug)]
+pub struct Launched {
+    pub context: CUcontext,
+    pub largest_cluster: usize,
+    pub cooperative: bool,
+    pub dependent: bool,
+}
+
+impl Launched {
+    pub fn take() -> Self {
+        // SAFETY: as for `Counts`.
+        let seen = unsafe { *sys::culib().get::<&[AtomicUsize; 4]>("LAUNCHED").unwrap() };
+        let [context, largest_cluster, cooperative, dependent] = seen.each_ref().map(|value| value.swap(0, Relaxed));
+        Self { context: context as _, largest_cluster, cooperative: cooperative > 0, dependent: dependent > 0 }
     }
 }

@@ -3,6 +3,9 @@
 #![cfg(all(target_os = "linux", target_env = "gnu"))]
 #![allow(unsafe_code)]
 
+mod calls;
+mod contexts;
 mod failures;
+mod graphs;
 mod harness;
 mod resources;

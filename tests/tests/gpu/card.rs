@@ -7,7 +7,7 @@ use mvn_runtime::cudarc::driver::{CudaContext, CudaSlice, CudaStream, CudaViewMu
 use mvn_runtime::{Args, DType, Element, Error, Gpu, Role};
 use mvn_tests::{Buffer, Buffers, Case, Device};
 
-/// Loading or unloading a module can synchronize the context, which would break another thread's graph capture.
+/// Allocating or synchronizing would break another thread's graph capture.
 static TURNS: RwLock<()> = RwLock::new(());
 
 /// Held by a test that can run beside others.

@@ -2,8 +2,9 @@
 
 use std::sync::Barrier;
 
+use mvn_codegen::Embedded;
 use mvn_runtime::DType::{F16, F32};
-use mvn_runtime::cuda::Raw;
+use mvn_runtime::cuda::{Prepared, Raw};
 use mvn_runtime::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use mvn_runtime::{Activation, Args, Role};
 use mvn_tests::data::{Data, noise};
@@ -174,6 +175,27 @@ fn graphs_replay_on_new_data_and_can_be_captured_again() {
         }
     }
     context().synchronize().unwrap();
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn kernels_may_be_loaded_and_unloaded_during_a_capture() {
+    let (_turn, _untracked) = (alone(), Untracked::new());
+    let (case, stream) = (Case::layer("rows", F32, &[8, 1000]), context().new_stream().unwrap());
+    let (prepared, before, problem) =
+        (Card::new().prepare(&case).unwrap(), Buffers::new(&case), case.problem().unwrap());
+    let targets = Embedded::for_targets(&problem, &[75]).unwrap();
+    // SAFETY: the targets are this problem's. Embedded kernels are not cached, so the drop unloads them.
+    let load_and_unload = || drop(unsafe { Prepared::embedded(&context(), problem.clone(), &targets) }.unwrap());
+    let mut call = Call::upload(&stream, &prepared, &case, &before).unwrap();
+    stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+    load_and_unload();
+    std::thread::scope(|scope| scope.spawn(load_and_unload).join()).unwrap();
+    let launched = call.launch();
+    let graph = stream.end_capture(CUgraphInstantiate_flags(0));
+    launched.unwrap();
+    graph.unwrap().expect("something was captured").launch().unwrap();
+    assert_eq!(judge(&case, &before, &call.download().unwrap()), Ok(()));
 }
 
 #[test]

@@ -180,6 +180,7 @@ fn plans_keep_to_what_the_driver_and_the_caller_allow() {
     let keeps_to = |plan: &Plan, cluster: u32| {
         plan.variants().iter().all(|variant| !variant.schedule.cooperative && variant.schedule.cluster <= cluster)
     };
+    assert_eq!(Gpu::new(80, 108, 163 << 10).limited(1, false), Gpu::new(80, 108, 163 << 10));
     let cases = both_ways(sweep().into_iter().step_by(3).collect());
     assert!(cases.iter().any(|case| !keeps_to(&case.plan(&Gpu::H100).unwrap().1, 16)));
     each(&cases, |case| {
