@@ -7,8 +7,10 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use lru::LruCache;
 use mvn_runtime::{ANY, Cpu, Layout, Norm, Role, cpu, cuda};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 
-use crate::dlpack::{Device, Form};
+use crate::context::Target;
+use crate::dlpack::Form;
 use crate::{error, layout};
 
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(256).unwrap();
@@ -16,7 +18,8 @@ const CAPACITY: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 #[derive(PartialEq, Eq, Hash)]
 pub struct Key {
     pub norm: Norm,
-    pub device: Device,
+    /// The id of the CUDA context; `None` on the CPU.
+    pub context: Option<u64>,
     /// x comes first.
     pub forms: Vec<Form>,
 }
@@ -27,12 +30,13 @@ pub struct Entry {
     pub roles: Vec<Role>,
     /// Whether a CUDA graph holds one of its launches.
     pub is_captured: AtomicBool,
+    /// Whether it is portable, if that makes a difference. Other operations spare each call the question.
+    portable: Option<bool>,
 }
 
 pub enum Prepared {
     Cpu(cpu::Prepared),
-    /// With its GPU's ordinal.
-    Cuda(cuda::Prepared, usize),
+    Cuda(cuda::Prepared),
 }
 
 /// The lock is never held while Python runs or is waited for.
@@ -53,19 +57,38 @@ pub fn clear_cache() {
     cache().clear();
 }
 
-pub fn get(key: &Key) -> Option<Arc<Entry>> {
-    cache().get(key).cloned()
+/// The operation that is kept, or a new one. There is a `target` unless the call is on the CPU.
+pub fn entry(python: Python<'_>, key: Key, stated: &[Form], target: Option<&Target>) -> PyResult<Arc<Entry>> {
+    let kept = cache().get(&key).cloned();
+    match kept {
+        Some(entry) if entry.portable.is_none() || entry.portable == Some(is_portable(python)?) => Ok(entry),
+        _ => prepare(python, key, stated, target),
+    }
+}
+
+fn is_portable(python: Python<'_>) -> PyResult<bool> {
+    static QUESTION: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    QUESTION.import(python, "mvnorm._portable", "is_portable")?.call0()?.extract()
 }
 
 /// `stated` has the shapes that the caller knows, so it is checked first, for the sake of the message.
-pub fn prepare(python: Python<'_>, key: Key, stated: &[Form]) -> PyResult<Arc<Entry>> {
+fn prepare(python: Python<'_>, key: Key, stated: &[Form], target: Option<&Target>) -> PyResult<Arc<Entry>> {
     let roles = key.norm.problem(&layout_of(stated)?).map_err(error)?.roles().collect();
     let layout = layout_of(&key.forms)?;
-    let prepared = python.detach(|| match key.device {
-        Device::Cpu => key.norm.prepare(&Cpu, &layout).map(Prepared::Cpu),
-        Device::Cuda(ordinal) => Ok(Prepared::Cuda(key.norm.prepare(&cuda::open(ordinal)?, &layout)?, ordinal)),
-    });
-    let entry = Arc::new(Entry { prepared: prepared.map_err(error)?, roles, is_captured: AtomicBool::new(false) });
+    let (prepared, portable) = match target {
+        None => (Prepared::Cpu(key.norm.prepare(&Cpu, &layout).map_err(error)?), None),
+        Some(target) => {
+            let (portable, context) = (is_portable(python)?, target.context().map_err(error)?);
+            let prepared = python.detach(|| {
+                let matters = key.norm.depends_on_portability(&cuda::describe(&context)?, &layout)?;
+                let prepared = key.norm.clone().portable(portable).prepare(&context, &layout)?;
+                Ok::<_, mvn_runtime::Error>((Prepared::Cuda(prepared), matters.then_some(portable)))
+            });
+            target.restore();
+            prepared.map_err(error)?
+        }
+    };
+    let entry = Arc::new(Entry { prepared, roles, is_captured: AtomicBool::new(false), portable });
     let _evicted = cache().push(key, entry.clone());
     Ok(entry)
 }

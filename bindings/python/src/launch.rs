@@ -8,7 +8,7 @@ use mvn_runtime::cuda::{self, Raw, RawBuffer};
 use mvn_runtime::cudarc::driver::sys;
 use mvn_runtime::{Args, Buffer, DType, Role, cpu};
 use pyo3::prelude::*;
-use rayon::{ThreadPool, ThreadPoolBuilder};
+use rayon::ThreadPool;
 
 use crate::cache::Entry;
 use crate::dlpack::Memory;
@@ -41,24 +41,28 @@ pub fn on_cpu(python: Python<'_>, prepared: &cpu::Prepared, tensors: &[Memory], 
             }
         };
     }
-    let pool = pool_after_fork()?;
+    let pool = pool_after_fork();
     let run = || prepared.run(args);
     python.detach(|| if let Some(pool) = pool { pool.install(run) } else { run() }).map_err(error)
 }
 
 /// A forked child has none of the threads of its parent's pool, and would wait for them for ever.
-fn pool_after_fork() -> PyResult<Option<&'static ThreadPool>> {
+fn pool_after_fork() -> Option<&'static ThreadPool> {
     static FIRST_USER: OnceLock<u32> = OnceLock::new();
-    static POOL: Mutex<Option<(u32, &ThreadPool)>> = Mutex::new(None);
+    static POOL: Mutex<Option<(u32, Option<&ThreadPool>)>> = Mutex::new(None);
     let id = process::id();
     if id == *FIRST_USER.get_or_init(|| id) {
-        return Ok(None);
+        return None;
     }
     let mut pool = POOL.lock().unwrap_or_else(PoisonError::into_inner);
     if pool.is_none_or(|(owner, _)| owner != id) {
-        *pool = Some((id, Box::leak(Box::new(ThreadPoolBuilder::new().build().map_err(error)?))));
+        *pool = Some((id, cpu::threads::builder().build().ok().map(|pool| &*Box::leak(Box::new(pool)))));
     }
-    Ok(pool.map(|(_, pool)| pool))
+    let pool = pool.and_then(|(_, pool)| pool);
+    if pool.is_none() {
+        cpu::threads::work_alone();
+    }
+    pool
 }
 
 pub fn on_gpu(prepared: &cuda::Prepared, stream: usize, tensors: &[Memory], numbers: &Numbers) -> PyResult<()> {
@@ -91,35 +95,5 @@ pub fn keep_if_captured(entry: &Arc<Entry>, stream: usize) {
     if status == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE {
         entry.is_captured.store(true, Ordering::Relaxed);
         std::mem::forget(entry.clone());
-    }
-}
-
-/// Puts back the thread's CUDA context, which array libraries take for their current device.
-pub struct ContextGuard(sys::CUcontext);
-
-impl ContextGuard {
-    pub fn new() -> PyResult<Self> {
-        static DRIVER: OnceLock<Result<(), mvn_runtime::Error>> = OnceLock::new();
-        // No GPU has this number, so the driver is checked and loaded without a context being made.
-        let load = || match cuda::open(usize::MAX) {
-            Ok(_) | Err(mvn_runtime::Error::NoGpu { .. }) => Ok(()),
-            Err(cause) => Err(cause),
-        };
-        DRIVER.get_or_init(load).as_ref().map_err(error)?;
-        let mut context = ptr::null_mut();
-        // SAFETY: the driver is loaded, and writes one pointer.
-        unsafe { sys::cuCtxGetCurrent(&mut context) }
-            .result()
-            .map_err(|cause| error(mvn_runtime::Error::from(cause)))?;
-        Ok(Self(context))
-    }
-}
-
-impl Drop for ContextGuard {
-    fn drop(&mut self) {
-        if !self.0.is_null() {
-            // SAFETY: the context was current a moment ago.
-            let _ = unsafe { sys::cuCtxSetCurrent(self.0) };
-        }
     }
 }

@@ -3,6 +3,8 @@
 mod batch;
 mod cache;
 #[allow(unsafe_code)]
+mod context;
+#[allow(unsafe_code)]
 mod dlpack;
 #[allow(unsafe_code)]
 mod launch;

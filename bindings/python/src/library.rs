@@ -6,8 +6,9 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple, PyType};
 
 use crate::cache::{self, Key, Prepared};
+use crate::context::Target;
 use crate::dlpack::{self, Device, Exchange, Form, Memory};
-use crate::launch::{self, ContextGuard, Numbers};
+use crate::launch::{self, Numbers};
 use crate::options::{Options, parse_step};
 use crate::tensors::Tensors;
 use crate::{batch, error};
@@ -67,24 +68,30 @@ impl Library {
 
     pub fn launch<'py>(&self, options: Options, tensors: Tensors<'py>, x: &Bound<'py, PyAny>) -> PyResult<()> {
         let (python, device) = (x.py(), tensors.device()?);
-        let _context = (device != Device::Cpu).then(ContextGuard::new).transpose()?;
+        let target = match device {
+            Device::Cpu => None,
+            Device::Cuda(ordinal) => {
+                let stream = self.stream.bind(python).call1((ordinal,))?.extract()?;
+                Some(Target::of(ordinal, stream).map_err(error)?)
+            }
+        };
 
         let Tensors { forms: stated, mut memory } = tensors;
         let mut forms = stated.clone();
         let batch = batch::open(&mut forms, options.batch_axes(stated[0].shape.len()));
-        let key = Key { norm: options.norm, device, forms };
-        let entry = cache::get(&key).map_or_else(|| cache::prepare(python, key, &stated), Ok)?;
+        let key = Key { norm: options.norm, context: target.as_ref().map(|target| target.id), forms };
+        let entry = cache::entry(python, key, &stated, target.as_ref())?;
         memory.retain(|tensor| entry.roles.contains(&tensor.role));
         let numbers = Numbers { epsilon: options.epsilon, alpha: options.alpha, batch };
 
         match &entry.prepared {
             Prepared::Cpu(prepared) => launch::on_cpu(python, prepared, &memory, &numbers),
-            Prepared::Cuda(prepared, ordinal) => {
+            Prepared::Cuda(prepared) => {
                 if let bytes @ 1.. = prepared.workspace_bytes(batch, None).map_err(error)? {
                     let workspace = self.workspace.bind(python).call1((x, bytes))?;
                     memory.push(self.view(Role::Workspace, &workspace)?.1);
                 }
-                let stream = self.stream.bind(python).call1((*ordinal,))?.extract()?;
+                let stream = target.as_ref().map_or(0, |target| target.stream);
                 launch::on_gpu(prepared, stream, &memory, &numbers)?;
                 launch::keep_if_captured(&entry, stream);
                 if self.waits { python.detach(|| launch::wait(stream)) } else { Ok(()) }

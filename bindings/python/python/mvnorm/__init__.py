@@ -5,5 +5,6 @@
 
 from mvnorm._arrays import normalize
 from mvnorm._native import Error
+from mvnorm._portable import set_portable
 
-__all__ = ["Error", "normalize"]
+__all__ = ["Error", "normalize", "set_portable"]

@@ -66,7 +66,8 @@ class CuPy(Standard):
 
     def on_device(self) -> AbstractContextManager[object]:
         device: AbstractContextManager[object] = sys.modules["cupy"].cuda.Device(self.x.device.id)
-        return device
+        # Leaving a device makes a primary context current, in place of a green one.
+        return nullcontext() if device == sys.modules["cupy"].cuda.Device() else device
 
     def empty(self, shape: Sequence[int], dtype: object) -> Any:
         return sys.modules["cupy"].empty(shape, dtype)

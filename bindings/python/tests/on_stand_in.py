@@ -1,0 +1,116 @@
+"""Checks that run in a process whose driver is the stand-in, on NumPy arrays that claim to be on a GPU."""
+
+import ctypes
+import sys
+from typing import NamedTuple
+
+import numpy as np
+
+import mvnorm
+from mvnorm import _native
+from mvnorm._options import Options
+
+DRIVER = ctypes.CDLL("libcuda.so.1")
+DRIVER.new_context.restype = ctypes.pythonapi.PyCapsule_GetPointer.restype = ctypes.c_void_p
+
+# Where a versioned DLPack tensor has its device, and the number of CUDA's kind.
+DEVICE_OFFSET, CUDA = 40, 2
+# A whole H100 gives four rows of these lengths clusters of 16, and a cooperative launch.
+CLUSTERED, COOPERATIVE = 1 << 16, 1 << 22
+
+
+class Launched(NamedTuple):
+    context: int
+    largest_cluster: int
+    cooperative: int
+    dependent: int
+
+
+def normalize(width: int, stream: int = 0, gpu: int = 0) -> Launched:
+    def export(array: np.ndarray) -> object:
+        capsule = array.__dlpack__(max_version=(1, 0))
+        address = ctypes.pythonapi.PyCapsule_GetPointer(ctypes.py_object(capsule), b"dltensor_versioned")
+        (ctypes.c_int * 2).from_address(address + DEVICE_OFFSET)[:] = CUDA, gpu
+        return capsule
+
+    seen, before = (ctypes.c_size_t * 4).in_dll(DRIVER, "LAUNCHED"), current()
+    seen[:] = [0] * 4
+    x, y = np.empty((2, 4, width), np.float16)
+    library = _native.Library(export, lambda _: stream, lambda _, size: np.empty(size, np.uint8))
+    library.run("normalize", Options(), {"x": x, "y": y})
+    assert current() == before
+    return Launched(*seen)
+
+
+def new_context(multiprocessors: int, largest_cluster: int, reused: int | None = None) -> int:
+    """A green context, or with no multiprocessors an ordinary one. It is also its own stream."""
+    return DRIVER.new_context(multiprocessors, largest_cluster, ctypes.c_void_p(reused))
+
+
+def primary(gpu: int) -> int | None:
+    context = ctypes.c_void_p()
+    DRIVER.cuDevicePrimaryCtxRetain(ctypes.byref(context), gpu)
+    return context.value
+
+
+def current() -> int | None:
+    context = ctypes.c_void_p()
+    DRIVER.cuCtxGetCurrent(ctypes.byref(context))
+    return context.value
+
+
+def set_current(context: int | None) -> None:
+    DRIVER.cuCtxSetCurrent(ctypes.c_void_p(context))
+
+
+def default_streams_are_those_of_the_current_context() -> None:
+    for context in primary(0), new_context(16, 8), new_context(0, 0):
+        set_current(context)
+        assert [normalize(64, stream).context for stream in (0, 1, 2)] == [context] * 3
+        assert normalize(64, gpu=1).context == primary(1)
+        _native.clear_cache()
+        assert current() == context
+    set_current(None)
+    assert normalize(64).context == primary(0)
+
+
+def each_stream_gets_a_plan_that_its_context_can_run() -> None:
+    set_current(primary(0))
+    context = None
+    for multiprocessors, cluster in (0, 16), (120, 8), (0, 16), (40, 2):
+        context = new_context(multiprocessors, cluster, reused=context)
+        assert normalize(CLUSTERED, context)[:2] == (context, cluster)
+        assert normalize(COOPERATIVE, context).cooperative == (multiprocessors == 0)
+
+
+def plans_are_portable_on_request_and_among_several_ranks() -> None:
+    import torch.distributed as dist
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def is_portable() -> bool:
+        needs = normalize(CLUSTERED).largest_cluster, normalize(COOPERATIVE).cooperative
+        return {(16, 1): False, (8, 0): True}[needs]
+
+    assert not is_portable()
+    for ranks in 1, 2:
+        dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+        for choice, wanted in (None, ranks > 1), (False, False), (True, True), (None, ranks > 1):
+            mvnorm.set_portable(choice)
+            assert is_portable() == wanted
+        dist.destroy_process_group()
+    assert not is_portable()
+
+
+def a_first_call_may_evict_kernels_during_a_capture() -> None:
+    counts = (ctypes.c_size_t * 3).in_dll(DRIVER, "COUNTS")
+    for width in range(8, 600):
+        normalize(width)
+    unloads = counts[1]
+    DRIVER.cuStreamBeginCapture_v2()
+    normalize(600)
+    assert DRIVER.cuStreamEndCapture(None, ctypes.byref(ctypes.c_void_p())) == 0
+    assert counts[1] > unloads
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
