@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use mvn_runtime::cudarc::driver::sys::{CUdevice_attribute, CUevent_flags};
+use mvn_runtime::cudarc::driver::sys::{CUdevice_attribute, CUevent, CUevent_flags, CUresult, culib};
 use mvn_runtime::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use mvn_runtime::cudarc::driver::{CudaGraph, CudaStream};
+use mvn_runtime::cudarc::driver::{CudaEvent, CudaGraph, CudaStream};
 
 use crate::device::{Choice, upload, usable_gpu};
 use crate::job::Job;
@@ -35,6 +35,7 @@ pub struct Bench {
 
 impl Bench {
     pub fn execute(self) -> Result<()> {
+        mvn_runtime::cpu::threads::ensure_pool();
         let job = Job::new(&self.options, &self.declared.forms(&self.shape, &self.options)?, true)?;
         ensure!(job.forms.values().all(|form| form.len() > 0), "an empty tensor launches nothing; give it elements");
         let context = match self.device {
@@ -107,5 +108,18 @@ fn replay_microseconds(stream: &CudaStream, graph: &CudaGraph) -> Result<f64> {
     graph.launch()?;
     end.record(stream)?;
     end.synchronize()?;
-    Ok(f64::from(start.elapsed_ms(&end)?) * 1e3)
+    Ok(f64::from(milliseconds_between(&start, &end)?) * 1e3)
+}
+
+/// Built for CUDA 12.8 or later, cudarc calls a newer function for this, and panics on a driver that lacks it.
+#[allow(unsafe_code)]
+fn milliseconds_between(start: &CudaEvent, end: &CudaEvent) -> Result<f32> {
+    type ElapsedTime = unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> CUresult;
+    let mut milliseconds = 0.0;
+    // SAFETY: this is the function's documented signature, and both events are alive.
+    unsafe {
+        let elapsed_time = culib().get::<ElapsedTime>("cuEventElapsedTime")?;
+        elapsed_time(&mut milliseconds, start.cu_event(), end.cu_event()).result()?;
+    }
+    Ok(milliseconds)
 }

@@ -41,6 +41,8 @@ pub struct Run {
 
 impl Run {
     pub fn execute(self) -> Result<()> {
+        // Before the tensors take the memory that threads need.
+        mvn_runtime::cpu::threads::ensure_pool();
         let checks = self.check || self.random.is_some();
         if self.output.is_none() && !checks {
             bail!("there is nowhere to put the result; add -o OUTPUT, or --check");

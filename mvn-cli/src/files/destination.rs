@@ -89,7 +89,11 @@ impl Destination {
         ensure!(existing.as_ref().is_none_or(fs::Metadata::is_file), "it is not a regular file");
         let folder = target.parent().context("it is in no folder")?;
         // Made here to get the usual permissions, not a temporary file's.
-        let draft = tempfile::Builder::new().prefix(".mvnorm-").make_in(folder, |path| File::create_new(path))?;
+        let draft = tempfile::Builder::new().prefix(".mvnorm-").make_in(folder, |path| {
+            #[cfg(unix)]
+            super::interrupt::delete_on_interrupt(path)?;
+            File::create_new(path)
+        })?;
         if let Some(existing) = existing {
             ensure!(!existing.permissions().readonly(), "it is read-only");
             draft.as_file().set_permissions(existing.permissions())?;

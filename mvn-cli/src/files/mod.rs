@@ -2,6 +2,8 @@
 
 mod array;
 mod destination;
+#[cfg(unix)]
+mod interrupt;
 mod npy;
 mod safetensors;
 mod source;

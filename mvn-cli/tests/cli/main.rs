@@ -6,4 +6,6 @@ mod features;
 mod files;
 mod folder;
 mod gpu;
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+mod limits;
 mod mistakes;
