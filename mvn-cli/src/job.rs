@@ -35,7 +35,7 @@ impl Job {
         let layout = layout(options, x, inputs, wants_sum)?;
 
         let mut forms = Forms::new();
-        for (role, dtype) in norm.problem(&layout)?.spec.tensors() {
+        for (role, dtype) in norm.problem(&layout)?.spec.roles() {
             let shape = sets.shape_of(role);
             let form = match role {
                 Role::Dscale => inputs[&Role::Scale].clone(),

@@ -12,13 +12,13 @@ named_enum! {
         F32 = "f32",
         /// IEEE double precision, for moments only.
         F64 = "f64",
-        /// 8-bit float up to 448, for y only.
+        /// 8-bit float up to 448, for outputs only.
         F8E4M3 = "f8e4m3",
-        /// 8-bit float up to 57344, for y only.
+        /// 8-bit float up to 57344, for outputs only.
         F8E5M2 = "f8e5m2",
-        /// Integers from -127 to 127, for y only.
+        /// Integers from -127 to 127, for outputs only.
         I8 = "i8",
-        /// Bytes, for the workspace and for buffers whose type is named at run time.
+        /// Bytes: for a formula's masks, for the workspace and for buffers whose type is named at run time.
         U8 = "u8",
     }
 }

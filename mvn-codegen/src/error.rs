@@ -1,6 +1,6 @@
 //! Operations that cannot be carried out.
 
-use crate::{ANY, DType, Role};
+use crate::{ANY, DType, Flaw, FormulaError, Role};
 
 /// What is wrong with an operation, its layout or its sizes.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -35,7 +35,7 @@ pub enum SpecError {
     #[error("{role} of shape {} does not broadcast against x of shape {}; {fix}", show(shape), show(x))]
     Broadcast { role: Role, shape: Vec<usize>, x: Vec<usize>, fix: &'static str },
     /// The number of `strides` for `role` is not its `rank`.
-    #[error("{role} has {rank} axes but {strides} strides; give one stride for each axis")]
+    #[error("{role} {}", Flaw::StrideCount { rank: *rank, strides: *strides })]
     StrideCount { role: Role, rank: usize, strides: usize },
     /// `role` has strides, but is always dense or is not in the layout.
     #[error("{role} takes no strides; only an x, y, scale, bias, residual, sum, dy, dsum or dx of the layout does")]
@@ -47,7 +47,7 @@ pub enum SpecError {
     #[error("shape {} leaves too much open: {rule}", show(shape))]
     OpenSize { shape: Vec<usize>, rule: &'static str },
     /// `role` has or spans more than 2⁴⁰ elements.
-    #[error("{role} spans more than 2^40 elements; split the call")]
+    #[error("{role} {}", Flaw::TooLarge)]
     TooLarge { role: Role },
     /// The size of a `block` is no multiple of 32 up to 1024.
     #[error("a block of {block} threads is not possible; use a multiple of 32 up to 1024")]
@@ -64,9 +64,29 @@ pub enum SpecError {
     /// The call needs more `blocks` than a launch can have.
     #[error("the call needs {blocks} blocks, and a launch has at most 2^31 - 1; split the batch")]
     TooManyBlocks { blocks: u64 },
+    /// A formula's text is wrong, or does not suit the shapes.
+    #[error(transparent)]
+    Formula(FormulaError),
+    /// The input or output of this `name` has a `flaw` in the layout.
+    #[error("{name} {flaw}")]
+    Tensor { name: String, flaw: Flaw },
 }
 
-fn show(shape: &[usize]) -> String {
+impl SpecError {
+    /// The tensors of an operation that options spell have variants of their own, which name their `role`.
+    pub(crate) fn about(name: &str, role: Option<Role>, flaw: Flaw) -> Self {
+        match (role, flaw) {
+            (Some(role), Flaw::DType { dtype, allowed }) => Self::DType { role, dtype, allowed },
+            (Some(role), Flaw::Broadcast { shape, others, fix }) => Self::Broadcast { role, shape, x: others, fix },
+            (Some(role), Flaw::StrideCount { rank, strides }) => Self::StrideCount { role, rank, strides },
+            (Some(role), Flaw::SelfOverlap) => Self::SelfOverlap { role },
+            (Some(role), Flaw::TooLarge) => Self::TooLarge { role },
+            (_, flaw) => Self::Tensor { name: name.to_owned(), flaw },
+        }
+    }
+}
+
+pub(crate) fn show(shape: &[usize]) -> String {
     let sizes: Vec<_> = shape.iter().map(|&size| if size == ANY { "_".to_owned() } else { size.to_string() }).collect();
     format!("[{}]", sizes.join(", "))
 }

@@ -1,6 +1,6 @@
 //! Where the elements of every tensor lie, in a canonical form that has no trace of operator names or axis numbers.
 
-use crate::{PerRole, Role};
+use crate::{Operand, Operands, PerOperand};
 
 /// The most elements that a tensor may span. It keeps all offset arithmetic far from overflow.
 pub const MAX_SPAN: u64 = 1 << 40;
@@ -44,13 +44,13 @@ impl Extent {
 #[allow(missing_docs)]
 pub struct Dim {
     pub size: Extent,
-    pub strides: PerRole<Extent>,
+    pub strides: PerOperand<Extent>,
 }
 
 impl Dim {
-    /// Whether `role` goes from the end of `inner` to this dimension's next step with no gap.
-    pub(crate) fn continues(&self, inner: &Self, role: Role) -> bool {
-        self.strides[role] == inner.strides[role].times(inner.size)
+    /// Whether `tensor` goes from the end of `inner` to this dimension's next step with no gap.
+    pub(crate) fn continues(&self, inner: &Self, tensor: Operand) -> bool {
+        self.strides[tensor] == inner.strides[tensor].times(inner.size)
     }
 }
 
@@ -59,12 +59,12 @@ pub fn volume(dims: &[Dim]) -> Extent {
     dims.iter().fold(Extent::ONE, |volume, dim| volume.times(dim.size))
 }
 
-/// Joins the neighbours, listed outermost first, that all of `roles` walk as one.
-pub(crate) fn merged(dims: &[Dim], roles: &[Role]) -> Vec<Dim> {
-    let mut result: Vec<Dim> = Vec::new();
+/// Joins the neighbours, listed outermost first, that all of `operands` walk as one.
+pub(crate) fn merged(dims: &[Dim], operands: impl Into<Operands>) -> Vec<Dim> {
+    let (mut result, operands) = (Vec::<Dim>::new(), operands.into());
     for inner in dims.iter().filter(|dim| dim.size != Extent::ONE) {
         match result.last_mut() {
-            Some(outer) if roles.iter().all(|&role| outer.continues(inner, role)) => {
+            Some(outer) if { operands }.all(|tensor| outer.continues(inner, tensor)) => {
                 *outer = Dim { size: outer.size.times(inner.size), strides: inner.strides };
             }
             _ => result.push(*inner),
@@ -73,16 +73,16 @@ pub(crate) fn merged(dims: &[Dim], roles: &[Role]) -> Vec<Dim> {
     result
 }
 
-/// Whether `role` is anything but broadcast over `dims`.
-pub(crate) fn varies(dims: &[Dim], role: Role) -> bool {
-    dims.iter().any(|dim| dim.size != Extent::ONE && dim.strides[role] != Extent::ZERO)
+/// Whether `tensor` is anything but broadcast over `dims`.
+pub(crate) fn varies(dims: &[Dim], tensor: Operand) -> bool {
+    dims.iter().any(|dim| dim.size != Extent::ONE && dim.strides[tensor] != Extent::ZERO)
 }
 
-/// Whether `role` walks `dims` as one run of adjacent elements.
-pub(crate) fn is_contiguous(dims: &[Dim], role: Role) -> bool {
-    match merged(dims, &[role])[..] {
+/// Whether `tensor` walks `dims` as one run of adjacent elements.
+pub(crate) fn is_contiguous(dims: &[Dim], tensor: Operand) -> bool {
+    match merged(dims, tensor)[..] {
         [] => true,
-        [only] => only.strides[role] == Extent::ONE,
+        [only] => only.strides[tensor] == Extent::ONE,
         _ => false,
     }
 }
@@ -91,7 +91,7 @@ pub(crate) fn is_contiguous(dims: &[Dim], role: Role) -> bool {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Geometry {
     /// The strides of the outermost kept dimension. Its size, the call's *count*, is never part of a kernel.
-    pub outer: PerRole<Extent>,
+    pub outer: PerOperand<Extent>,
     /// The other dimensions that tell sets apart.
     pub kept: Vec<Dim>,
     /// The dimensions of one set.

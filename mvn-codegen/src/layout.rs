@@ -1,28 +1,53 @@
 //! The tensors of a call, as their owner describes them.
 
-use crate::{DType, PerRole, Role};
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use crate::{DType, Role};
 
 /// A size that each call chooses. It may stand on axis 0, and on one other axis of dense tensors.
 ///
 /// On axis 0 it is the call's *batch*, unless that axis is reduced. Elsewhere it is the call's *len*.
 pub const ANY: usize = usize::MAX;
 
-/// Types, shapes and strides. x and y are always there; each method adds or changes one more thing.
+/// Types, shapes and strides. Each method adds or changes one more thing.
 ///
-/// Tensors are dense and row-major unless they are given [`strides`](Self::strides).
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+/// For a [`Formula`](crate::Formula), start from `Layout::default()` and name each [`input`](Self::input). Otherwise
+/// start from [`new`](Self::new), which has x and y. Tensors are dense and row-major unless they are given strides.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Layout {
-    pub(crate) dtypes: PerRole<Option<DType>>,
-    pub(crate) shapes: PerRole<Option<Vec<usize>>>,
-    pub(crate) strides: PerRole<Option<Vec<usize>>>,
+    pub(crate) entries: BTreeMap<Cow<'static, str>, Entry>,
+}
+
+/// What a layout says of one name.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Entry {
+    pub dtype: Option<DType>,
+    pub shape: Option<Vec<usize>>,
+    pub strides: Option<Vec<usize>>,
+    pub is_scalar: bool,
 }
 
 impl Layout {
     /// x and y of this type and shape, which has 1 to 8 axes.
     pub fn new(dtype: DType, shape: &[usize]) -> Self {
-        let (dtypes, shapes, strides) = Default::default();
-        Self { dtypes, shapes, strides }.shaped(Role::X, dtype, shape).y(dtype)
+        Self::default().shaped(Role::X, dtype, shape)
+    }
+
+    /// An input of a formula: f16, bf16 or f32, or a mask of u8. The inputs broadcast together by NumPy's rule.
+    pub fn input(self, name: &str, dtype: DType, shape: &[usize]) -> Self {
+        self.with(name.to_owned(), |entry| entry.describe(dtype, shape))
+    }
+
+    /// An input of a formula that each call gives by value.
+    pub fn scalar(self, name: &str) -> Self {
+        self.with(name.to_owned(), |entry| *entry = Entry { is_scalar: true, ..Entry::default() })
+    }
+
+    /// Strides in elements, one for each axis of a formula's input or output.
+    pub fn strides_of(self, name: &str, strides: &[usize]) -> Self {
+        self.with(name.to_owned(), |entry| entry.strides = Some(strides.to_vec()))
     }
 
     /// A scale, broadcast against x by NumPy's rule. With groups, one of rank 1 runs along the channel axis.
@@ -91,31 +116,45 @@ impl Layout {
     }
 
     /// Strides in elements, one for each axis of x, y, scale, bias, residual, sum, dy, dsum or dx.
-    pub fn strides(mut self, role: Role, strides: &[usize]) -> Self {
-        self.strides[role] = Some(strides.to_vec());
+    pub fn strides(self, role: Role, strides: &[usize]) -> Self {
+        self.strides_of(role.name(), strides)
+    }
+
+    fn typed(self, role: Role, dtype: DType) -> Self {
+        self.with(role.name(), |entry| entry.dtype = Some(dtype))
+    }
+
+    fn shaped(self, role: Role, dtype: DType, shape: &[usize]) -> Self {
+        self.with(role.name(), |entry| entry.describe(dtype, shape))
+    }
+
+    fn with(mut self, name: impl Into<Cow<'static, str>>, change: impl FnOnce(&mut Entry)) -> Self {
+        change(self.entries.entry(name.into()).or_default());
         self
     }
 
-    fn typed(mut self, role: Role, dtype: DType) -> Self {
-        self.dtypes[role] = Some(dtype);
-        self
-    }
-
-    fn shaped(mut self, role: Role, dtype: DType, shape: &[usize]) -> Self {
-        self.shapes[role] = Some(shape.to_vec());
-        self.typed(role, dtype)
-    }
-
-    /// The type of a tensor, if the layout has it.
+    /// The type of a role's tensor, if the layout has it. By default y is like x, and dy like y.
     pub(crate) fn dtype(&self, role: Role) -> Option<DType> {
-        self.dtypes[role].or(self.dtypes[Role::Y].filter(|_| role == Role::Dy))
+        self.entries.get(role.name()).and_then(|entry| entry.dtype).or_else(|| match role {
+            Role::Y => self.dtype(Role::X),
+            Role::Dy => self.dtype(Role::Y),
+            _ => None,
+        })
     }
 
-    /// The shape of an elementwise tensor.
+    /// The shape of a role's tensor that has, or is broadcast to, a value for each element of x.
     pub(crate) fn shape(&self, role: Role) -> &[usize] {
-        self.shapes[role.summed_for().unwrap_or(role)]
-            .as_deref()
-            .or(self.shapes[Role::X].as_deref())
-            .unwrap_or_default()
+        let own = |role: Role| self.entries.get(role.name())?.shape.as_deref();
+        own(role.summed_for().unwrap_or(role)).or(own(Role::X)).unwrap_or_default()
+    }
+
+    pub(crate) fn strides_for(&self, name: &str) -> Option<&[usize]> {
+        self.entries.get(name)?.strides.as_deref()
+    }
+}
+
+impl Entry {
+    fn describe(&mut self, dtype: DType, shape: &[usize]) {
+        (self.dtype, self.shape, self.is_scalar) = (Some(dtype), Some(shape.to_vec()), false);
     }
 }

@@ -4,7 +4,7 @@
 //! `mvn-runtime`, which re-exports the types that are stable.
 //!
 //! ```text
-//! Operation + Layout → Problem;  Problem + Gpu → Plan;  each Variant of the plan → instructions → verify → print
+//! text, or options → terms;  terms + Layout → Problem;  Problem + Gpu → Plan;  each Variant → instructions → PTX
 //! ```
 
 #[macro_use]
@@ -13,10 +13,14 @@ mod named;
 mod activation;
 mod dtype;
 mod error;
+mod flaw;
+pub mod formula;
 mod geometry;
 mod gpu;
+pub mod graph;
 mod kernels;
 mod layout;
+mod operand;
 mod parts;
 mod plan;
 mod problem;
@@ -28,11 +32,14 @@ mod spec;
 pub use activation::{Activation, Definition};
 pub use dtype::DType;
 pub use error::SpecError;
+pub use flaw::Flaw;
+pub use formula::{Formula, FormulaError};
 pub use geometry::{Dim, Extent, Geometry, MAX_SPAN, Sizes, volume};
 pub use gpu::Gpu;
 pub use layout::{ANY, Layout};
+pub use operand::{MAX_OPERANDS, Operand, Operands, PerOperand};
 pub use plan::{Call, Embedded, Plan, Split, Strategy, Totals};
 pub use problem::Problem;
-pub use role::{PerRole, Role};
-pub use schedule::{Entry, Hints, LenRange, MAX_PARAMS, Schedule, Sink, Source, Tiling, Variant};
+pub use role::Role;
+pub use schedule::{Entry, Hints, LenRange, MAX_PARAMS, Schedule, Sink, Tiling, Variant};
 pub use spec::{Flags, Operation, Sets, Spec, Step};

@@ -1,6 +1,4 @@
-//! The part that each buffer plays in a call.
-
-use std::ops::{Index, IndexMut};
+//! The names of the tensors of an operation that options spell.
 
 named_enum! {
     /// A buffer of a call. "Per set" means dense, in the order of the axes that are not reduced.
@@ -70,11 +68,8 @@ impl Role {
 
     /// Whether the tensor has, or is broadcast to, a value for each element of x.
     pub fn is_elementwise(self) -> bool {
-        matches!(self, Self::X | Self::Residual | Self::Scale | Self::Bias | Self::Y | Self::Sum) || self.is_gradient()
-    }
-
-    pub(crate) fn is_gradient(self) -> bool {
-        matches!(self, Self::Dy | Self::Dsum | Self::Dx | Self::Dscale | Self::Dbias)
+        use Role::*;
+        matches!(self, X | Residual | Scale | Bias | Y | Sum | Dy | Dsum | Dx | Dscale | Dbias)
     }
 
     /// The tensor whose gradient this is, where that is a sum over a broadcast.
@@ -84,50 +79,5 @@ impl Role {
             Self::Dbias => Some(Self::Bias),
             _ => None,
         }
-    }
-}
-
-/// A value for each role.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct PerRole<T>([T; Role::ALL.len()]);
-
-impl<T> PerRole<T> {
-    /// Asks `value` for each role in turn.
-    #[inline]
-    pub fn from_fn(mut value: impl FnMut(Role) -> T) -> Self {
-        Self(std::array::from_fn(|position| value(Role::ALL[position])))
-    }
-
-    /// Each role with its value.
-    #[inline]
-    pub fn iter(&self) -> impl Iterator<Item = (Role, &T)> {
-        Role::ALL.iter().copied().zip(&self.0)
-    }
-
-    /// Each role with its value.
-    #[inline]
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = (Role, &mut T)> {
-        Role::ALL.iter().copied().zip(&mut self.0)
-    }
-}
-
-impl<T: Default> Default for PerRole<T> {
-    #[inline]
-    fn default() -> Self {
-        Self::from_fn(|_| T::default())
-    }
-}
-
-impl<T> Index<Role> for PerRole<T> {
-    type Output = T;
-
-    fn index(&self, role: Role) -> &T {
-        &self.0[role as usize]
-    }
-}
-
-impl<T> IndexMut<Role> for PerRole<T> {
-    fn index_mut(&mut self, role: Role) -> &mut T {
-        &mut self.0[role as usize]
     }
 }

@@ -1,6 +1,7 @@
 //! What is computed, apart from sizes and strides.
 
-use crate::{Activation, DType, PerRole, Role};
+use crate::graph::{Graph, Node, Phases, Scope, Tensor, Usage};
+use crate::{Activation, DType, Formula, Operand, Operands, Role};
 
 /// The whole operation, or one step of it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -70,6 +71,8 @@ pub enum Sets {
 pub struct Operation {
     pub sets: Sets,
     pub flags: Flags,
+    /// What is computed, unless the flags and the layout spell it.
+    pub formula: Option<Formula>,
     /// Threads in a block, where the caller overrules the planner.
     pub block: Option<u32>,
     /// Whether the plan must do without cooperative launches and large clusters.
@@ -77,50 +80,190 @@ pub struct Operation {
 }
 
 /// A checked operation with the types of its tensors. Only [`Problem::new`](crate::Problem::new) makes one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Spec {
-    /// The choices, less those that the step has no use for.
-    pub flags: Flags,
-    /// The type of each tensor that the call has. The workspace is the plan's concern, and is not among them.
-    pub dtypes: PerRole<Option<DType>>,
-    /// The type of the values that are normalized: x's, or the one that x plus the residual is rounded to.
-    pub value_dtype: DType,
+    /// What is computed.
+    pub graph: Graph,
+    /// In which order.
+    pub phases: Phases,
+    /// The step that the graph carries out. A merge has no nodes.
+    pub step: Step,
+    /// Whether a set's bits must not depend on the other sets, or on its address.
+    pub batch_invariant: bool,
+    /// Whether options spelled it, so that its operands are roles.
+    has_roles: bool,
+    default_alpha: Option<u32>,
+    tensors: Operands,
+    outputs: Operands,
 }
 
 impl Spec {
+    pub(crate) fn new(graph: Graph, flags: &Flags, has_roles: bool) -> Self {
+        let default_alpha = flags.activation.and_then(Activation::default_alpha).map(f32::to_bits);
+        let (Flags { step, batch_invariant, .. }, (tensors, outputs)) = (*flags, Self::operands_of(&graph));
+        Self { phases: Phases::of(&graph), graph, step, batch_invariant, has_roles, default_alpha, tensors, outputs }
+    }
+
+    fn operands_of(graph: &Graph) -> (Operands, Operands) {
+        let tensors: Operands = graph.tensors.iter().filter_map(|(operand, tensor)| tensor.map(|_| operand)).collect();
+        (tensors, tensors.such_that(|operand| graph.tensor(operand).is_output()))
+    }
+
+    /// The same for a call that has none of these tensors. No other output may need an input among them.
+    pub(crate) fn without(&self, dropped: Operands) -> Self {
+        self.with_graph(self.graph.without(dropped))
+    }
+
+    /// Only the tensors that are summed, for the launch that adds their subtotals up.
+    pub(crate) fn totals(&self) -> Self {
+        self.with_graph(Graph::of_tensors(
+            self.summed().map(|operand| (operand, self.graph.tensors[operand])).collect(),
+        ))
+    }
+
+    fn with_graph(&self, graph: Graph) -> Self {
+        let (tensors, outputs) = Self::operands_of(&graph);
+        Self { phases: Phases::of(&graph), graph, tensors, outputs, ..*self }
+    }
+
+    /// The tensors of the call. The workspace is the plan's concern, and is not among them.
+    #[inline]
+    pub fn tensors(&self) -> Operands {
+        self.tensors
+    }
+
+    /// Those that it writes.
+    #[inline]
+    pub fn outputs(&self) -> Operands {
+        self.outputs
+    }
+
+    /// The inputs that it gives by value.
+    #[inline]
+    pub fn scalars(&self) -> Operands {
+        self.graph.scalars
+    }
+
     /// Whether the call has this tensor.
-    pub fn has(&self, role: Role) -> bool {
-        self.dtypes[role].is_some()
+    #[inline]
+    pub fn has(&self, operand: impl Into<Operand>) -> bool {
+        self.tensors.has(operand)
     }
 
-    /// The tensors of the call.
-    pub fn tensors(&self) -> impl Iterator<Item = (Role, DType)> {
-        self.dtypes.iter().filter_map(|(role, dtype)| Some((role, (*dtype)?)))
+    /// One of the call's [`tensors`](Self::tensors).
+    #[inline]
+    pub fn tensor(&self, operand: impl Into<Operand>) -> Tensor {
+        self.graph.tensor(operand.into())
     }
 
-    /// The tensor whose memory order the work follows.
-    pub fn anchor(&self) -> Role {
-        [Role::Y, Role::Dx].into_iter().find(|&role| self.has(role)).unwrap_or(Role::X)
+    /// The type of one of them.
+    #[inline]
+    pub fn dtype(&self, operand: impl Into<Operand>) -> DType {
+        self.tensor(operand).dtype
+    }
+
+    /// The role of an operand, if options spelled the operation. The workspace always has its own.
+    pub fn role(&self, operand: Operand) -> Option<Role> {
+        operand.role().filter(|_| self.has_roles || operand == Operand::WORKSPACE)
+    }
+
+    /// The tensors that have roles, with their types.
+    pub fn roles(&self) -> impl Iterator<Item = (Role, DType)> {
+        self.tensors.filter_map(|operand| Some((self.role(operand)?, self.dtype(operand))))
+    }
+
+    /// The tensors that are used so.
+    pub fn used_as(&self, usage: Usage) -> Operands {
+        self.tensors.such_that(|operand| self.tensor(operand).usage == usage)
+    }
+
+    /// The gradients that are sums over a broadcast.
+    pub fn summed(&self) -> Operands {
+        self.used_as(Usage::Summed)
+    }
+
+    /// The outputs that the last pass stores: those with a value for each element or block.
+    pub fn stored_by_element(&self) -> Operands {
+        self.used_as(Usage::Stored).such_that(|operand| self.tensor(operand).scope > Scope::Set)
+    }
+
+    /// The input whose memory order a reduction follows, and whose type sizes the vectors: x, where there is one.
+    pub fn lead(&self) -> Operand {
+        let inputs = self.tensors - self.outputs;
+        let by_element = || inputs.such_that(|operand| self.tensor(operand).scope == Scope::Element).first();
+        let lead = self.graph.first_float_stream().or_else(by_element).or(inputs.first()).or(self.tensors.first());
+        lead.expect("every call has a tensor")
+    }
+
+    /// The size of the elements that a vector's width is measured in.
+    pub fn element_bytes(&self) -> u64 {
+        self.dtype(self.lead()).bytes().clamp(2, 4) as u64
+    }
+
+    /// The tensor whose memory order the work follows: the first output with a value for each element.
+    pub fn anchor(&self) -> Operand {
+        let mut stored = self.stored_by_element();
+        stored.find(|&operand| self.tensor(operand).scope == Scope::Element).unwrap_or_else(|| self.lead())
+    }
+
+    /// Whether `output` may share the buffer of `input`, if their elements also lie alike.
+    pub fn may_replace(&self, output: Operand, input: Operand) -> bool {
+        if !(self.outputs.has(output) && (self.tensors - self.outputs).has(input)) {
+            return false;
+        }
+        let (written, read) = (self.tensor(output), self.tensor(input));
+        let is_allowed = match (self.role(input), read.scope) {
+            (Some(role), _) => role.in_place_output() == self.role(output),
+            // Other blocks may yet need a set's input when the first stores the set's output.
+            (None, Scope::Set) => !self.reaches_elements(input),
+            (None, _) => true,
+        };
+        is_allowed && (written.dtype, written.scope) == (read.dtype, read.scope)
+    }
+
+    /// Whether any pass over the elements depends on an input.
+    pub(crate) fn reaches_elements(&self, input: Operand) -> bool {
+        let Phases { load, passes, summing, .. } = &self.phases;
+        let read = passes.iter().chain([load, summing]).flat_map(|pass| pass.shared.iter().chain(&pass.nodes));
+        let is_it =
+            |&id: &_| matches!(self.graph[id], Node::Input(operand) | Node::Given(_, operand) if operand == input);
+        self.graph.reach(read.copied(), |_| false).iter().any(is_it)
+    }
+
+    /// Whether the statistics go into elements that are stored, and into none in f32.
+    pub(crate) fn has_coarse_results(&self) -> bool {
+        let is_reduced = |id| matches!(self.graph[id], Node::Reduce(..));
+        let results = self.graph.results.iter().filter(|&&(output, id)| {
+            self.tensor(output).scope == Scope::Element
+                && self.graph.reach([id], is_reduced).into_iter().any(is_reduced)
+        });
+        results.map(|&(output, _)| self.dtype(output).bytes()).max().is_some_and(|bytes| bytes < 4)
     }
 
     /// Whether the call works gradients out.
     pub fn is_backward(&self) -> bool {
-        self.flags.step == Step::Backward
+        self.step == Step::Backward
     }
 
-    /// The gradients of scale and bias that the call has.
-    pub(crate) fn summed(&self) -> impl Iterator<Item = Role> {
-        [Role::Dscale, Role::Dbias].into_iter().filter(|&role| self.has(role))
-    }
-
-    /// Whether a call takes ε.
+    /// Whether a call has a use for ε.
     pub fn takes_epsilon(&self) -> bool {
-        self.flags.variance && self.has(Role::Y)
+        self.graph.nodes().any(|(_, node)| *node == Node::Epsilon)
     }
 
     /// The α of a call that names none; `None` if a call takes no α.
+    #[inline]
     pub fn default_alpha(&self) -> Option<f32> {
-        self.flags.activation.and_then(Activation::default_alpha)
+        self.default_alpha.map(f32::from_bits)
+    }
+
+    /// What is left to do if the sets have no elements: the outputs with a value for each set, if there are any.
+    pub(crate) fn without_elements(&self) -> Option<Self> {
+        // Moments are then zeros, and the options' statistics are left as they were.
+        let is_left = |output| {
+            let Tensor { dtype, scope, .. } = self.tensor(output);
+            scope == Scope::Set && dtype != DType::F64 && !matches!(self.role(output), Some(Role::Mean | Role::Rstd))
+        };
+        let left = self.outputs.such_that(is_left);
+        (!left.is_empty()).then(|| self.with_graph(self.graph.of_empty_sets().without(self.outputs - left)))
     }
 }

@@ -19,7 +19,7 @@ pub struct Field {
 
 pub fn fields(Kernel { problem, in_place, .. }: &Kernel) -> Vec<Field> {
     let replaces_input = |role| in_place.iter().any(|input| input.in_place_output() == Some(role));
-    let tensors = problem.spec.tensors().filter(|&(role, _)| !replaces_input(role));
+    let tensors = problem.spec.roles().filter(|&(role, _)| !replaces_input(role));
     let alpha = problem.spec.default_alpha().map(|usual| format!("The activation's α; {usual} is usual."));
     let scalars = [
         ("len", "usize", needs_len(problem).then(|| "The size of the axis that the shape leaves open.".to_owned())),

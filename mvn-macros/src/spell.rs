@@ -40,7 +40,7 @@ impl Spell for [usize] {
 impl Spell for Operation {
     fn spell(&self) -> TokenStream {
         // No `..`, so that a new choice does not compile until it is spelled.
-        let Self { sets, flags, block, portable } = self;
+        let Self { sets, flags, formula: _, block, portable } = self;
         let Flags {
             step,
             mean,

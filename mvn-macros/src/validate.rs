@@ -49,7 +49,7 @@ fn operation(keys: &Keys) -> Result<Operation> {
     let norm = norm.ok_or_else(|| keys.error(&[], "`norm` is missing; add `norm: layer`, rms, group or instance"))?;
     let block = keys.read("block", |value| value.number("a multiple of 32 up to 1024"))?;
     let portable = keys.read("portable", Value::flag)?.unwrap_or(false);
-    Ok(Operation { sets: sets(keys, norm)?, flags: flags(keys, norm)?, block, portable })
+    Ok(Operation { sets: sets(keys, norm)?, flags: flags(keys, norm)?, formula: None, block, portable })
 }
 
 fn sets(keys: &Keys, norm: Norm) -> Result<Sets> {
@@ -119,10 +119,13 @@ fn arch(list: &Value) -> Result<Vec<u32>> {
 /// Those of `inputs` whose output this step writes. Each must lie exactly where its output does.
 fn in_place(keys: &Keys, problem: &Problem, sizes: Sizes, inputs: &[Role]) -> Result<Vec<Role>> {
     let written = |&input: &Role| Some((input, input.in_place_output().filter(|&output| problem.spec.has(output))?));
-    let check = |(input, output)| {
+    let check = |(input, output): (Role, Role)| {
         let message =
             format!("{output} cannot replace {input} in place; give the two the same type, shape and strides");
-        problem.laid_out_alike(input, output, sizes).then_some(input).ok_or_else(|| keys.error(&["in_place"], message))
+        problem
+            .can_replace(output.into(), input.into(), sizes)
+            .then_some(input)
+            .ok_or_else(|| keys.error(&["in_place"], message))
     };
     inputs.iter().filter_map(written).map(check).collect()
 }

@@ -1,6 +1,6 @@
 //! The buffers and numbers of one call.
 
-use mvn_codegen::{DType, PerRole, Role};
+use mvn_codegen::{DType, Formula, Operand, Operands, PerOperand, Role};
 
 use crate::{Buffer, Element, Input, Output};
 
@@ -8,23 +8,35 @@ use crate::{Buffer, Element, Input, Output};
 #[derive(Debug)]
 #[must_use]
 pub struct Args<B> {
-    /// A buffer used in place stands under the output's role alone.
-    pub(crate) tensors: PerRole<Option<(DType, B)>>,
-    /// True under an input that is read from its output's buffer.
-    pub(crate) in_place: PerRole<bool>,
-    /// A bit for each role that has been set, which saves a launch from looking at all of them.
-    given: u32,
+    pub(crate) arguments: PerOperand<Argument<B>>,
+    /// Those that have been set, which saves a launch from looking at all of them.
+    pub(crate) given: Operands,
+    /// What names the operands, unless they are roles.
+    pub(crate) formula: Option<Formula>,
+    /// The first name that stood for no operand.
+    pub(crate) unknown: Option<Box<str>>,
     pub(crate) epsilon: Option<f32>,
     pub(crate) alpha: Option<f32>,
     pub(crate) batch: Option<usize>,
     pub(crate) len: Option<usize>,
 }
 
+/// What a call gives for one operand.
+#[derive(Debug, Default)]
+pub(crate) enum Argument<B> {
+    #[default]
+    Absent,
+    Tensor(DType, B),
+    Scalar(f32),
+    /// An input that is read from this output's buffer.
+    ReplacedBy(Operand),
+}
+
 impl<B: Buffer> Default for Args<B> {
     #[inline]
     fn default() -> Self {
-        let (tensors, in_place) = Default::default();
-        Self { tensors, in_place, given: 0, epsilon: None, alpha: None, batch: None, len: None }
+        let (arguments, given) = (PerOperand::from_fn(|_| Argument::Absent), Operands::default());
+        Self { arguments, given, formula: None, unknown: None, epsilon: None, alpha: None, batch: None, len: None }
     }
 }
 
@@ -33,16 +45,61 @@ macro_rules! setters {
         #[doc = concat!("Sets [`Role::", stringify!($role), "`].")]
         #[inline]
         pub fn $method<T: $trait<B>>(self, buffer: T) -> Self {
-            self.set(Role::$role, T::Element::DTYPE, buffer.$convert())
+            self.set_role(Role::$role, Argument::Tensor(T::Element::DTYPE, buffer.$convert()))
         }
     )+};
 }
 
 impl<B: Buffer> Args<B> {
-    /// No buffers yet.
+    /// No buffers yet, for an operation without a formula.
     #[inline]
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// No buffers yet, for an operation with this formula. Its inputs and outputs go by their names in the text.
+    #[inline]
+    pub fn of(formula: &Formula) -> Self {
+        Self { formula: Some(formula.clone()), ..Self::default() }
+    }
+
+    /// Sets the input of this name.
+    #[inline]
+    pub fn input<T: Input<B>>(self, name: &str, buffer: T) -> Self {
+        self.set_named(name, Argument::Tensor(T::Element::DTYPE, buffer.into_input()))
+    }
+
+    /// Sets the output of this name.
+    #[inline]
+    pub fn output<T: Output<B>>(self, name: &str, buffer: T) -> Self {
+        self.set_named(name, Argument::Tensor(T::Element::DTYPE, buffer.into_output()))
+    }
+
+    /// Sets an input that the layout has as a [`scalar`](crate::Layout::scalar).
+    #[inline]
+    pub fn scalar(self, name: &str, value: f32) -> Self {
+        self.set_named(name, Argument::Scalar(value))
+    }
+
+    /// Reads `input` from the buffer of `output`, which replaces it. The two have the same type, shape and strides.
+    #[inline]
+    pub fn in_place(self, input: &str, output: &str) -> Self {
+        match self.operand(output) {
+            Some(output) => self.set_named(input, Argument::ReplacedBy(output)),
+            None => self.set_named(output, Argument::Absent),
+        }
+    }
+
+    /// Like [`input`](Self::input), for a type that is known only at run time.
+    #[inline]
+    pub fn input_bytes_of(self, name: &str, dtype: DType, bytes: impl Input<B, Element = u8>) -> Self {
+        self.set_named(name, Argument::Tensor(dtype, bytes.into_input()))
+    }
+
+    /// Like [`output`](Self::output), for a type that is known only at run time.
+    #[inline]
+    pub fn output_bytes_of(self, name: &str, dtype: DType, bytes: impl Output<B, Element = u8>) -> Self {
+        self.set_named(name, Argument::Tensor(dtype, bytes.into_output()))
     }
 
     setters!(Input::into_input: x X, residual Residual, scale Scale, bias Bias, out_scale OutScale);
@@ -66,7 +123,7 @@ impl<B: Buffer> Args<B> {
     /// Sets an input whose type is known only at run time.
     #[inline]
     pub fn input_bytes(self, role: Role, dtype: DType, bytes: impl Input<B, Element = u8>) -> Self {
-        self.set(role, dtype, bytes.into_input())
+        self.set_role(role, Argument::Tensor(dtype, bytes.into_input()))
     }
 
     /// Sets an output whose type is known only at run time. Under x or residual, it is used in place.
@@ -104,34 +161,55 @@ impl<B: Buffer> Args<B> {
     }
 
     #[inline]
-    fn set(mut self, role: Role, dtype: DType, buffer: B) -> Self {
-        self.tensors[role] = Some((dtype, buffer));
-        self.in_place[role] = false;
-        self.given |= 1 << role as u32;
+    fn operand(&self, name: &str) -> Option<Operand> {
+        match &self.formula {
+            Some(formula) => formula.operand(name),
+            None => Role::ALL.iter().find(|role| role.name() == name).map(|&role| role.into()),
+        }
+    }
+
+    #[inline]
+    fn set(mut self, operand: Operand, argument: Argument<B>) -> Self {
+        self.arguments[operand] = argument;
+        self.given = self.given | operand;
         self
     }
 
     #[inline]
-    fn set_in_place(mut self, role: Role, dtype: DType, buffer: B) -> Self {
-        let output = role.in_place_output();
-        self.tensors[role] = None;
-        self.in_place[role] = output.is_some();
-        self.tensors[output.unwrap_or(role)] = Some((dtype, buffer));
-        self.given |= 1 << role as u32 | 1 << output.unwrap_or(role) as u32;
-        self
+    fn set_named(mut self, name: &str, argument: Argument<B>) -> Self {
+        let Some(operand) = self.operand(name) else {
+            self.unknown.get_or_insert_with(|| name.into());
+            return self;
+        };
+        self.set(operand, argument)
     }
 
-    /// The roles that have been set.
+    /// With a formula, a role is only a name.
     #[inline]
-    pub(crate) fn roles(&self) -> impl Iterator<Item = Role> + use<B> {
-        let rest = |&bits: &u32| Some(bits & (bits - 1)).filter(|&rest| rest != 0);
-        let first = Some(self.given).filter(|&bits| bits != 0);
-        std::iter::successors(first, rest).map(|bits| Role::ALL[bits.trailing_zeros() as usize])
+    fn set_role(self, role: Role, argument: Argument<B>) -> Self {
+        if self.formula.is_none() || role == Role::Workspace {
+            return self.set(role.into(), argument);
+        }
+        self.set_named(role.name(), argument)
     }
 
-    /// The role under which the buffer of `role` stands.
     #[inline]
-    pub(crate) fn holder(&self, role: Role) -> Role {
-        role.in_place_output().filter(|_| self.in_place[role]).unwrap_or(role)
+    fn set_in_place(self, role: Role, dtype: DType, buffer: B) -> Self {
+        match role.in_place_output() {
+            Some(output) => self.set_role(output, Argument::Tensor(dtype, buffer)).in_place(role.name(), output.name()),
+            None => self.set_role(role, Argument::Tensor(dtype, buffer)),
+        }
+    }
+
+    /// The operand under which the buffer of `operand` stands.
+    #[inline]
+    pub(crate) fn holder(&self, operand: Operand) -> Operand {
+        if let Argument::ReplacedBy(output) = self.arguments[operand] { output } else { operand }
+    }
+
+    /// The buffer that stands under `operand` itself.
+    #[inline]
+    pub(crate) fn buffer(&self, operand: impl Into<Operand>) -> Option<&B> {
+        if let Argument::Tensor(_, buffer) = &self.arguments[operand] { Some(buffer) } else { None }
     }
 }

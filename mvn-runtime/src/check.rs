@@ -1,76 +1,103 @@
 //! Holds a call's arguments against its problem. Every device does this before it writes anything.
 
-use mvn_codegen::{ANY, Call, DType, MAX_SPAN, PerRole, Problem, Role, Sizes, SpecError};
+use mvn_codegen::graph::{Scope, Usage};
+use mvn_codegen::{ANY, Call, DType, Flaw, MAX_SPAN, Operand, Operands, PerOperand, Problem, Role, Sizes, Step};
 
+use crate::args::Argument;
 use crate::{Args, Buffer, Error};
 
 const DEFAULT_EPSILON: f32 = 1e-5;
 
 /// A call whose buffers are all present, of the right types, and long enough.
 pub(crate) struct Checked {
-    pub sizes: Sizes,
+    /// The call as kernels see it, once each buffer has been [placed](Self::place).
+    pub call: Call,
     /// The elements of each buffer that the call may touch.
-    pub spans: PerRole<u64>,
-    pub epsilon: f32,
-    pub alpha: f32,
+    pub spans: PerOperand<u64>,
+    /// Under each input that is read in place, the output whose buffer it is in.
+    pub holders: PerOperand<Option<Operand>>,
+    in_place: Operands,
 }
 
 impl Checked {
-    /// The call as kernels see it. An input that is read `in_place` gets its output's address.
+    /// Gives a buffer's address to its operand, and to the inputs that are read from it.
     #[inline]
-    pub fn at(&self, mut addresses: PerRole<u64>, in_place: &PerRole<bool>) -> Call {
-        for (input, output) in [(Role::X, Role::Y), (Role::Residual, Role::Sum)] {
-            if in_place[input] {
-                addresses[input] = addresses[output];
-            }
+    pub fn place(&mut self, operand: Operand, address: u64) {
+        self.call.addresses[operand] = address;
+        for input in self.in_place.filter(|&input| self.holders[input] == Some(operand)) {
+            self.call.addresses[input] = address;
         }
-        Call { addresses, sizes: self.sizes, epsilon: self.epsilon, alpha: self.alpha }
     }
 
-    /// The outputs that a call on an empty x fills with zeros, and their bytes: sums over nothing, and its moments.
+    /// The outputs that a call with no elements fills with zeros, and their bytes: sums over nothing, and its moments.
     #[inline]
-    pub fn zeroed(&self, problem: &Problem) -> impl Iterator<Item = (Role, u64)> {
-        let is_empty = self.spans[Role::X] == 0 && problem.spec.has(Role::X);
-        let sums = [Role::Moments, Role::Dscale, Role::Dbias]
-            .into_iter()
-            .filter(move |&role| is_empty && self.spans[role] > 0);
-        sums.filter_map(|role| Some((role, self.spans[role] * problem.spec.dtypes[role]?.bytes() as u64)))
+    pub fn zeroed(&self, problem: &Problem) -> impl Iterator<Item = (Operand, u64)> {
+        let (spec, sizes) = (&problem.spec, self.call.sizes);
+        let is_zeroed = move |&output: &Operand| {
+            let is_sum = spec.tensor(output).usage == Usage::Summed || spec.dtype(output) == DType::F64;
+            let is_empty = || problem.sets(sizes) == 0 || problem.set_len(sizes) == 0;
+            is_sum && self.spans[output] > 0 && is_empty() && !matches!(spec.step, Step::Merge(_))
+        };
+        spec.outputs().filter(is_zeroed).map(|output| (output, self.spans[output] * spec.dtype(output).bytes() as u64))
     }
 }
 
 /// Checks all but addresses and the workspace.
 pub(crate) fn check<B: Buffer>(problem: &Problem, args: &Args<B>) -> Result<Checked, Error> {
-    let mut lens = PerRole::<u64>::default();
-    for role in problem.roles() {
-        let (Some(expected), &Some((given, ref buffer))) =
-            (problem.spec.dtypes[role], &args.tensors[args.holder(role)])
-        else {
-            return Err(Error::Missing { role });
+    let (spec, refuse) = (&problem.spec, |operand, flaw| Err(Error::about(problem, operand, flaw)));
+    if args.formula != problem.formula {
+        return Err(Error::OtherFormula);
+    }
+    if let Some(name) = &args.unknown {
+        return Err(Error::Argument { name: name.to_string(), flaw: unknown(problem) });
+    }
+
+    let (mut lens, mut holders, mut in_place) =
+        (PerOperand::<u64>::default(), PerOperand::default(), Operands::default());
+    for operand in spec.tensors() {
+        let (holder, expected) = (args.holder(operand), spec.dtype(operand));
+        let (given, buffer) = match &args.arguments[holder] {
+            &Argument::Tensor(given, ref buffer) => (given, buffer),
+            Argument::Scalar(_) => return refuse(holder, Flaw::WrongKind { expected: "a tensor" }),
+            Argument::Absent | Argument::ReplacedBy(_) => return refuse(holder, Flaw::Missing),
         };
         if given != expected {
-            return Err(Error::WrongType { role, given, expected });
+            return refuse(operand, Flaw::WrongType { given, expected });
         }
-        if role.is_output() && !buffer.is_writable() {
-            return Err(Error::ReadOnly { role });
+        if spec.outputs().has(operand) && !buffer.is_writable() {
+            return refuse(operand, Flaw::ReadOnly);
         }
-        lens[role] = (buffer.bytes() >> given.bytes().trailing_zeros()) as u64;
+        lens[operand] = (buffer.bytes() >> given.bytes().trailing_zeros()) as u64;
+        if holder != operand {
+            (holders[operand], in_place) = (Some(holder), in_place | operand);
+        }
     }
-    if let Some(role) = args.roles().find(|&role| role != Role::Workspace && !problem.spec.has(role)) {
-        return Err(Error::Unexpected { role });
+    if let Some(operand) = (args.given - spec.tensors() - spec.scalars() - Operand::WORKSPACE).first() {
+        return refuse(operand, unknown(problem));
     }
 
     let sizes = sizes(problem, args.batch, args.len, Some(&lens))?;
     let spans = problem.spans(sizes)?;
-    if let Some(role) = problem.roles().find(|&role| lens[role] < spans[role]) {
-        return Err(Error::TooShort { role, given: lens[role], needed: spans[role] });
+    if let Some(operand) = spec.tensors().find(|&operand| lens[operand] < spans[operand]) {
+        return refuse(operand, Flaw::TooShort { given: lens[operand], needed: spans[operand] });
     }
     problem.check_batch(sizes)?;
-    for input in [Role::X, Role::Residual].into_iter().filter(|&input| args.in_place[input]) {
-        check_in_place(problem, input, args.holder(input), sizes)?;
-    }
+    in_place.into_iter().try_for_each(|input| check_in_place(problem, input, args.holder(input), sizes))?;
 
-    let (epsilon, alpha) = scalars(problem, args)?;
-    Ok(Checked { sizes, spans, epsilon, alpha })
+    let ((epsilon, alpha), mut addresses) = (scalars(problem, args)?, PerOperand::default());
+    for operand in spec.scalars() {
+        addresses[operand] = match args.arguments[operand] {
+            Argument::Scalar(value) => value.to_bits().into(),
+            Argument::Absent => return refuse(operand, Flaw::Missing),
+            _ => return refuse(operand, Flaw::WrongKind { expected: "a scalar" }),
+        };
+    }
+    Ok(Checked { call: Call { addresses, sizes, epsilon, alpha }, spans, holders, in_place })
+}
+
+fn unknown(problem: &Problem) -> Flaw {
+    let operands = problem.spec.tensors() | problem.spec.scalars();
+    Flaw::Unknown { known: operands.map(|operand| problem.name(operand).to_owned()).collect() }
 }
 
 /// The call's ε and α.
@@ -98,7 +125,7 @@ pub(crate) fn sizes(
     problem: &Problem,
     batch: Option<usize>,
     len: Option<usize>,
-    lens: Option<&PerRole<u64>>,
+    lens: Option<&PerOperand<u64>>,
 ) -> Result<Sizes, Error> {
     let len = match (len, problem.open_len) {
         (None, true) => return Err(Error::Open { name: "len" }),
@@ -113,44 +140,63 @@ pub(crate) fn sizes(
     Ok(problem.sizes(batch, len))
 }
 
-/// x tells the batch, unless it is absent, broadcast or made of empty sets: then the output does.
-fn infer_batch(problem: &Problem, len: usize, lens: &PerRole<u64>) -> Result<usize, Error> {
-    for role in [Role::X, Role::Y, Role::Dx, Role::Moments].into_iter().filter(|&role| problem.spec.has(role)) {
-        let (given, first) = (lens[role], problem.span(role, problem.sizes(1, len)));
-        return match problem.span(role, problem.sizes(2, len)) - first {
-            _ if given > 0 && first > MAX_SPAN => Err(SpecError::TooLarge { role }.into()),
+/// The lead input tells the batch, unless it is broadcast or made of empty sets: then an output does.
+fn infer_batch(problem: &Problem, len: usize, lens: &PerOperand<u64>) -> Result<usize, Error> {
+    let (spec, lead) = (&problem.spec, problem.spec.lead());
+    let input = Some(lead).filter(|&lead| spec.tensor(lead).scope == Scope::Element);
+    for operand in input.into_iter().chain(spec.outputs().filter(|&output| spec.tensor(output).usage == Usage::Stored))
+    {
+        let (given, first) = (lens[operand], problem.span(operand, problem.sizes(1, len)));
+        return match problem.span(operand, problem.sizes(2, len)) - first {
+            _ if given > 0 && first > MAX_SPAN => Err(problem.blame(operand, Flaw::TooLarge).into()),
             0 => continue,
             _ if given == 0 => Ok(0),
-            each if each == first && !given.is_multiple_of(each) => Err(Error::Ragged { role, given, each }),
+            each if each == first && !given.is_multiple_of(each) => {
+                Err(Error::about(problem, operand, Flaw::Ragged { given, each }))
+            }
             // A strided tensor may end anywhere in the gap after its last sample.
             each => Ok((given.saturating_sub(first) / each + 1) as usize),
         };
     }
-    if lens[Role::X] == 0 { Ok(0) } else { Err(Error::Open { name: "batch" }) }
+    if input.is_none_or(|input| lens[input] == 0) { Ok(0) } else { Err(Error::Open { name: "batch" }) }
 }
 
-pub(crate) fn check_in_place(problem: &Problem, input: Role, output: Role, sizes: Sizes) -> Result<(), Error> {
-    if problem.laid_out_alike(input, output, sizes) { Ok(()) } else { Err(Error::NotInPlace { input, output }) }
+fn check_in_place(problem: &Problem, input: Operand, output: Operand, sizes: Sizes) -> Result<(), Error> {
+    if problem.can_replace(output, input, sizes) {
+        return Ok(());
+    }
+    Err(Error::about(problem, output, Flaw::NotInPlace { input: problem.name(input).to_owned() }))
 }
 
 /// Checks that each buffer is aligned to its elements, and that no output overlaps another buffer except in place.
-pub(crate) fn check_addresses(problem: &Problem, call: &Checked, addresses: &PerRole<u64>) -> Result<(), Error> {
-    let roles = || problem.roles().chain([Role::Workspace]).filter(|&role| call.spans[role] > 0);
-    let dtype = |role| problem.spec.dtypes[role].unwrap_or(DType::U8);
-    let end = |role| addresses[role].saturating_add(call.spans[role] * dtype(role).bytes() as u64);
-    for role in roles() {
-        let (address, dtype) = (addresses[role], dtype(role));
-        if address & (dtype.bytes() as u64 - 1) != 0 {
-            return Err(Error::Misaligned { role, address, dtype });
-        }
-        // Inputs come before outputs, so each pair with an output is met here.
-        let earlier = roles().take_while(|&other| role.is_output() && other < role);
-        for other in earlier.filter(|&other| addresses[other] < end(role) && address < end(other)) {
-            if other.in_place_output() != Some(role) || addresses[other] != address {
-                return Err(Error::Overlap { output: role, other });
+pub(crate) fn check_addresses(problem: &Problem, checked: &Checked) -> Result<(), Error> {
+    let (spec, Call { addresses, sizes, .. }) = (&problem.spec, &checked.call);
+    let present = (spec.tensors() | Operand::WORKSPACE).such_that(|operand| checked.spans[operand] > 0);
+    let dtype = |operand| if operand == Operand::WORKSPACE { DType::U8 } else { spec.dtype(operand) };
+    let end = |operand| addresses[operand].saturating_add(checked.spans[operand] * dtype(operand).bytes() as u64);
+    if let Some(operand) = { present }.find(|&operand| addresses[operand] & (dtype(operand).bytes() as u64 - 1) != 0) {
+        return Err(Error::about(
+            problem,
+            operand,
+            Flaw::Misaligned { address: addresses[operand], dtype: dtype(operand) },
+        ));
+    }
+    let mut others = present - spec.outputs() - Operand::WORKSPACE;
+    for output in present - others {
+        let address = addresses[output];
+        for other in others.filter(|&other| addresses[other] < end(output) && address < end(other)) {
+            let may_be_in_place = spec.role(other).is_none_or(|role| role.in_place_output() == spec.role(output));
+            if addresses[other] == address
+                && may_be_in_place
+                && output != Operand::WORKSPACE
+                && !spec.outputs().has(other)
+            {
+                check_in_place(problem, other, output, *sizes)?;
+            } else if !problem.lie_side_by_side([(output, address), (other, addresses[other])], *sizes) {
+                return Err(Error::about(problem, output, Flaw::Overlap { other: problem.name(other).to_owned() }));
             }
-            check_in_place(problem, other, role, call.sizes)?;
         }
+        others = others | output;
     }
     Ok(())
 }
@@ -159,11 +205,11 @@ pub(crate) fn check_addresses(problem: &Problem, call: &Checked, addresses: &Per
 pub(crate) fn check_workspace<B: Buffer>(call: &mut Checked, args: &Args<B>, needed: u64) -> Result<(), Error> {
     let role = Role::Workspace;
     call.spans[role] = needed;
-    match &args.tensors[role] {
+    match args.buffer(role) {
         _ if needed == 0 => Ok(()),
         None => Err(Error::NoWorkspace { needed }),
-        Some((_, buffer)) if !buffer.is_writable() => Err(Error::ReadOnly { role }),
-        Some((_, buffer)) if (buffer.bytes() as u64) < needed => {
+        Some(buffer) if !buffer.is_writable() => Err(Error::ReadOnly { role }),
+        Some(buffer) if (buffer.bytes() as u64) < needed => {
             Err(Error::TooShort { role, given: buffer.bytes() as u64, needed })
         }
         Some(_) => Ok(()),

@@ -1,7 +1,7 @@
 //! What can go wrong in a call.
 
 use cudarc::driver::DriverError;
-use mvn_codegen::{DType, Role, SpecError};
+use mvn_codegen::{DType, Flaw, Operand, Problem, Role, SpecError};
 
 /// A mistake or a failure. A call that was refused has written nothing.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -24,22 +24,22 @@ pub enum Error {
     #[error("{role} is {given}, but the layout says {expected}; change one of them")]
     WrongType { role: Role, given: DType, expected: DType },
     /// The buffer for `role` has `given` elements, fewer than are `needed`.
-    #[error("{role} has {given} elements, but the call needs {needed}; pass a larger buffer")]
+    #[error("{role} {}", Flaw::TooShort { given: *given, needed: *needed })]
     TooShort { role: Role, given: u64, needed: u64 },
     /// The batch is open, and the `given` elements of `role` are no whole number of samples of `each`.
-    #[error("{role} has {given} elements, which is no multiple of the {each} in a sample; trim it, or give the batch")]
+    #[error("{role} {}", Flaw::Ragged { given: *given, each: *each })]
     Ragged { role: Role, given: u64, each: u64 },
     /// The buffer for `role` lies at an `address` that does not suit its `dtype`.
-    #[error("{role} is at address {address:#x}; {dtype} needs a multiple of {}", dtype.bytes())]
+    #[error("{role} {}", Flaw::Misaligned { address: *address, dtype: *dtype })]
     Misaligned { role: Role, address: u64, dtype: DType },
     /// An `output` overlaps some `other` buffer, and not in place.
     #[error("{output} overlaps {other}; only y on x and sum on residual may share a buffer, and then exactly")]
     Overlap { output: Role, other: Role },
     /// An `output` shares the buffer of an `input` whose type, shape or strides differ.
-    #[error("{output} cannot replace {input} in place; give the two the same type, shape and strides")]
+    #[error("{output} {}", Flaw::NotInPlace { input: input.to_string() })]
     NotInPlace { input: Role, output: Role },
     /// The output `role` was passed as an input.
-    #[error("{role} is written by the call, and was passed as an input; pass it as an output")]
+    #[error("{role} {}", Flaw::ReadOnly)]
     ReadOnly { role: Role },
     /// The `value` of the number `name` is not among those `allowed`.
     #[error("{name} is {value}; use a number that is {allowed}")]
@@ -80,4 +80,35 @@ pub enum Error {
     /// The simulator found a race or a bad access in a kernel.
     #[error("the simulator found a fault: {0}")]
     Fault(Box<mvn_sim::Fault>),
+    /// The input or output of this `name` has a `flaw` in the call.
+    #[error("{name} {flaw}")]
+    Argument { name: String, flaw: Flaw },
+    /// The arguments were not made for the operation's formula.
+    #[error(
+        "the arguments are for another operation; start them with `Args::of` its formula, or `Args::new` if it has none"
+    )]
+    OtherFormula,
+}
+
+impl Error {
+    /// The tensors of an operation that options spell have variants of their own, which name their roles.
+    #[cold]
+    pub(crate) fn about(problem: &Problem, operand: Operand, flaw: Flaw) -> Self {
+        let other = match &flaw {
+            Flaw::Overlap { other } | Flaw::NotInPlace { input: other } => other.parse().ok(),
+            _ => None,
+        };
+        match (problem.spec.role(operand), flaw, other) {
+            (Some(role), Flaw::Missing, _) => Self::Missing { role },
+            (Some(role), Flaw::Unknown { .. }, _) => Self::Unexpected { role },
+            (Some(role), Flaw::WrongType { given, expected }, _) => Self::WrongType { role, given, expected },
+            (Some(role), Flaw::TooShort { given, needed }, _) => Self::TooShort { role, given, needed },
+            (Some(role), Flaw::Ragged { given, each }, _) => Self::Ragged { role, given, each },
+            (Some(role), Flaw::Misaligned { address, dtype }, _) => Self::Misaligned { role, address, dtype },
+            (Some(role), Flaw::ReadOnly, _) => Self::ReadOnly { role },
+            (Some(output), Flaw::Overlap { .. }, Some(other)) => Self::Overlap { output, other },
+            (Some(output), Flaw::NotInPlace { .. }, Some(input)) => Self::NotInPlace { input, output },
+            (_, flaw, _) => Self::Argument { name: problem.name(operand).to_owned(), flaw },
+        }
+    }
 }

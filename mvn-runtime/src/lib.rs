@@ -30,7 +30,7 @@ pub use args::Args;
 pub use buffer::{Buffer, Element, HostBuffer, Input, Output};
 pub use cpu::Cpu;
 pub use error::Error;
-pub use mvn_codegen::{ANY, Activation, DType, Gpu, Layout, Role, SpecError, Step};
+pub use mvn_codegen::{ANY, Activation, DType, Flaw, Formula, FormulaError, Gpu, Layout, Role, SpecError, Step};
 /// Generates a kernel at compile time, and embeds its PTX behind a typed launcher.
 ///
 /// `struct Name { … }` declares `Name`, which loads and launches the kernel; `NameArgs`, whose fields are the arguments

@@ -1,6 +1,6 @@
 //! The operation, and the devices that can prepare it.
 
-use mvn_codegen::{Activation, Flags, Gpu, Layout, Operation, Plan, Problem, Sets, Step};
+use mvn_codegen::{Activation, DType, Flags, Formula, Gpu, Layout, Operation, Plan, Problem, Sets, Step};
 
 use crate::Error;
 use crate::sealed::Sealed;
@@ -11,11 +11,11 @@ use crate::sealed::Sealed;
 /// s = x + residual;  z = (s − mean(s)) / sqrt(var(s) + ε);  y = activation(z · (scale + scale_offset) + bias)
 /// ```
 ///
-/// Which tensors there are is the [`Layout`]'s to say. Mistakes are reported by [`prepare`](Self::prepare).
+/// A [`formula`](Self::formula) takes the place of all that but the sets. Which tensors there are is the [`Layout`]'s to say. Mistakes are reported by [`prepare`](Self::prepare).
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Norm {
-    operation: Operation,
+    pub(crate) operation: Operation,
     stray_channel_axis: bool,
 }
 
@@ -30,7 +30,7 @@ pub trait Device: Sealed {
 
 impl Norm {
     fn over(sets: Sets) -> Self {
-        let operation = Operation { sets, flags: Flags::default(), block: None, portable: false };
+        let operation = Operation { sets, flags: Flags::default(), formula: None, block: None, portable: false };
         Self { operation, stray_channel_axis: false }
     }
 
@@ -70,6 +70,13 @@ impl Norm {
             Sets::Groups { channel_axis, .. } => *channel_axis = axis,
             Sets::Axes(_) => self.stray_channel_axis = true,
         }
+        self
+    }
+
+    /// Computes a formula over the sets. Start from [`layer`](Self::layer), [`axes`](Self::axes),
+    /// [`group`](Self::group) or [`instance`](Self::instance), and leave out the options that the text replaces.
+    pub fn formula(mut self, formula: &Formula) -> Self {
+        self.operation.formula = Some(formula.clone());
         self
     }
 
@@ -135,6 +142,14 @@ impl Norm {
     /// Checks the operation against `layout` and, on a GPU, compiles the few kernels that its launches choose among.
     pub fn prepare<D: Device>(&self, device: &D, layout: &Layout) -> Result<D::Prepared, Error> {
         device.prepare(self, layout)
+    }
+
+    /// The name, type and shape of each output that a call with `layout` writes. An open size is [`ANY`](crate::ANY).
+    pub fn outputs(&self, layout: &Layout) -> Result<Vec<(String, DType, Vec<usize>)>, Error> {
+        let problem = self.problem(layout)?;
+        let describe =
+            |output| (problem.name(output).to_owned(), problem.spec.dtype(output), problem.output_shape(output));
+        Ok(problem.spec.outputs().map(describe).collect())
     }
 
     /// One PTX module with every kernel that `gpu` would get, and the launches as comments. It needs no GPU.

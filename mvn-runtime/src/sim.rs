@@ -1,9 +1,12 @@
 //! The simulated GPU: it runs the generated kernels on the CPU, and reports races and bad accesses.
 
-use mvn_codegen::{Call, Gpu, PerRole, Plan, Problem, Role};
+use std::collections::HashMap;
+
+use mvn_codegen::{Call, Gpu, Operand, PerOperand, Plan, Problem, Role};
 pub use mvn_sim::{Fault, FaultKind, Site, Traffic};
 use mvn_sim::{Launch, Memory};
 
+use crate::args::Argument;
 use crate::buffer::Borrowed;
 use crate::check::{check, check_addresses};
 use crate::sealed::Sealed;
@@ -73,7 +76,8 @@ pub struct Prepared {
 #[derive(Clone, Debug, Default)]
 pub struct Report {
     kernels: Vec<String>,
-    traffic: PerRole<Traffic>,
+    traffic: HashMap<String, Traffic>,
+    none: Traffic,
 }
 
 impl Report {
@@ -84,7 +88,12 @@ impl Report {
 
     /// The global loads and stores on one buffer. One that was used in place is counted under its output.
     pub fn traffic(&self, role: Role) -> &Traffic {
-        &self.traffic[role]
+        self.traffic_of(role.name())
+    }
+
+    /// The same for an input or an output of a formula.
+    pub fn traffic_of(&self, name: &str) -> &Traffic {
+        self.traffic.get(name).unwrap_or(&self.none)
     }
 }
 
@@ -93,17 +102,17 @@ impl Prepared {
     ///
     /// Each buffer lies as far from a 16-byte boundary as it does on the host. The simulator brings its own workspace.
     pub fn run(&self, mut args: Args<HostBuffer<'_>>) -> Result<Report, Error> {
-        let checked = check(&self.problem, &args)?;
-        let mut memory = Memory::new();
-        let mut addresses = PerRole::default();
-        for (role, dtype) in self.problem.spec.tensors() {
-            let holder = args.holder(role);
-            let Some((_, buffer)) = &args.tensors[holder] else { continue };
-            let bytes = &buffer.as_bytes()[..checked.spans[role] as usize * dtype.bytes()];
+        let (spec, mut checked, mut memory) = (&self.problem.spec, check(&self.problem, &args)?, Memory::new());
+        let bytes_of = |operand: Operand| checked.spans[operand] as usize * spec.dtype(operand).bytes();
+        let mut addresses = PerOperand::<u64>::default();
+        for operand in spec.tensors() {
+            let holder = args.holder(operand);
+            let Some(buffer) = args.buffer(holder) else { continue };
+            let (name, bytes) = (self.problem.name(operand), &buffer.as_bytes()[..bytes_of(operand)]);
             if addresses[holder] == 0 {
-                addresses[holder] = memory.allocate(role.name(), bytes.len() as u64, bytes.as_ptr().addr() as u64 % 16);
+                addresses[holder] = memory.allocate(name, bytes.len() as u64, bytes.as_ptr().addr() as u64 % 16);
             }
-            if !role.is_output() {
+            if !spec.outputs().has(operand) {
                 // The pages' records of which bytes are written add a quarter.
                 if !mvn_sim::has_room(bytes.len() + bytes.len() / 3) {
                     return Err(Error::SimulatorMemory);
@@ -111,24 +120,22 @@ impl Prepared {
                 memory.write(addresses[holder], bytes);
             }
         }
-        addresses[Role::Workspace] = memory.allocate("workspace", self.plan.workspace_bytes(checked.sizes), 0);
-        let call = checked.at(addresses, &args.in_place);
-        check_addresses(&self.problem, &checked, &call.addresses)?;
+        addresses[Role::Workspace] = memory.allocate("workspace", self.plan.workspace_bytes(checked.call.sizes), 0);
+        let allocated: Vec<_> = addresses.iter().filter(|(_, address)| **address != 0).collect();
+        allocated.iter().for_each(|&(operand, &address)| checked.place(operand, address));
+        check_addresses(&self.problem, &checked)?;
 
-        for (role, bytes) in checked.zeroed(&self.problem) {
-            memory.write(addresses[role], &vec![0; bytes as usize]);
+        for (output, bytes) in checked.zeroed(&self.problem) {
+            memory.write(addresses[output], &vec![0; bytes as usize]);
         }
-        let kernels = self.launch(&call, &mut memory)?;
-        for (role, dtype) in self.problem.spec.tensors().filter(|(role, _)| role.is_output()) {
-            if let Some((_, HostBuffer(Borrowed::Unique(bytes)))) = &mut args.tensors[role] {
-                memory.read(addresses[role], &mut bytes[..checked.spans[role] as usize * dtype.bytes()]);
+        let kernels = self.launch(&checked.call, &mut memory)?;
+        for output in spec.outputs() {
+            if let Argument::Tensor(dtype, HostBuffer(Borrowed::Unique(bytes))) = &mut args.arguments[output] {
+                memory.read(addresses[output], &mut bytes[..checked.spans[output] as usize * dtype.bytes()]);
             }
         }
-        let traffic = PerRole::from_fn(|role| match addresses[role] {
-            0 => Traffic::default(),
-            address => memory.traffic(address),
-        });
-        Ok(Report { kernels, traffic })
+        let traffic = |(operand, &address)| (self.problem.name(operand).to_owned(), memory.traffic(address));
+        Ok(Report { kernels, traffic: allocated.into_iter().map(traffic).collect(), none: Traffic::default() })
     }
 
     fn launch(&self, call: &Call, memory: &mut Memory) -> Result<Vec<String>, Error> {

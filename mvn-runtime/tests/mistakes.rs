@@ -1,7 +1,7 @@
 //! Each mistake gives an error that names it, before anything is written.
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use mvn_codegen::{Call, PerRole, Plan};
+use mvn_codegen::{Call, PerOperand, Plan};
 use mvn_runtime::half::f16;
 use mvn_runtime::{
     ANY, Activation, Args, Cpu, DType, Error, Gpu, HostBuffer, Layout, Norm, Role, Simulator, SpecError, Step, cuda,
@@ -116,7 +116,6 @@ fn bad_choices() {
         (Norm::layer(), matrix().out_scale(), "out_scale needs a y of type"),
         (Norm::layer().step(Step::Apply), matrix().y(DType::I8), "apply step needs an out_scale"),
         (Norm::layer().step(Step::Merge(0)), matrix(), "at least one shard"),
-        (Norm::axes(&[0]), matrix().y(DType::I8), "needs contiguous sets"),
     ];
     for (norm, layout, words) in senseless {
         assert_error!(refusal(norm, layout), SpecError::Needs { .. }, words);
@@ -210,7 +209,7 @@ fn calls_whose_sizes_overflow() {
 #[test]
 fn more_blocks_than_a_launch_has() {
     let problem = Norm::layer().block(32).problem(&shaped(&[ANY, 1])).unwrap();
-    let call = Call { addresses: PerRole::default(), sizes: problem.sizes(1 << 40, 1), epsilon: 0.0, alpha: 0.0 };
+    let call = Call { addresses: PerOperand::default(), sizes: problem.sizes(1 << 40, 1), epsilon: 0.0, alpha: 0.0 };
     let launched = Plan::new(&problem, &Gpu::H100).unwrap().dispatch(&call, |_, grid, _| panic!("launched {grid:?}"));
     let Err(error @ SpecError::TooManyBlocks { blocks }) = launched else { panic!("{launched:?}") };
     assert!(error.to_string().contains(&format!("needs {blocks} blocks")), "{error}");

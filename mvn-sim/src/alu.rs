@@ -49,14 +49,20 @@ pub(crate) fn compute(opcode: Opcode, operands: [&Lanes; 3]) -> Lanes {
         FmaF64 => on.three(f64::mul_add),
         LessF32 => on.two(|a: f32, b| a < b),
         LessF64 => on.two(|a: f64, b| a < b),
+        LessOrEqualF32 => on.two(|a: f32, b| a <= b),
+        EqualF32 => on.two(|a: f32, b| a == b),
         IsNanF32 => on.two(|a: f32, b| a.is_nan() || b.is_nan()),
         NegF32 => on.one(|a: f32| -a),
         AbsF32 => on.one(f32::abs),
         MaxF32 => on.two(max),
+        MinNanF32 => on.two(|a: f32, b| if a.is_nan() || b.is_nan() { f32::NAN } else { -max(-a, -b) }),
+        MaxNanF32 => on.two(|a: f32, b| if a.is_nan() || b.is_nan() { f32::NAN } else { max(a, b) }),
         SqrtF32 => on.one(f32::sqrt),
         RcpF32 => on.one(f32::recip),
         RcpApprox => on.one(|a| flush(flush(a).recip())),
         Exp2Approx => on.one(|a| flush(flush(a).exp2())),
+        Exp2Subnormal => on.one(f32::exp2),
+        Log2Approx => on.one(f32::log2),
         TanhApprox => on.one(f32::tanh),
 
         U32FromU64 => on.one(|a: u64| a as u32),
@@ -72,6 +78,8 @@ pub(crate) fn compute(opcode: Opcode, operands: [&Lanes; 3]) -> Lanes {
         Bf16x2FromF32 => on.two(|high, low| to_bf16(high) << 16 | to_bf16(low)),
         E4m3x2FromF32 => on.two(|high, low| to_e4m3(high) << 8 | to_e4m3(low)),
         E5m2x2FromF32 => on.two(|high, low| to_e5m2(high) << 8 | to_e5m2(low)),
+        F16x2FromE4m3x2 => on.one(|pair| widen_pair(pair, |byte| F8E4M3::from_bits(byte).to_f32())),
+        F16x2FromE5m2x2 => on.one(|pair| widen_pair(pair, |byte| F8E5M2::from_bits(byte).to_f32())),
     }
 }
 
@@ -100,6 +108,10 @@ fn flush(a: f32) -> f32 {
 
 fn to_f16(a: f32) -> u32 {
     if a.is_nan() { 0x7fff } else { f16::from_f32(a).to_bits().into() }
+}
+
+fn widen_pair(pair: u32, widen: impl Fn(u8) -> f32) -> u32 {
+    to_f16(widen((pair >> 8) as u8)) << 16 | to_f16(widen(pair as u8))
 }
 
 fn to_bf16(a: f32) -> u32 {

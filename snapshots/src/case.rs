@@ -35,6 +35,17 @@ impl Case {
         Self { norm: Norm::group(groups).channel_axis(-1), ..Self::rows(name, dtype, shape) }
     }
 
+    /// With no inputs yet.
+    pub(crate) fn formula(name: &str, sets: Norm, text: &str) -> Self {
+        let formula = text.parse().unwrap_or_else(|error| panic!("{name}: {error}"));
+        Self::new(name, sets.formula(&formula), DType::F32, &[], &[]).layout(|_| Layout::default())
+    }
+
+    /// `names` has spaces between them.
+    pub(crate) fn inputs(self, names: &str, dtype: DType, shape: &[usize]) -> Self {
+        self.layout(|layout| names.split(' ').fold(layout, |layout, name| layout.input(name, dtype, shape)))
+    }
+
     pub(crate) fn norm(self, change: impl FnOnce(Norm) -> Norm) -> Self {
         Self { norm: change(self.norm), ..self }
     }

@@ -69,6 +69,6 @@ pub fn features() -> Vec<Feature> {
         feature("f8e4m3", &["out_scale"], "cvt.rn.satfinite", |case| quantize(case, DType::F8E4M3)),
         feature("f8e5m2", &["out_scale"], "cvt.rn.satfinite", |case| quantize(case, DType::F8E5M2)),
         feature("i8", &["out_scale"], "cvt.rni", |case| quantize(case, DType::I8)),
-        feature("row-scale", &["row_scale"], "max.u32", |case| case.layout(|layout| layout.y(DType::I8))),
+        feature("row-scale", &["row_scale"], "abs", |case| case.layout(|layout| layout.y(DType::I8))),
     ]
 }

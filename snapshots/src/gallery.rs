@@ -2,11 +2,12 @@
 
 use mvn_codegen::ptx::Verified;
 use mvn_codegen::{Hints, LenRange, Plan, Schedule, Split, Strategy, Tiling, Totals};
-use mvn_runtime::DType::{BF16, F8E4M3, F8E5M2, F16, F32, I8};
+use mvn_runtime::DType::{BF16, F8E4M3, F8E5M2, F16, F32, I8, U8};
 use mvn_runtime::{ANY, Activation, Norm, Role, Step};
 
 use crate::Case;
 use crate::case::gpu;
+use crate::formulas::{BLOCK_FP8, DIT, ROPE, SANDWICH, UNET};
 
 /// A case, and how to carry it out.
 #[derive(Clone)]
@@ -60,13 +61,6 @@ impl Sample {
         self
     }
 
-    /// A computed output scale needs contiguous sets that one block holds. All else goes with any strategy.
-    pub fn is_possible(&self) -> bool {
-        let Strategy { schedule, split, .. } = self.strategy;
-        let one_block = split.is_none() && schedule.cluster == 1;
-        self.case.is_valid() && (one_block || !self.case.problem().spec.has(Role::RowScale))
-    }
-
     /// The launches of that one strategy.
     pub fn plan(&self) -> Plan {
         Plan::with_strategy(&self.case.problem(), &gpu(self.sm), self.strategy).expect("the target is new enough")
@@ -104,7 +98,7 @@ pub fn families() -> Vec<Sample> {
 
 /// The kernels that are shown whole. Between them they have every part of the generator.
 pub fn gallery() -> Vec<Sample> {
-    [short_rows(), long_rows(), groups_and_axes(), fused(), steps(), backward()].concat()
+    [short_rows(), long_rows(), groups_and_axes(), fused(), formulas(), steps(), backward()].concat()
 }
 
 fn short_rows() -> Vec<Sample> {
@@ -114,7 +108,7 @@ fn short_rows() -> Vec<Sample> {
     let open = Case::rows("rows_open_len", F16, &[2, ANY]).rms();
     vec![
         Sample::new(Case::rows("rows_warp", BF16, &[2, 256]).rms().scale(), rows(32, 1), 8)
-            .with(|schedule| schedule.hints.early_affine = true),
+            .with(|schedule| schedule.hints.early_inputs = true),
         Sample::new(statistics, rows(64, 1), 4),
         Sample::new(centred, rows(4, 8), 2).with(|schedule| schedule.vectors = 2).on(80),
         Sample::new(turing, rows(32, 1), 2).on(75),
@@ -133,7 +127,7 @@ fn long_rows() -> Vec<Sample> {
         Sample::new(Case::rows("long_stashed", F32, &[2, 256]), rows(32, 1), 2)
             .with(|schedule| (schedule.stash, schedule.hints) = (2, hints)),
         Sample::new(Case::rows("long_early_weights", F32, &[2, 180]).rms().scale(), rows(32, 1), 2)
-            .with(|schedule| (schedule.stash, schedule.hints.early_affine) = (2, true)),
+            .with(|schedule| (schedule.stash, schedule.hints.early_inputs) = (2, true)),
         Sample::new(Case::rows("long_cluster", F32, &[2, 128]), rows(32, 1), 2).with(|schedule| schedule.cluster = 2),
         Sample::new(Case::rows("long_split", F32, &[1, 1000]), rows(32, 1), 2).split(),
         Sample::new(Case::rows("long_cooperative", F32, &[1, 1000]).rms(), rows(32, 1), 2)
@@ -171,6 +165,31 @@ fn fused() -> Vec<Sample> {
         pair("fused_e5m2_row_scale", F16).layout(|layout| layout.y(F8E5M2)),
     ];
     cases.map(|case| Sample::new(case, rows(32, 1), 2)).into()
+}
+
+fn formulas() -> Vec<Sample> {
+    let rows_of = |name, text| Case::formula(name, Norm::layer(), text);
+    let dit =
+        rows_of("formula_dit", DIT).inputs("h x", BF16, &[2, 3, 64]).inputs("gate scale shift", BF16, &[2, 1, 64]);
+    let sandwich = rows_of("formula_sandwich", SANDWICH).inputs("h x", BF16, &[2, 128]).inputs("a b", BF16, &[128]);
+    let rope = rows_of("formula_rope", ROPE).inputs("q", BF16, &[2, 3, 128]).inputs("w", BF16, &[128]);
+    let blocks = rows_of("formula_block_fp8", BLOCK_FP8).inputs("x", BF16, &[2, 128]).inputs("w", BF16, &[128]);
+    let unet = Case::formula("formula_unet", Norm::group(2).channel_axis(-1), UNET).inputs("x", F16, &[2, 8, 8]);
+    let functions = "let v = if keep != 0 { erf(rms(x)) } else { min(softplus(x), ln(p)) };
+        y = if v <= 1 { v as f8e4m3 } else { ceil_pow2(v) as f8e5m2 * v as i8 }";
+    let functions = rows_of("formula_functions", functions).inputs("x", F32, &[2, 32]).inputs("keep", U8, &[2, 32]);
+    vec![
+        Sample::new(dit, rows(32, 1), 2),
+        Sample::new(sandwich, rows(32, 1), 2).with(|schedule| schedule.cluster = 2),
+        Sample::new(rope.inputs("cos sin", BF16, &[2, 1, 128]), rows(32, 1), 2).with(|schedule| schedule.vectors = 2),
+        Sample::new(blocks, rows(32, 1), 4),
+        Sample::new(
+            unet.inputs("time", F16, &[2, 1, 8]).inputs("conv_bias scale bias", F16, &[8]),
+            interleaved(4, 8, 1),
+            2,
+        ),
+        Sample::new(functions.layout(|layout| layout.scalar("p")), rows(32, 1), 1),
+    ]
 }
 
 fn steps() -> Vec<Sample> {

@@ -2,10 +2,12 @@
 
 mod case;
 mod features;
+mod formulas;
 mod gallery;
 mod planned;
 
 pub use case::Case;
 pub use features::{Feature, features};
+pub use formulas::formulas;
 pub use gallery::{Sample, families, gallery};
 pub use planned::{matrix, models, planned};

@@ -5,14 +5,15 @@ use std::collections::HashSet;
 use mvn_runtime::DType::{BF16, F8E4M3, F16, F32};
 use mvn_runtime::{ANY, Activation, Norm, Role, Step};
 
-use crate::{Case, features};
+use crate::{Case, features, formulas};
 
-/// The norms of well-known models, and the backward step of some.
+/// The norms of well-known models, the backward step of some, and formulas.
 pub fn models() -> Vec<Case> {
     let trained = ["GPT-2", "Llama 8B prefill", "DiT adaLN", "UNet NCHW", "ResNet 7x7", "UNet NHWC", "ConvNeXt"];
     let backward = |case: Case| if case.name.starts_with("Llama") { case.backward().dscale() } else { case.training() };
     let trained = forward_models().into_iter().filter(|case| trained.contains(&case.name.as_str()));
-    forward_models().into_iter().chain(trained.map(|case| backward(case).named("backward"))).collect()
+    let trained = trained.map(|case| backward(case).named("backward"));
+    forward_models().into_iter().chain(trained).chain(formulas()).collect()
 }
 
 fn forward_models() -> Vec<Case> {

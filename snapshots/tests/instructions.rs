@@ -6,8 +6,8 @@ use mvn_codegen::Variant;
 use mvn_codegen::ptx::{Op, Opcode, Verified};
 use mvn_snapshots::{Sample, families, features, gallery, planned};
 
-fn params(kernels: &[Verified]) -> BTreeSet<&'static str> {
-    kernels.iter().flat_map(|kernel| &kernel.params).map(|param| param.name).collect()
+fn params(kernels: &[Verified]) -> BTreeSet<&str> {
+    kernels.iter().flat_map(|kernel| &kernel.params).map(|param| &*param.name).collect()
 }
 
 /// The instructions that start with `mnemonic`, guarded or not.
@@ -22,7 +22,7 @@ fn a_feature_brings_its_own_parameters_and_instructions() {
     for (family, feature) in families().iter().flat_map(|family| features().into_iter().map(move |it| (family, it))) {
         let (mut off, mut on) = (family.clone(), family.clone());
         (off.case, on.case) = ((feature.off)(off.case), feature.apply(on.case));
-        if !on.is_possible() {
+        if !on.case.is_valid() {
             continue;
         }
         let (name, off, on) = (&on.case.name, off.kernels(), on.kernels());

@@ -32,17 +32,15 @@ fn simulate(sample: &Sample) -> Result<Vec<String>, mvn_runtime::Error> {
     #[repr(align(16))]
     struct Aligned([u8; 1 << 16]);
 
-    let (problem, mut args) = (sample.case.problem(), Args::new());
+    let problem = sample.case.problem();
+    let mut args = problem.formula.as_ref().map_or_else(Args::new, Args::of);
     if problem.open_len {
         args = args.len(100);
     }
+    args = problem.spec.scalars().fold(args, |args, scalar| args.scalar(problem.name(scalar), 0.5));
     let mut buffers: Vec<_> = problem.spec.tensors().map(|tensor| (tensor, Aligned([0x3c; 1 << 16]))).collect();
-    for ((role, dtype), Aligned(bytes)) in &mut buffers {
-        args = if role.is_output() {
-            args.output_bytes(*role, *dtype, bytes)
-        } else {
-            args.input_bytes(*role, *dtype, &*bytes)
-        };
+    for (tensor, Aligned(bytes)) in &mut buffers {
+        args = args.output_bytes_of(problem.name(*tensor), problem.spec.dtype(*tensor), bytes);
     }
     Ok(Simulator::default().with_plan(problem, sample.plan()).run(args)?.kernels().to_vec())
 }

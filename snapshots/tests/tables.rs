@@ -54,7 +54,7 @@ fn each_feature_on_each_family() {
         let featured = features().into_iter().map(|feature| feature.apply(plain.clone()));
         for case in [plain.clone()].into_iter().chain(featured) {
             sample.case = case;
-            let kernels = if sample.is_possible() { sample.kernels() } else { Vec::new() };
+            let kernels = if sample.case.is_valid() { sample.kernels() } else { Vec::new() };
             table.extend(kernels.iter().map(|kernel| summary(&sample.case.name, kernel)));
         }
         table.push('\n');

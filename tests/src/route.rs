@@ -1,7 +1,7 @@
 //! Which kernels a case runs on a GPU. Small cases reach the kernels of large ones by bending the planner's choice.
 
 use mvn_codegen::{
-    Call, Gpu, Hints, MAX_PARAMS, PerRole, Plan, Problem, Role, Schedule, Sizes, Split, Strategy, Tiling, Totals,
+    Call, Gpu, Hints, MAX_PARAMS, Plan, Problem, Role, Schedule, Sizes, Split, Strategy, Tiling, Totals,
 };
 use mvn_runtime::{Error, SpecError, Step};
 
@@ -58,7 +58,7 @@ impl Case {
     /// The call as kernels see it, with each buffer at `address`.
     pub fn call(&self, problem: &Problem, address: impl Fn(Role) -> u64) -> Call {
         let alpha = self.alpha.or(problem.spec.default_alpha()).unwrap_or(0.0);
-        let addresses = PerRole::from_fn(|role| address(self.holder(role)));
+        let addresses = Role::ALL.iter().map(|&role| (role, address(self.holder(role)))).collect();
         Call { addresses, sizes: self.sizes(problem), epsilon: self.epsilon, alpha }
     }
 
@@ -130,11 +130,11 @@ impl Case {
         };
         let mut schedule = Schedule { staged: false, ..planned.schedule };
         let (elements_per_turn, sets_per_block) = self.shrink(&mut schedule.tiling, schedule.width);
-        // A row's scale is found by one block, and given moments leave a cluster or a stash nothing to do.
-        let revisits = matches!(self.step, Step::Normalize | Step::Backward);
-        let (measures, shareable) = (revisits || self.step == Step::Moments, !self.computes_scale());
-        schedule.cluster = if gpu.sm >= 90 && measures && shareable { cluster } else { 1 };
-        schedule.cooperative = self.route == Route::Cooperative && revisits && shareable;
+        // Given moments leave a cluster or a stash nothing to do.
+        let measures = self.problem().is_ok_and(|problem| problem.spec.phases.depth() > 0);
+        let revisits = measures && self.step != Step::Moments;
+        schedule.cluster = if gpu.sm >= 90 && measures { cluster } else { 1 };
+        schedule.cooperative = self.route == Route::Cooperative && revisits;
         schedule.hints.steps_ahead = stash;
         schedule.stash = if revisits { stash } else { 0 };
         schedule.vectors = match self.route {
@@ -150,8 +150,7 @@ impl Case {
         };
         Strategy {
             schedule,
-            split: (!measures || (matches!(self.route, Route::Split | Route::Cooperative) && shareable))
-                .then_some(split),
+            split: (!measures || matches!(self.route, Route::Split | Route::Cooperative)).then_some(split),
             totals: totals.map(|totals| Totals {
                 apart: totals.apart.map(|passes| passes.map(small)),
                 blocks: 3,

@@ -82,7 +82,7 @@ fn strips<'a>(problem: &'a Problem, gpu: &'a Gpu, base: Strategy, planned: u32, 
 
 /// For short rows that are not whole vectors, or only a few.
 fn staged(problem: &Problem, base: Strategy) -> Vec<Strategy> {
-    let (len, widest) = (set_len(problem), 16 / problem.spec.value_dtype.bytes() as u32);
+    let (len, widest) = (set_len(problem), 16 / problem.spec.element_bytes() as u32);
     let longest = if len.is_multiple_of(widest) { 12 * widest } else { 64 * widest };
     if len > longest || problem.spec.is_backward() || !matches!(base.schedule.tiling, Tiling::Rows { .. }) {
         return Vec::new();
@@ -92,7 +92,7 @@ fn staged(problem: &Problem, base: Strategy) -> Vec<Strategy> {
         let (vectors, teams) = (len.div_ceil(team * width), block / team);
         let (tiling, hints) = (
             Tiling::Rows { team, teams, peeled: false },
-            Hints { early_affine: true, blocks_ahead: (3 << 20) / (teams * len * 16 / widest), ..Hints::default() },
+            Hints { early_inputs: true, blocks_ahead: (3 << 20) / (teams * len * 16 / widest), ..Hints::default() },
         );
         let schedule = Schedule { tiling, width, vectors, staged: true, hints, ..base.schedule };
         ((4..=48).contains(&(vectors * width)) && (teams * width).is_multiple_of(widest))
@@ -117,7 +117,7 @@ impl Shape<'_> {
         let schedule = |(cluster, vectors): (u32, u32)| {
             let tiling = (self.tiling)(self.len.div_ceil(cluster * vectors))?;
             let schedule = Schedule { tiling, vectors, cluster, ..self.base.schedule };
-            let hints = Hints { early_affine: vectors <= 4, ..schedule.hints };
+            let hints = Hints { early_inputs: vectors <= 4, ..schedule.hints };
             Some(self.with(Schedule { hints, ..schedule }))
         };
         iproduct!(clusters, [1, 2, 3, 4, 5, 6, 8]).filter_map(schedule).collect()

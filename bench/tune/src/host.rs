@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use mvn_codegen::ptx::print_module;
-use mvn_codegen::{Call, PerRole, Plan, Role};
+use mvn_codegen::{Call, PerOperand, Plan, Role};
 use mvn_runtime::cuda::{Raw, describe};
 use mvn_runtime::cudarc::driver::{CudaContext, CudaStream, DevicePtr, result, sys};
 use mvn_runtime::half::bf16;
@@ -47,7 +47,7 @@ fn first_call(stream: &Arc<CudaStream>, name: &str, norm: &Norm, layout: &Layout
     let problem = norm.problem(layout)?;
     let sizes = problem.sizes(problem.batch.unwrap_or(1), 1);
     let mut buffers = Vec::new();
-    for (role, dtype) in problem.spec.tensors() {
+    for (role, dtype) in problem.spec.roles() {
         buffers.push((role, dtype, stream.alloc_zeros::<u8>(problem.span(role, sizes) as usize * dtype.bytes())?));
     }
     stream.synchronize()?;
@@ -82,7 +82,7 @@ fn launch(stream: &Arc<CudaStream>) -> Result<()> {
     let (norm, layout) = (Norm::rms(), Layout::new(DType::BF16, &[1, LEN]).scale(DType::BF16, &[LEN]));
     let prepared = norm.prepare(stream.context(), &layout)?;
     let (x, scale, mut y) = (stream.alloc_zeros::<bf16>(LEN)?, stream.alloc_zeros(LEN)?, stream.alloc_zeros(LEN)?);
-    let mut addresses = PerRole::default();
+    let mut addresses = PerOperand::default();
     for (role, buffer) in [(Role::X, &x), (Role::Scale, &scale), (Role::Y, &y)] {
         addresses[role] = buffer.device_ptr(stream).0;
     }

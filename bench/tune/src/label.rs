@@ -21,7 +21,7 @@ pub fn label(Strategy { schedule, split, totals }: Strategy) -> String {
         (stash > 0, format!(" stash={stash}")),
         (split.is_some(), split.map(grids).unwrap_or_default()),
         (totals.is_some(), totals.map(seats).unwrap_or_default()),
-        (hints.early_affine, " early".to_owned()),
+        (hints.early_inputs, " early".to_owned()),
         (hints.early_trigger, " trigger".to_owned()),
         (hints.prefetch, " prefetch".to_owned()),
         (hints.blocks_ahead > 0, format!(" ahead={}", hints.blocks_ahead)),

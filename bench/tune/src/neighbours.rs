@@ -36,7 +36,7 @@ pub fn neighbours(problem: &Problem, gpu: &Gpu, strategy: Strategy) -> Vec<Strat
 fn other_hints(problem: &Problem, schedule: Schedule) -> Vec<Hints> {
     let hints = schedule.hints;
     let mut found = vec![
-        Hints { early_affine: !hints.early_affine, ..hints },
+        Hints { early_inputs: !hints.early_inputs, ..hints },
         Hints { early_trigger: !hints.early_trigger, ..hints },
         Hints { prefetch: !hints.prefetch, ..hints },
     ];
@@ -44,7 +44,7 @@ fn other_hints(problem: &Problem, schedule: Schedule) -> Vec<Hints> {
         found.extend([0, 1, 2, 3].map(|steps_ahead| Hints { steps_ahead, ..hints }));
     }
     if let (Tiling::Rows { teams, .. }, false) = (schedule.tiling, schedule.cooperative) {
-        let block_bytes = set_len(problem) * teams * problem.spec.value_dtype.bytes() as u32;
+        let block_bytes = set_len(problem) * teams * problem.spec.element_bytes() as u32;
         found.extend([0, 2, 3, 4].map(|megabytes| Hints { blocks_ahead: (megabytes << 20) / block_bytes, ..hints }));
         let threads = [0, 768, 1024];
         found.extend(threads.map(|threads| Hints { resident_blocks: (threads / schedule.threads()).min(32), ..hints }));

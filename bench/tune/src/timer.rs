@@ -55,20 +55,20 @@ impl Timer {
         let size = |(role, dtype): (Role, DType)| problem.span(role, sizes) as usize * dtype.bytes();
         let is_large =
             |&(role, _): &(Role, DType)| !matches!(role, Role::Scale | Role::Bias | Role::Dscale | Role::Dbias);
-        let bytes = problem.spec.tensors().filter(is_large).map(size).sum();
+        let bytes = problem.spec.roles().filter(is_large).map(size).sum();
         let mut used = RESERVED_BYTES;
         let mut place = |(role, dtype)| {
             let start = used;
             used += size((role, dtype)).next_multiple_of(512);
             (role, dtype, self.start() + start as u64, size((role, dtype)))
         };
-        let mut call = || problem.spec.tensors().map(&mut place).collect::<Vec<_>>();
+        let mut call = || problem.spec.roles().map(&mut place).collect::<Vec<_>>();
         let tensors = match hot {
             true => vec![call(); HOT_CALLS],
             false => (0..COLD_BYTES.div_ceil(bytes).clamp(4, 64)).map(|_| call()).collect(),
         };
         anyhow::ensure!(used <= ARENA_BYTES, "the case needs {used} bytes");
-        self.fill(problem.spec.value_dtype, used)?;
+        self.fill(problem.spec.dtype(problem.spec.lead()), used)?;
         Ok(Calls { tensors, bytes })
     }
 

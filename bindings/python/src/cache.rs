@@ -73,7 +73,7 @@ fn is_portable(python: Python<'_>) -> PyResult<bool> {
 
 /// `stated` has the shapes that the caller knows, so it is checked first, for the sake of the message.
 fn prepare(python: Python<'_>, key: Key, stated: &[Form], target: Option<&Target>) -> PyResult<Arc<Entry>> {
-    let roles = key.norm.problem(&layout_of(stated)?).map_err(error)?.roles().collect();
+    let roles = key.norm.problem(&layout_of(stated)?).map_err(error)?.spec.roles().map(|(role, _)| role).collect();
     let layout = layout_of(&key.forms)?;
     let (prepared, portable) = match target {
         None => (Prepared::Cpu(key.norm.prepare(&Cpu, &layout).map_err(error)?), None),

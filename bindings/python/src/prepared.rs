@@ -42,7 +42,7 @@ impl Prepared {
             .activation(parse_activation(activation)?)
             .step(parse_step(step, 0)?);
         let layout = layout(&tensors)?;
-        let dtypes = norm.problem(&layout).map_err(error)?.spec.tensors().collect();
+        let dtypes = norm.problem(&layout).map_err(error)?.spec.roles().collect();
         let prepared = python.detach(|| norm.prepare(&cuda::open(device)?, &layout)).map_err(error)?;
         Ok(Self { prepared, dtypes })
     }

@@ -6,7 +6,7 @@
 use super::Family;
 use crate::geometry::volume;
 use crate::parts::{Context, Coordinate, Owner, Spot, Sums, Team, Tile};
-use crate::ptx::{F32, Index, Op};
+use crate::ptx::{F32, Index, Op, Pointer};
 use crate::schedule::{PARTIAL_BYTES, gcd};
 
 pub(super) struct Interleaved<'k> {
@@ -81,32 +81,31 @@ impl<'k> Family<'k> for Interleaved<'k> {
         k.emit(Op::Barrier);
         // Spare teams repeat the first one's work, which is cheaper than a guard on every load.
         let group = owner.team.number().if_else(owner.has_set(), 0);
-        owner.team.gather(count, k.index(self.partials()), |partial, live| {
+        owner.team.gather(runs[0].fold, count, k.index(self.partials()), |partial, live| {
             let run = group * per_group + partial % per_group + partial / per_group * (self.groups * per_group);
             let place = run + run / per_thread * (pitch - per_thread);
-            Sums::load(table + place * PARTIAL_BYTES, live)
+            Sums::load(runs[0].fold, table + place * PARTIAL_BYTES, live)
         })
     }
 
-    fn distribute(&self, fields: [F32<'k>; 3]) -> Vec<[F32<'k>; 3]> {
+    fn distribute(&self, own: &[F32<'k>]) -> Vec<Vec<F32<'k>>> {
         let (k, owner) = (self.cx.k, self.owner());
         let writes = owner.has_set() & owner.team.member().is_zero();
-        let tables = fields.map(|field| {
-            let table = field.constant().is_none().then(|| k.shared(self.groups * 4))?;
-            (table + owner.team.number() * 4).store(4, &[field.bits()], writes);
-            Some(table)
-        });
-        if tables.iter().any(Option::is_some) {
+        let leave = |value: &F32<'k>| {
+            let table = k.shared(self.groups * 4);
+            (table + owner.team.number() * 4).store(4, &[value.bits()], writes);
+            table
+        };
+        let tables: Vec<_> = own.iter().map(leave).collect();
+        if !tables.is_empty() {
             k.emit(Op::Barrier);
         }
-        let read = |position: u64| {
-            let group = (self.cx.thread % self.columns * self.runs_per_thread() + position) / self.runs_per_group()
-                % self.groups;
-            [0, 1, 2].map(|field| match tables[field] {
-                Some(table) => (table + group * 4).load(4, k.constant(true))[0].as_f32(),
-                None => fields[field],
-            })
-        };
-        (0..self.runs_per_thread()).map(read).collect()
+        let first_run = self.cx.thread % self.columns * self.runs_per_thread();
+        let group = |position: u64| (first_run + position) / self.runs_per_group() % self.groups;
+        let read = |table: Pointer<'k>, position| (table + group(position) * 4).load(4, k.constant(true))[0].as_f32();
+        tables
+            .into_iter()
+            .map(|table| (0..self.runs_per_thread()).map(|position| read(table, position)).collect())
+            .collect()
     }
 }

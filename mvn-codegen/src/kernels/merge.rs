@@ -11,8 +11,10 @@ pub(super) fn merge<'k>(cx: &'k Context<'k>, shards: u64) {
         k.section("merge");
         let [count, mean, m2] = [(); 3].map(|()| k.constant(0.0f64).variable());
         k.count_to(k.index(shards), |shard| {
-            let next =
-                Moments::load(cx.element(Role::Shards, &[]) + (shard * sets + set) * Moments::BYTES, k.constant(true));
+            let next = Moments::load(
+                cx.element(Role::Shards.into(), &[]) + (shard * sets + set) * Moments::BYTES,
+                k.constant(true),
+            );
             k.when(k.constant(0.0f64).less_than(next.count), || {
                 let (total, gap) = (count + next.count, next.mean - mean);
                 let step = gap * (next.count / total);
@@ -21,6 +23,7 @@ pub(super) fn merge<'k>(cx: &'k Context<'k>, shards: u64) {
                 count.assign(total);
             });
         });
-        Moments { count, mean, m2 }.store(cx.element(Role::Moments, &[]) + set * Moments::BYTES, k.constant(true));
+        Moments { count, mean, m2 }
+            .store(cx.element(Role::Moments.into(), &[]) + set * Moments::BYTES, k.constant(true));
     });
 }

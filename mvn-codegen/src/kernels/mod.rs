@@ -1,7 +1,6 @@
-//! The kernels. One forward and one backward kernel serve every memory geometry through a [`Family`].
+//! The kernels. One serves every formula, and every memory geometry through a [`Family`].
 
-mod backward;
-mod forward;
+mod formula;
 mod interleaved;
 mod merge;
 mod rows;
@@ -9,7 +8,6 @@ mod total;
 
 use crate::parts::{Context, Owner, Seat, Sums, Tile};
 use crate::ptx::{Builder, F32, Index, Verified};
-use crate::schedule::Slot;
 use crate::{Sink, Step, Tiling, Variant};
 
 /// How a block's threads lie over its sets.
@@ -25,18 +23,18 @@ trait Family<'k> {
     /// From the sums of the thread's runs to the block's sums for the owner's set, which has `count` elements here.
     fn collect(&self, runs: &[Sums<'k>], count: Option<F32<'k>>) -> Sums<'k>;
 
-    /// From values for the owner's set to those for the sets of the thread's runs.
-    fn distribute(&self, own: [F32<'k>; 3]) -> Vec<[F32<'k>; 3]>;
+    /// From each value for the owner's set to those for the sets of the thread's runs.
+    fn distribute(&self, own: &[F32<'k>]) -> Vec<Vec<F32<'k>>>;
 }
 
 impl Variant {
     /// Generates and verifies the kernel.
     pub fn generate(&self) -> Verified {
-        let params = self.slots().into_iter().map(Slot::param).collect();
+        let params = self.slots().into_iter().map(|slot| self.param(slot)).collect();
         let k = Builder::new(self.sm, self.schedule.threads(), self.schedule.cluster, params);
         k.section("entry");
         let cx = Context::new(&k, self);
-        match (self.spec.flags.step, self.schedule.tiling) {
+        match (self.spec.step, self.schedule.tiling) {
             (Step::Merge(shards), _) => merge::merge(&cx, shards as u64),
             (_, Tiling::Rows { team, teams, .. }) if self.sink == Sink::Totals => {
                 total::total(&cx, team.into(), teams.into())
@@ -55,9 +53,5 @@ impl Variant {
 
 fn over<'k, F: Family<'k>>(cx: &'k Context<'k>, family: impl FnOnce(Seat<'k>) -> F) {
     let seat = Seat::of(cx);
-    if cx.spec.is_backward() {
-        backward::backward(cx, &family(seat), seat)
-    } else {
-        forward::forward(cx, &family(seat))
-    }
+    formula::formula(cx, &family(seat), seat)
 }

@@ -1,10 +1,10 @@
 //! A team of threads takes a set, and vectors run along it. With vectors of one element, this serves any strides.
 
 use super::Family;
+use crate::Extent;
 use crate::parts::{Context, Coordinate, Owner, Spot, Sums, Team, Tile};
 use crate::ptx::{F32, Index};
 use crate::schedule::Access;
-use crate::{Extent, Role};
 
 pub(super) struct Rows<'k> {
     cx: &'k Context<'k>,
@@ -22,7 +22,15 @@ impl<'k> Rows<'k> {
         let (team, len) = (Team { cx, size: team }, cx.set_len());
         let whole = Self { cx, team, unit, head: cx.k.index(0), body: len, max_edges: 0 };
         // A launch that only merges partials has no tensor to align to.
-        if cx.schedule.is_peeled() && cx.variant.touches(Role::X) { whole.peeled() } else { whole }
+        if cx.schedule.is_peeled() && !cx.variant.tiled().is_empty() { whole.peeled() } else { whole }
+    }
+
+    /// The start of one `spot` of a bundle. `position` counts only the elements in the first half of every run, and each
+    /// bit of `spot` crosses over to the second half of one.
+    fn in_bundle(&self, position: Index<'k>, spot: u64) -> Index<'k> {
+        let partners = &self.cx.partners;
+        let first = partners.iter().fold(position, |position, &distance| position / distance * distance + position);
+        first + partners.iter().enumerate().map(|(bit, distance)| (spot >> bit & 1) * distance).sum::<u64>()
     }
 
     /// Cuts the ends off, so that the anchor's vectors are aligned and shifted reads stay within the set.
@@ -34,8 +42,8 @@ impl<'k> Rows<'k> {
             true => cx.offset(anchor, &cx.frame.units, self.unit.index, Extent::ONE) % width,
             false => cx.element(anchor, &[(&cx.frame.units, self.unit.index)]).misalignment(width * size) / size,
         };
-        let shifted = |&role: &Role| cx.variant.access(role, &cx.frame) == Some(Access::Shifted);
-        let margin = if Role::ALL.iter().any(shifted) { width } else { 0 };
+        let shifted = |tensor| cx.variant.access(tensor, &cx.frame) == Some(Access::Shifted);
+        let margin = if cx.variant.tiled().any(shifted) { width } else { 0 };
         let head = (cx.k.index(width) - past_boundary) % width + margin;
         let body = ((len - (head + margin)) / width * width).if_else((head + margin).less_than(len), 0);
         Self { head, body, max_edges: 2 * (margin + width - 1), ..self }
@@ -52,13 +60,15 @@ impl<'k> Family<'k> for Rows<'k> {
             width,
             counted: lane.live,
         };
-        let first = (chunk * (team.size * vectors) + team.member()) * width;
+        let bundle = cx.bundle() as u64;
+        assert!(vectors.is_multiple_of(bundle), "a thread holds whole bundles");
+        let first = (chunk * (team.size * vectors / bundle) + team.member()) * width;
         let vector = |turn: u64| {
-            let position = first + turn * team.size * width;
+            let position = first + turn / bundle * team.size * width;
             // Only the last vectors of a peeled set can fall outside its body.
-            let surely_inside = cx.set_len().constant().is_some_and(|len| position.max() + max_edges < len);
-            let live = if surely_inside { cx.k.constant(true) } else { position.less_than(body) };
-            spot(Coordinate { index: position + head, live }, width)
+            let surely_inside = cx.set_len().constant().is_some_and(|len| position.max() + max_edges < len / bundle);
+            let live = if surely_inside { cx.k.constant(true) } else { position.less_than(body / bundle) };
+            spot(Coordinate { index: self.in_bundle(position, turn % bundle) + head, live }, width)
         };
         // The ends go with the last chunk, which is the one that needs masks anyway.
         let is_last = chunk.less_than(cx.chunks()) & !chunk.less_than(cx.chunks() - 1);
@@ -84,10 +94,10 @@ impl<'k> Family<'k> for Rows<'k> {
     }
 
     fn collect(&self, runs: &[Sums<'k>], count: Option<F32<'k>>) -> Sums<'k> {
-        self.team.settle(count, |pivot| runs[0].about(pivot))
+        self.team.settle(runs[0].fold, count, |pivot| runs[0].about(pivot))
     }
 
-    fn distribute(&self, own: [F32<'k>; 3]) -> Vec<[F32<'k>; 3]> {
-        vec![own]
+    fn distribute(&self, own: &[F32<'k>]) -> Vec<Vec<F32<'k>>> {
+        own.iter().map(|&value| vec![value]).collect()
     }
 }

@@ -22,12 +22,12 @@ pub(super) fn total<'k>(cx: &'k Context<'k>, columns: u64, rows: u64) {
         accumulator.add(parts::total(&(0..batch).map(read).collect::<Vec<_>>()))
     });
     for summed in sum_rows(cx, &[sum], columns, rows) {
-        for (position, role) in (0..).zip(cx.spec.summed()) {
+        for (position, output) in (0..).zip(cx.spec.summed()) {
             let (value, own) = (
-                Packed::round(cx.dtype(role), &[summed.sum]),
+                Packed::round(cx.dtype(output), &[summed.sum]),
                 plane.less_than(position + 1) & !plane.less_than(position),
             );
-            (cx.element(role, &[]) + column * value.bytes()).store(
+            (cx.element(output, &[]) + column * value.bytes()).store(
                 value.bytes(),
                 &value.words,
                 summed.live & in_range & own,

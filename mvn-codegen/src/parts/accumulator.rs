@@ -1,6 +1,8 @@
 //! Sums whose error does not grow with the number of their terms.
 
-use super::{Context, Sums};
+use super::Sums;
+use super::sums::combine;
+use crate::graph::Fold;
 use crate::ptx::{Builder, F32};
 
 /// `sum + term`, and what rounding dropped from it (Kahan). An infinite sum drops nothing, and so stays infinite.
@@ -41,18 +43,22 @@ impl<'k> Accumulator<'k> {
 pub(crate) struct SetAccumulator<'k>([Accumulator<'k>; 3]);
 
 impl<'k> SetAccumulator<'k> {
-    pub fn new(cx: &Context<'k>, most_terms: u64, most_plain_terms: u64) -> Self {
-        let empty = Sums::empty(cx.k);
-        let Sums { count, sum, squares, .. } = if most_terms > 1 { empty.variable().trimmed(cx) } else { empty };
-        let is_compensated = most_terms > most_plain_terms;
-        let rest = |sum: F32<'k>| (is_compensated && sum.constant().is_none()).then(|| cx.k.constant(0.0).variable());
+    pub fn new(k: &'k Builder, fold: Fold, most_terms: u64, most_plain_terms: u64) -> Self {
+        let empty = Sums::empty(k, fold);
+        let Sums { count, sum, squares, .. } = if most_terms > 1 { empty.variable().trimmed() } else { empty };
+        let is_compensated = most_terms > most_plain_terms && fold != Fold::Largest;
+        let rest = |sum: F32<'k>| (is_compensated && sum.constant().is_none()).then(|| k.constant(0.0).variable());
         Self([count, sum, squares].map(|sum| Accumulator { sum, rest: rest(sum) }))
     }
 
     /// Gives the new sums.
     pub fn add(&self, term: Sums<'k>) -> Sums<'k> {
         let terms = [term.count, term.sum, term.squares];
-        let after @ [count, sum, squares] = std::array::from_fn(|field| self.0[field].plus(terms[field]));
+        let merge = |field: usize| match self.0[field] {
+            Accumulator { sum, rest: None } => combine(term.fold, sum, terms[field]),
+            compensated => compensated.plus(terms[field]),
+        };
+        let after @ [count, sum, squares] = std::array::from_fn(merge);
         self.0.iter().zip(after).for_each(|(field, value)| field.sum.assign(value));
         Sums { count, sum, squares, ..term }
     }

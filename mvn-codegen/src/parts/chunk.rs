@@ -1,45 +1,39 @@
-//! The values that a block reduces over, and keeps for its second pass.
+//! The values that a block reduces over, and keeps for its later passes.
 
-use super::Tile;
 use super::packed::Packed;
-use super::tile::Loaded;
-use crate::Role;
+use super::{Known, Tile, Values};
+use crate::graph::Usage;
 
-/// What a thread holds of a chunk, for each spot of its tile. What the kernel has no use for is empty.
+/// What a thread holds of a chunk.
+#[derive(Clone, Default)]
 pub(crate) struct Chunk<'k> {
-    /// x, or its rounded sum with the residual.
-    pub values: Vec<Packed<'k>>,
-    pub dy: Vec<Packed<'k>>,
+    /// Each of the graph's held values, at each spot of the tile.
+    pub held: Vec<Vec<Packed<'k>>>,
 }
 
 impl<'k> Chunk<'k> {
-    pub fn load(tile: &Tile<'k>) -> Self {
-        let packed = |loaded: Option<Vec<Loaded<'k>>>| loaded.into_iter().flatten().map(Loaded::into_packed).collect();
-        let [x, residual, dy] = tile.load(STREAMS);
-        let add = |(x, residual): (&Loaded<'k>, &Loaded<'k>)| {
-            let sums: Vec<_> =
-                x.floats().into_iter().zip(residual.floats()).map(|(x, residual)| x + residual).collect();
-            Packed::round(tile.cx.spec.value_dtype, &sums)
-        };
-        let values = match (x, residual) {
-            (Some(x), Some(residual)) => x.iter().zip(&residual).map(add).collect(),
-            (x, _) => packed(x),
-        };
-        Self { values, dy: packed(dy) }
+    pub fn load(tile: &Tile<'k>, known: &Known<'k>) -> Self {
+        let phases = tile.cx.phases;
+        tile.cx.k.section("load");
+        let values = Values::of(tile, &Self::default(), known).after(&phases.load);
+        let at_each_spot = |&id| (0..tile.spots.len()).map(|spot| values.packed(id, spot)).collect();
+        Self { held: phases.held.iter().map(at_each_spot).collect() }
     }
 
+    /// A block with one chunk soon needs the streams of its last pass too.
     pub fn prefetch(tile: &Tile<'k>) {
-        STREAMS.into_iter().filter(|&role| tile.cx.variant.touches(role)).for_each(|role| tile.prefetch(role));
+        let cx = tile.cx;
+        let has_one_chunk = cx.frame.grid.chunks(cx.schedule.len.max) <= cx.schedule.cluster.into();
+        let streams = cx.variant.inputs() & cx.spec.used_as(Usage::Stream);
+        let wanted = if has_one_chunk { streams } else { streams & cx.phases.load.inputs };
+        wanted.for_each(|stream| tile.prefetch(stream));
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Packed<'k>> {
-        self.values.iter().chain(&self.dy)
+        self.held.iter().flatten()
     }
 
     pub fn map(&self, mut convert: impl FnMut(&Packed<'k>) -> Packed<'k>) -> Self {
-        Self { values: self.values.iter().map(&mut convert).collect(), dy: self.dy.iter().map(convert).collect() }
+        Self { held: self.held.iter().map(|spots| spots.iter().map(&mut convert).collect()).collect() }
     }
 }
-
-/// The tensors that a chunk is made from.
-const STREAMS: [Role; 3] = [Role::X, Role::Residual, Role::Dy];

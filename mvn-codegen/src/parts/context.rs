@@ -2,9 +2,10 @@
 
 use super::window::Window;
 use crate::geometry::{merged, volume};
+use crate::graph::{Graph, Phases};
 use crate::ptx::{Builder, F32, Index, Op, Pointer, Pred, Special};
 use crate::schedule::{Cut, Frame, MAX_BLOCKS, MAX_PIECES, Slot};
-use crate::{DType, Dim, Extent, MAX_SPAN, PerRole, Role, Schedule, Spec, Variant};
+use crate::{DType, Dim, Extent, MAX_SPAN, Operand, PerOperand, Schedule, Spec, Variant};
 
 /// An index into one of the [`Frame`]'s lists of dimensions, and whether it is in range.
 #[derive(Clone, Copy)]
@@ -28,15 +29,19 @@ pub(crate) struct Context<'k> {
     pub k: &'k Builder,
     pub variant: &'k Variant,
     pub spec: &'k Spec,
+    pub graph: &'k Graph,
+    pub phases: &'k Phases,
     pub schedule: &'k Schedule,
+    /// The distances of the rotations whose partners lie in another vector, shortest first.
+    pub partners: Vec<u64>,
     pub frame: Frame,
     pub thread: Index<'k>,
     /// The block's place among those that share no set.
     pub block: Index<'k>,
     /// The shared memory of the tensors that are staged.
-    pub windows: PerRole<Option<Pointer<'k>>>,
+    pub windows: PerOperand<Option<Pointer<'k>>>,
     slots: Vec<Slot>,
-    tensors: PerRole<Option<Pointer<'k>>>,
+    tensors: PerOperand<Option<Pointer<'k>>>,
     len: Option<Index<'k>>,
 }
 
@@ -48,10 +53,13 @@ impl<'k> Context<'k> {
             k,
             variant,
             spec: &variant.spec,
+            graph: &variant.spec.graph,
+            phases: &variant.spec.phases,
             schedule,
+            partners: variant.spec.graph.partners(schedule.width.into()),
             windows: Window::reserve(k, variant, &frame),
             frame,
-            tensors: PerRole::from_fn(|role| position(Slot::Tensor(role)).map(|param| k.pointer_param(param))),
+            tensors: PerOperand::from_fn(|tensor| position(Slot::Tensor(tensor)).map(|param| k.pointer_param(param))),
             len: position(Slot::Len).map(|param| k.index_param(param, schedule.len.max)),
             thread: k.special_index(Special::Thread, u64::from(schedule.threads()) - 1),
             block: k.special_index(Special::BlockX, MAX_BLOCKS - 1),
@@ -75,15 +83,15 @@ impl<'k> Context<'k> {
         self.k.pointer_param(self.position(slot))
     }
 
-    pub fn dtype(&self, role: Role) -> DType {
-        self.spec.dtypes[role].expect("a part asks only for what the call has")
+    pub fn dtype(&self, tensor: Operand) -> DType {
+        self.spec.dtype(tensor)
     }
 
-    /// The element of `role` at each position, which is an index into a list of dimensions.
-    pub fn element(&self, role: Role, positions: &[(&[Dim], Index<'k>)]) -> Pointer<'k> {
-        let start = self.tensors[role].expect("a part asks only for what the signature has");
-        let size = Extent::fixed(self.dtype(role).bytes() as u64);
-        positions.iter().fold(start, |pointer, &(dims, index)| pointer + self.offset(role, dims, index, size))
+    /// The element of `tensor` at each position, which is an index into a list of dimensions.
+    pub fn element(&self, tensor: Operand, positions: &[(&[Dim], Index<'k>)]) -> Pointer<'k> {
+        let start = self.tensors[tensor].expect("a part asks only for what the signature has");
+        let size = Extent::fixed(self.dtype(tensor).bytes() as u64);
+        positions.iter().fold(start, |pointer, &(dims, index)| pointer + self.offset(tensor, dims, index, size))
     }
 
     pub fn extent(&self, extent: Extent) -> Index<'k> {
@@ -111,14 +119,9 @@ impl<'k> Context<'k> {
         self.extent(cut.all).div_ceil(cut.each)
     }
 
-    /// Whether sums are taken about a pivot near the mean, and not about 0.
-    pub fn moves_pivots(&self) -> bool {
-        self.spec.flags.mean && !self.spec.is_backward()
-    }
-
-    /// The count in a whole set's [`Sums`](super::Sums), where it need not be added up.
-    pub fn known_count(&self) -> Option<F32<'k>> {
-        (!self.spec.is_backward()).then(|| self.set_len().to_f32())
+    /// How many spots make a *bundle*, which has the rotation partners of all its elements.
+    pub fn bundle(&self) -> usize {
+        1 << self.partners.len()
     }
 
     /// The most blocks that a launch spreads one set over.
@@ -131,14 +134,14 @@ impl<'k> Context<'k> {
         self.number(Slot::Count, MAX_SPAN) * self.extent(self.frame.grid.units.all)
     }
 
-    /// The offset in `role` of position `index` of `dims`, where an element counts as `unit`.
-    pub fn offset(&self, role: Role, dims: &[Dim], index: Index<'k>, unit: Extent) -> Index<'k> {
-        let add = |offset, (dim, at): (Dim, Index<'k>)| at * self.extent(dim.strides[role].times(unit)) + offset;
-        self.coordinates(role, dims, index).into_iter().fold(self.k.index(0), add)
+    /// The offset in `tensor` of position `index` of `dims`, where an element counts as `unit`.
+    pub fn offset(&self, tensor: Operand, dims: &[Dim], index: Index<'k>, unit: Extent) -> Index<'k> {
+        let add = |offset, (dim, at): (Dim, Index<'k>)| at * self.extent(dim.strides[tensor].times(unit)) + offset;
+        self.coordinates(tensor, dims, index).into_iter().fold(self.k.index(0), add)
     }
 
-    /// Splits position `index` of `dims` over the dimensions that `role` tells apart, innermost first.
-    pub fn coordinates(&self, role: Role, dims: &[Dim], index: Index<'k>) -> Vec<(Dim, Index<'k>)> {
+    /// Splits position `index` of `dims` over the dimensions that `tensor` tells apart, innermost first.
+    pub fn coordinates(&self, tensor: Operand, dims: &[Dim], index: Index<'k>) -> Vec<(Dim, Index<'k>)> {
         let mut rest = index;
         let split = |(depth, dim): (usize, Dim)| {
             let size = self.extent(dim.size);
@@ -146,7 +149,7 @@ impl<'k> Context<'k> {
             rest = if depth == 0 { rest } else { rest / size };
             (dim, at)
         };
-        merged(dims, &[role]).into_iter().enumerate().rev().map(split).collect()
+        merged(dims, tensor).into_iter().enumerate().rev().map(split).collect()
     }
 
     /// Ends the part of the kernel that may overlap the launch before it.

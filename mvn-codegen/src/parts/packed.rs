@@ -52,7 +52,17 @@ impl<'k> Packed<'k> {
                             .map(Word::as_f32),
                     );
                 }
-                _ => floats.push(word.as_f32()),
+                DType::F8E4M3 | DType::F8E5M2 => {
+                    let widen =
+                        if self.dtype == DType::F8E4M3 { Opcode::F16x2FromE4m3x2 } else { Opcode::F16x2FromE5m2x2 };
+                    let words = word.split().map(|pair| pair.unary(widen)).to_vec();
+                    floats.extend(Self { dtype: DType::F16, len: 4, words }.floats());
+                }
+                DType::I8 | DType::U8 => {
+                    floats.extend((0..4).map(|byte| from_byte(word, byte, self.dtype == DType::I8)))
+                }
+                DType::F32 => floats.push(word.as_f32()),
+                DType::F64 => unreachable!("moments are not packed"),
             }
         }
         floats.truncate(self.len);
@@ -80,7 +90,8 @@ impl<'k> Packed<'k> {
                 halves.chunks(2).map(|pair| Word::join(pair[0], pair[pair.len() - 1])).collect()
             }
             DType::I8 => return Self::from_loose(dtype, &values.iter().map(|&value| to_i8(value)).collect::<Vec<_>>()),
-            _ => values.iter().map(|value| value.bits()).collect(),
+            DType::F32 => values.iter().map(|value| value.bits()).collect(),
+            DType::U8 | DType::F64 => unreachable!("nothing is rounded to {dtype}"),
         };
         Self { dtype, len: values.len(), words }
     }
@@ -104,6 +115,18 @@ fn bf16_on_top(value: F32) -> Word {
     let odd: Word = bits.binary::<u32>(Opcode::ShiftRightU32, 16).binary(Opcode::AndB32, 1);
     let rounded: Word = bits.binary::<u32>(Opcode::AddU32, 0x7fff).binary(Opcode::AddU32, odd);
     value.is_nan().select(value.k.constant(0x7fff_0000), rounded)
+}
+
+/// The byte lands in the low bits of a large number, which is then taken away. A conversion would be four times as slow.
+fn from_byte(word: Word, byte: u32, is_signed: bool) -> F32 {
+    const LARGE: f32 = (3 << 22) as f32;
+    const SIGN_OF: u32 = 8;
+    let large = word.k.constant(LARGE.to_bits());
+    let bits = match is_signed {
+        true => word.permute(large, ((SIGN_OF | byte) * 0x1110) | byte).binary(Opcode::AddU32, large),
+        false => word.permute(large, 0x7650 | byte),
+    };
+    bits.as_f32() - LARGE
 }
 
 /// The conversion takes NaN to 0, so it comes before the clamp.

@@ -20,18 +20,18 @@ impl<'k> Peers<'k> {
         }
     }
 
-    /// From this block's sums for the owner's set to those of all blocks.
-    pub fn merge(&self, sweep: &Sweep<'k, '_>, own: Sums<'k>) -> Sums<'k> {
+    /// From this block's sums for the owner's set to those of all blocks, in the reduction of this `number`.
+    pub fn merge(&self, sweep: &Sweep<'k, '_>, number: usize, own: Sums<'k>) -> Sums<'k> {
         match self {
             Self::None => own,
-            Self::Cluster(cluster) => cluster.merge(sweep.piece, own),
+            Self::Cluster(cluster) => cluster.merge(number, sweep.piece, own),
             Self::Grid(owner) => {
                 let k = owner.team.cx.k;
                 k.section("grid");
-                owner.store_partial(sweep.piece, sweep.pieces, own);
-                sweep.prefetch_affine();
+                owner.store_partial(number, sweep.piece, sweep.pieces, own);
+                sweep.prefetch_last_pass();
                 k.grid_barrier();
-                owner.gather_partials(sweep.pieces)
+                owner.gather_partials(number, sweep.pieces)
             }
         }
     }

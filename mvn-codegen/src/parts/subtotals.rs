@@ -1,7 +1,7 @@
-//! Sums a tile's shares of dscale and dbias, and leaves them in the workspace as [`Subtotals`] describes.
+//! Sums a tile's shares of the summed outputs, and leaves them in the workspace as [`Subtotals`] describes.
 
 use super::accumulator::add_with_rest;
-use super::{Context, Coordinate, Gradient, Seat, Spot, Sweep, Team, Tile, total};
+use super::{Context, Coordinate, Seat, Spot, Sweep, Team, Tile, Values, total};
 use crate::geometry::volume;
 use crate::ptx::{F32, Index, Op, Pointer, Pred, ToIndex, WARP};
 use crate::schedule::{Access, Slot, Subtotals};
@@ -49,23 +49,26 @@ impl<'k> Ledger<'k> {
         Self { cx, seat, layout, steps_on: !sweep.is_resident(), piece: (sweep.piece, sweep.pieces), laps }
     }
 
-    /// Works out `gradient` for each of the seat's turns at `first`'s spots, and writes their subtotals.
-    pub fn record(&self, first: &Tile<'k>, gradient: impl FnOnce(&Tile<'k>) -> Gradient<'k>) {
+    /// Works the summed values out from those that `start` gives, for each of the seat's turns at `first`'s spots, and writes their subtotals.
+    pub fn record(&self, first: &Tile<'k>, start: impl FnOnce(&Tile<'k>) -> Values<'k>) {
         let (cx, k) = (self.cx, self.cx.k);
-        let Some(layout) = self.layout else { return drop(gradient(first)) };
+        let Some(layout) = self.layout else { return drop(start(first)) };
         let blank = || {
             if self.seat.takes_turns() && self.laps.is_none() { k.constant(0.0).variable() } else { k.constant(0.0) }
         };
         let before = sheets(cx, layout, blank);
 
         let mut sheets = self.seat.each_turn(first, |tile, takes_another| {
-            let (gradient, mut sheets) = (gradient(tile), before.clone());
+            let (values, mut sheets) = (start(tile).after(&cx.phases.summing), before.clone());
             k.section("subtotal");
-            for (role, sheet) in cx.spec.summed().zip(&mut sheets) {
-                for (spot, terms) in gradient.terms.iter().enumerate() {
-                    for (element, term) in terms.iter().enumerate() {
-                        let sum = &mut sheet[if layout.over_chunk { 0 } else { spot }][element / layout.run as usize];
-                        *sum = term.add_to(role, *sum);
+            let summed = cx.graph.results().iter().filter(|result| cx.spec.summed().has(result.0));
+            for (&(_, id), sheet) in summed.zip(&mut sheets) {
+                for (number, spot) in tile.spots.iter().enumerate() {
+                    let run = layout.run.min(spot.width) as usize;
+                    // A spot whose sums stay apart is not written unless it counts.
+                    let count = if layout.over_chunk { tile.unit.live & spot.counted } else { tile.unit.live };
+                    for (position, sum) in sheet[if layout.over_chunk { 0 } else { number }].iter_mut().enumerate() {
+                        *sum = values.add_to(*sum, id, number, position * run..(position + 1) * run, count);
                     }
                 }
             }
@@ -145,7 +148,7 @@ impl<'k> Ledger<'k> {
         let live = tile.unit.live & spot.lane.live & spot.pixel.live & (cx.thread % lanes).is_zero();
         let pixel = (spot.pixel.index, broadcast(cx, layout, &cx.frame.pixels, spot.pixel.index));
         let cell = |element| self.cell(layout, plane, tile, pixel, Some(spot.lane.index + element));
-        if Access::of(layout.role, cx.variant, &cx.frame) == Access::Vector {
+        if Access::of(layout.output, cx.variant, &cx.frame) == Access::Vector {
             return self.deposit(cell(0), sums, live);
         }
         for (element, sum) in (0..).step_by(layout.run as usize).zip(sums) {
@@ -208,7 +211,7 @@ impl<'k> Ledger<'k> {
         let row = (broadcast(cx, layout, &frame.units, unit).0 * pixel_rows + pixel_row) * (lane_rows / layout.run);
         let start =
             ((row + lane_row / layout.run) * layout.planes + plane) * (cx.number(Slot::SubtotalColumns, MAX_SPAN) * 4);
-        let column = |(dims, index): (&Vec<Dim>, _)| cx.offset(layout.role, dims, index, Extent::fixed(4));
+        let column = |(dims, index): (&Vec<Dim>, _)| cx.offset(layout.output, dims, index, Extent::fixed(4));
         let offsets = [(&frame.units, unit), (&frame.pixels, pixel), (&frame.lanes, lane)].map(column);
         offsets.into_iter().fold(cx.pointer(Slot::Subtotals) + start, |pointer, offset| pointer + offset)
     }
@@ -226,9 +229,9 @@ fn cells<'k>(sheets: &[Sheet<'k>]) -> impl Iterator<Item = F32<'k>> {
 
 /// Where position `index` of `dims` lies among those that the gradient is broadcast over, and their number.
 fn broadcast<'k>(cx: &Context<'k>, layout: Subtotals, dims: &[Dim], index: Index<'k>) -> (Index<'k>, Index<'k>) {
-    let coordinates = cx.coordinates(layout.role, dims, index).into_iter();
+    let coordinates = cx.coordinates(layout.output, dims, index).into_iter();
     let (place, count) = coordinates
-        .filter(|(dim, _)| dim.strides[layout.role] == Extent::ZERO)
+        .filter(|(dim, _)| dim.strides[layout.output] == Extent::ZERO)
         .fold((cx.k.index(0), Extent::ONE), |(place, count), (dim, at)| {
             (at * cx.extent(count) + place, count.times(dim.size))
         });

@@ -1,16 +1,17 @@
-//! Sums about a pivot: the one form that moments take in a thread, a block, a cluster and the workspace.
+//! Sums about a pivot: the one form that a reduction takes in a thread, a block, a cluster and the workspace.
 //!
 //! Deviations from a pivot near the mean are small and exact, so f32 loses nothing to the size of the mean. Moving the
-//! pivot needs no second look at the elements, and sums about one pivot merge by addition. The backward kernel's sums
-//! over a set travel in the same form, about a pivot of 0.
+//! pivot needs no second look at the elements, and sums about one pivot merge by addition. Plain sums and largest
+//! magnitudes travel in the same fields, about a pivot of 0.
 
-use super::Context;
-use crate::Flags;
+use super::function::larger_magnitude;
+use crate::graph::Fold;
 use crate::ptx::{Builder, F32, Pointer, Pred, Word};
 use crate::schedule::PARTIAL_BYTES;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Sums<'k> {
+    pub fold: Fold,
     pub count: F32<'k>,
     pub pivot: F32<'k>,
     /// Σ(s − pivot)
@@ -19,12 +20,32 @@ pub(crate) struct Sums<'k> {
     pub squares: F32<'k>,
 }
 
+/// How two of a reduction's totals become one. It is commutative, and 0 is its identity.
+pub(super) fn combine<'k>(fold: Fold, a: F32<'k>, b: F32<'k>) -> F32<'k> {
+    if fold == Fold::Largest { larger_magnitude(a, b) } else { a + b }
+}
+
 impl<'k> Sums<'k> {
-    pub fn empty(k: &'k Builder) -> Self {
-        Self::from([k.constant(0.0); 4])
+    fn new(fold: Fold, [count, pivot, sum, squares]: [F32<'k>; 4]) -> Self {
+        Self { fold, count, pivot, sum, squares }
     }
 
-    pub fn fields(self) -> [F32<'k>; 4] {
+    pub fn empty(k: &'k Builder, fold: Fold) -> Self {
+        Self::of_totals(k, fold, &[])
+    }
+
+    /// From the first few of its [`totals`](Self::totals).
+    pub fn of_totals(k: &'k Builder, fold: Fold, totals: &[F32<'k>]) -> Self {
+        let total = |position: usize| totals.get(position).copied().unwrap_or(k.constant(0.0));
+        Self { fold, count: total(2), pivot: k.constant(0.0), sum: total(0), squares: total(1) }
+    }
+
+    /// The fields that merge by [`combine`]. A reduction that is not of moments has one for each of its values.
+    pub fn totals(self) -> [F32<'k>; 3] {
+        [self.sum, self.squares, self.count]
+    }
+
+    fn fields(self) -> [F32<'k>; 4] {
         [self.count, self.pivot, self.sum, self.squares]
     }
 
@@ -32,21 +53,25 @@ impl<'k> Sums<'k> {
         self.fields().map(F32::bits)
     }
 
-    /// Makes constants of the fields that the operation has no use for.
-    pub fn trimmed(self, cx: &Context) -> Self {
-        let keep = |used: bool, value: F32<'k>| if used { value } else { value.k.constant(0.0) };
-        let Flags { mean, variance, epsilon_outside, .. } = cx.spec.flags;
-        Self {
-            count: keep(if cx.spec.is_backward() { variance && epsilon_outside } else { true }, self.count),
-            pivot: keep(cx.moves_pivots(), self.pivot),
-            sum: keep(mean, self.sum),
-            squares: keep(variance, self.squares),
+    /// Makes constants of the fields that the reduction has no use for.
+    pub fn trimmed(self) -> Self {
+        let (fold, k) = (self.fold, self.sum.k);
+        let keep = |used: bool, value: F32<'k>| if used { value } else { k.constant(0.0) };
+        match fold {
+            Fold::Moments { centered, spread } => Self {
+                pivot: keep(centered, self.pivot),
+                sum: keep(centered, self.sum),
+                squares: keep(spread, self.squares),
+                ..self
+            },
+            Fold::Largest => Self::of_totals(k, fold, &self.totals()[..1]),
+            Fold::Averages(count) => Self::of_totals(k, fold, &self.totals()[..count]),
         }
     }
 
-    pub fn load(from: Pointer<'k>, live: Pred<'k>) -> Self {
+    pub fn load(fold: Fold, from: Pointer<'k>, live: Pred<'k>) -> Self {
         let words = from.load(PARTIAL_BYTES, live);
-        Self::from(std::array::from_fn(|field| words[field].as_f32()))
+        Self::new(fold, std::array::from_fn(|field| words[field].as_f32()))
     }
 
     pub fn store(self, to: Pointer<'k>, live: Pred<'k>) {
@@ -60,14 +85,10 @@ impl<'k> Sums<'k> {
         Self { pivot, sum, squares: shift.mul_add(self.sum + sum, self.squares), ..self }
     }
 
-    /// Adds sums about the same pivot.
+    /// Merges sums about the same pivot.
     pub fn plus(self, other: Self) -> Self {
-        Self {
-            count: self.count + other.count,
-            sum: self.sum + other.sum,
-            squares: self.squares + other.squares,
-            ..other
-        }
+        let both = |field: fn(Self) -> F32<'k>| combine(self.fold, field(self), field(other));
+        Self { count: both(|it| it.count), sum: both(|it| it.sum), squares: both(|it| it.squares), ..other }
     }
 
     /// The mean less the pivot; 0 if there are no elements.
@@ -76,16 +97,10 @@ impl<'k> Sums<'k> {
     }
 
     pub fn variable(self) -> Self {
-        Self::from(self.fields().map(F32::variable))
+        Self::new(self.fold, self.fields().map(F32::variable))
     }
 
     pub fn assign(self, value: Self) {
         self.fields().into_iter().zip(value.fields()).for_each(|(field, value)| field.assign(value));
-    }
-}
-
-impl<'k> From<[F32<'k>; 4]> for Sums<'k> {
-    fn from([count, pivot, sum, squares]: [F32<'k>; 4]) -> Self {
-        Self { count, pivot, sum, squares }
     }
 }

@@ -1,8 +1,9 @@
 //! Threads that reduce together. A team owns its scratch and its barriers, and every member gets the same bits.
 
+use super::sums::combine;
 use super::{Context, SetAccumulator, Sums, tree};
+use crate::graph::Fold;
 use crate::ptx::{F32, Index, Op, Pred, WARP, Word};
-use crate::{DType, Role};
 
 const LANES: u64 = WARP as u64;
 
@@ -76,23 +77,23 @@ impl<'k> Team<'k> {
     ///
     /// `own` gives a thread's sums about a guess. The first guess is 0, which suits most sets. While the mean turns
     /// out to be far from the guess, so that the variance would cancel, the guess moves there and the sums are redone.
-    pub fn settle(self, count: Option<F32<'k>>, own: impl Fn(F32<'k>) -> Sums<'k>) -> Sums<'k> {
-        let (k, flags) = (self.cx.k, self.cx.spec.flags);
+    pub fn settle(self, fold: Fold, count: Option<F32<'k>>, own: impl Fn(F32<'k>) -> Sums<'k>) -> Sums<'k> {
+        let (k, count) = (self.cx.k, count.filter(|_| matches!(fold, Fold::Moments { .. })));
         let merge = |pivot| {
-            let own = own(pivot).trimmed(self.cx);
-            let counts = count.is_none() && (flags.mean || self.cx.spec.is_backward());
+            let own = own(pivot).trimmed();
+            let counts = count.is_none() && fold != Fold::Moments { centered: false, spread: true };
             let mut values = [if counts { own.count } else { k.constant(0.0) }, own.sum, own.squares];
-            self.reduce(&mut values, |a, b| a + b);
-            Sums { count: count.unwrap_or(values[0]), pivot, sum: values[1], squares: values[2] }
+            self.reduce(&mut values, |a, b| combine(fold, a, b));
+            Sums { fold, count: count.unwrap_or(values[0]), pivot, sum: values[1], squares: values[2] }
         };
-        if !self.cx.moves_pivots() {
+        if !fold.moves_pivots() {
             return merge(k.constant(0.0));
         }
         let (guess, round) = (k.constant(0.0).variable(), k.index(1).counter(ROUNDS));
         k.repeat(|exit| {
             let sums = merge(guess);
-            let unsettled = if flags.variance { self.would_cancel(sums) } else { k.constant(true) };
-            self.continue_while(unsettled & round.less_than(ROUNDS), |again| exit.unless(again));
+            let unsettled = if fold.has_squares() { self.would_cancel(sums) } else { k.constant(true) };
+            self.continue_while(fold, unsettled & round.less_than(ROUNDS), |again| exit.unless(again));
             guess.assign(unsettled.select(guess + sums.offset(), guess));
             round.assign(round + 1);
             sums
@@ -101,15 +102,14 @@ impl<'k> Team<'k> {
 
     /// Whether (mean − pivot)² exceeds the variance by more than the outputs' precision can spare, or has overflowed.
     fn would_cancel(self, sums: Sums<'k>) -> Pred<'k> {
-        let coarse = self.cx.spec.dtypes[Role::Y].is_some_and(|dtype| dtype != DType::F32);
-        let ratio: f32 = if coarse { 15.0 } else { 1.5 };
+        let ratio: f32 = if self.cx.spec.has_coarse_results() { 15.0 } else { 1.5 };
         let margin = (sums.offset() * -(1.0 + ratio.recip())).mul_add(sums.sum, sums.squares);
         margin.bits().is_not_below(f32::INFINITY.to_bits())
     }
 
     /// Threads that shuffle or wait together must go round a loop together, and not overtake each other in scratch.
-    fn continue_while(self, wanted: Pred<'k>, exit_unless: impl FnOnce(Pred<'k>)) {
-        let (k, same_everywhere) = (self.cx.k, !self.cx.spec.flags.variance);
+    fn continue_while(self, fold: Fold, wanted: Pred<'k>, exit_unless: impl FnOnce(Pred<'k>)) {
+        let (k, same_everywhere) = (self.cx.k, !fold.has_squares());
         match self.size {
             1 | LANES => exit_unless(wanted),
             ..LANES => exit_unless(if same_everywhere { wanted } else { wanted.in_any_lane() }),
@@ -124,6 +124,7 @@ impl<'k> Team<'k> {
     /// Shares out `partials` sums, which `load` reads by position, and [settles](Self::settle) them.
     pub fn gather(
         self,
+        fold: Fold,
         count: Option<F32<'k>>,
         partials: Index<'k>,
         load: impl Fn(Index<'k>, Pred<'k>) -> Sums<'k>,
@@ -131,17 +132,17 @@ impl<'k> Team<'k> {
         let (k, turns) = (self.cx.k, partials.div_ceil(self.size));
         let batch = |first: Index<'k>| -> Vec<_> {
             let positions = (0..turns.max().min(BATCH)).map(|turn| first + self.member() + turn * self.size);
-            positions.map(|position| load(position, position.less_than(partials)).trimmed(self.cx)).collect()
+            positions.map(|position| load(position, position.less_than(partials)).trimmed()).collect()
         };
         let add = |batch: &[Sums<'k>], pivot| {
             tree(&batch.iter().map(|sums| sums.about(pivot)).collect::<Vec<_>>(), &Sums::plus)
         };
         if turns.max() <= BATCH {
             let batch = batch(k.index(0));
-            return self.settle(count, |pivot| add(&batch, pivot));
+            return self.settle(fold, count, |pivot| add(&batch, pivot));
         }
-        self.settle(count, |pivot| {
-            let total = SetAccumulator::new(self.cx, turns.max().div_ceil(BATCH), PLAIN_BATCHES);
+        self.settle(fold, count, |pivot| {
+            let total = SetAccumulator::new(k, fold, turns.max().div_ceil(BATCH), PLAIN_BATCHES);
             k.count_to(turns.div_ceil(BATCH), |turn| total.add(add(&batch(turn * (BATCH * self.size)), pivot)))
         })
     }

@@ -6,11 +6,11 @@
 use super::{Context, Coordinate};
 use crate::ptx::{Builder, Index, Op, Pointer, Pred};
 use crate::schedule::{Access, Frame, VECTOR_BYTES};
-use crate::{PerRole, Role, Variant};
+use crate::{Operand, PerOperand, Variant};
 
 pub(crate) struct Window<'k> {
     cx: &'k Context<'k>,
-    role: Role,
+    tensor: Operand,
     shared: Pointer<'k>,
     /// The block's first unit.
     first: Index<'k>,
@@ -28,28 +28,29 @@ struct Stretch<'k> {
 }
 
 impl<'k> Window<'k> {
-    /// The shared memory of each staged tensor. An output takes over its input's if that has the same size, since each
+    /// The shared memory of each staged tensor. An output takes over that of an input of the same size, since each
     /// thread writes just the elements that it read.
-    pub fn reserve(k: &'k Builder, variant: &Variant, frame: &Frame) -> PerRole<Option<Pointer<'k>>> {
-        let bytes =
-            |role| (variant.access(role, frame) == Some(Access::Staged)).then(|| variant.window_bytes(role, frame));
-        let mut windows = PerRole::<Option<Pointer>>::default();
-        for &role in Role::ALL {
-            let input =
-                Role::ALL.iter().find(|input| input.in_place_output() == Some(role) && bytes(**input) == bytes(role));
-            windows[role] = input.map_or_else(|| bytes(role).map(|bytes| k.shared(bytes)), |&input| windows[input]);
+    pub fn reserve(k: &'k Builder, variant: &Variant, frame: &Frame) -> PerOperand<Option<Pointer<'k>>> {
+        let staged = variant.tiled().such_that(|tensor| variant.access(tensor, frame) == Some(Access::Staged));
+        let (mut free, outputs) = (staged - variant.spec.outputs(), staged & variant.spec.outputs());
+        let bytes = |tensor| variant.window_bytes(tensor, frame);
+        let mut windows: PerOperand<_> = free.map(|input| (input, Some(k.shared(bytes(input))))).collect();
+        for output in outputs {
+            let input = free.such_that(|input| bytes(input) == bytes(output)).first();
+            windows[output] = input.map_or_else(|| Some(k.shared(bytes(output))), |input| windows[input]);
+            free = input.map_or(free, |input| free - input);
         }
         windows
     }
 
-    /// The window of the block that has `unit`, if `role` is staged.
-    pub fn of(cx: &'k Context<'k>, role: Role, unit: Coordinate<'k>) -> Option<Self> {
-        let (shared, own) = (cx.windows[role]?, unit.index % cx.frame.grid.units.each);
-        Some(Self { cx, role, shared, first: unit.index - own, own })
+    /// The window of the block that has `unit`, if `tensor` is staged.
+    pub fn of(cx: &'k Context<'k>, tensor: Operand, unit: Coordinate<'k>) -> Option<Self> {
+        let (shared, own) = (cx.windows[tensor]?, unit.index % cx.frame.grid.units.each);
+        Some(Self { cx, tensor, shared, first: unit.index - own, own })
     }
 
     fn element_bytes(&self) -> u64 {
-        self.cx.dtype(self.role).bytes() as u64
+        self.cx.dtype(self.tensor).bytes() as u64
     }
 
     fn set_bytes(&self) -> u64 {
@@ -57,7 +58,7 @@ impl<'k> Window<'k> {
     }
 
     fn global(&self) -> Pointer<'k> {
-        self.cx.element(self.role, &[(&self.cx.frame.units, self.first)])
+        self.cx.element(self.tensor, &[(&self.cx.frame.units, self.first)])
     }
 
     /// The thread's vectors, and an element of what the last block has left over.

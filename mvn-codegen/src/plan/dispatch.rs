@@ -1,15 +1,16 @@
 //! From a plan and a call to launches. This is the hot path of every call: it does not allocate.
 
 use super::route::{Launch, Pieces, Route, SubtotalSizes};
-use super::{LEAST_PIECE_BYTES, Plan};
+use super::{PIECE_RATIO, Plan};
 use crate::schedule::{MAX_BLOCKS, MAX_PIECES, PARTIAL_BYTES, Slot};
-use crate::{MAX_PARAMS, PerRole, Role, Sink, Sizes, SpecError};
+use crate::{LenRange, MAX_PARAMS, Operand, PerOperand, Sink, Sizes, SpecError, Step};
 
 /// The values that a call gives its kernels.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub struct Call {
-    pub addresses: PerRole<u64>,
+    /// Each tensor's address, and each scalar's bits.
+    pub addresses: PerOperand<u64>,
     pub sizes: Sizes,
     pub epsilon: f32,
     pub alpha: f32,
@@ -24,22 +25,26 @@ impl Plan {
         mut launch: impl FnMut(usize, [u32; 2], &mut [u64; MAX_PARAMS]) -> Result<(), E>,
     ) -> Result<(), E> {
         let Sizes { count, len } = call.sizes;
-        let has_work = count > 0 && (len > 0 || self.variants.iter().any(|variant| variant.spec.has(Role::Shards)));
-        let Some(route) = self.routes.iter().find(|route| has_work && route.admits(call)) else { return Ok(()) };
+        let has_work = |route: &&Route| {
+            let merges = || matches!(self.variants[0].spec.step, Step::Merge(_));
+            count > 0 && (len > 0 || route.len == LenRange::EMPTY || merges())
+        };
+        let Some(route) = self.routes.iter().find(|route| route.admits(call)).filter(has_work) else { return Ok(()) };
         // Only tensors of many gigabytes can have too many blocks, and they must be refused before the first launch.
         if route.launches.len() > 1 {
             self.shapes(route, call.sizes).try_for_each(|(_, shape)| shape.grid().map(drop))?;
         }
-        let partials = call.addresses[Role::Workspace].wrapping_add(PARTIAL_BYTES - 1) & !(PARTIAL_BYTES - 1);
+        let partials = call.addresses[Operand::WORKSPACE].wrapping_add(PARTIAL_BYTES - 1) & !(PARTIAL_BYTES - 1);
         let (mut partial_count, mut subtotals) = (0, partials);
         for (step, shape) in self.shapes(route, call.sizes).filter(|(_, shape)| shape.blocks > 0) {
             if step.leaves_partials {
-                subtotals = partials.wrapping_add(step.grid.sets(count, len) * shape.pieces * PARTIAL_BYTES);
+                subtotals = partials.wrapping_add(step.grid.sets(count, len) * shape.pieces * self.piece_bytes);
             }
             let mut params = [0; MAX_PARAMS];
+            debug_assert!(step.slots.len() <= MAX_PARAMS);
             for (param, slot) in params.iter_mut().zip(&step.slots) {
                 *param = match *slot {
-                    Slot::Tensor(role) => call.addresses[role],
+                    Slot::Tensor(operand) | Slot::Scalar(operand) => call.addresses[operand],
                     Slot::Partials => partials,
                     Slot::PartialCount => partial_count,
                     Slot::Subtotals => subtotals,
@@ -93,7 +98,7 @@ impl Plan {
                 let (units, limit) = match self.batch_invariant && launch.sink == Sink::Partials {
                     true => (
                         if self.grouped { launch.grid.units(1, len) } else { 1 },
-                        (self.set_bytes.at(len) / LEAST_PIECE_BYTES).min(MAX_PIECES),
+                        (self.set_bytes.at(len) / (PIECE_RATIO * self.piece_bytes)).min(MAX_PIECES),
                     ),
                     false => (units, MAX_PIECES),
                 };
@@ -114,7 +119,8 @@ impl Plan {
         let of_route = |route: &Route| {
             let sizes = Sizes { count: sizes.count.min(route.counts.1), ..sizes };
             let partials: u64 =
-                route.launches.iter().map(|launch| self.most_partials(launch, sizes) * PARTIAL_BYTES).sum();
+                route.launches.iter().map(|launch| self.most_partials(launch, sizes)).max().unwrap_or(0)
+                    * self.piece_bytes;
             partials + route.launches.iter().map(|launch| launch.most_subtotal_bytes(sizes)).max().unwrap_or(0)
         };
         match reachable.map(of_route).max() {
@@ -200,6 +206,6 @@ impl Route {
     fn admits(&self, call: &Call) -> bool {
         (self.counts.0..=self.counts.1).contains(&call.sizes.count)
             && self.len.contains(call.sizes.len)
-            && self.alignments.iter().all(|&(role, bytes)| call.addresses[role] & (bytes - 1) == 0)
+            && self.alignments.iter().all(|&(tensor, bytes)| call.addresses[tensor] & (bytes - 1) == 0)
     }
 }

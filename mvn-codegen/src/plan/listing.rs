@@ -4,6 +4,7 @@ use std::fmt::Write;
 
 use super::{Call, Plan, Route};
 use crate::ptx::{Verified, print_module};
+use crate::schedule::Slot;
 use crate::{ANY, MAX_SPAN, Problem, SpecError, Variant};
 
 impl Plan {
@@ -37,15 +38,16 @@ impl Plan {
         }
         for route in &self.routes {
             let names: Vec<_> = route.launches.iter().map(|launch| kernels[launch.variant].name.as_str()).collect();
-            let _ = writeln!(text, "{}: {}", route.conditions(), names.join(", then "));
+            let _ = writeln!(text, "{}: {}", route.conditions(self), names.join(", then "));
         }
         text
     }
 }
 
 impl Route {
-    fn conditions(&self) -> String {
-        let aligned: Vec<_> = self.alignments.iter().map(|(role, _)| role.name()).collect();
+    fn conditions(&self, plan: &Plan) -> String {
+        let name = |tensor| plan.variants[self.launches[0].variant].param(Slot::Tensor(tensor)).name;
+        let aligned: Vec<_> = self.alignments.iter().map(|&(tensor, _)| name(tensor)).collect();
         let conditions = [
             (self.counts.1 < u64::MAX, format!("count <= {}", self.counts.1)),
             (self.len.max < MAX_SPAN, format!("len <= {}", self.len.max)),

@@ -11,11 +11,12 @@ pub use embed::Embedded;
 
 use route::Route;
 
+use crate::graph::Node;
 use crate::schedule::PARTIAL_BYTES;
-use crate::{DType, Extent, Gpu, Problem, Role, Schedule, SpecError, Variant};
+use crate::{DType, Extent, Gpu, LenRange, Problem, Schedule, SpecError, Variant};
 
-/// Each piece of a split set has at least this much of x, which keeps the workspace to a hundredth of x.
-const LEAST_PIECE_BYTES: u64 = 100 * PARTIAL_BYTES;
+/// Each piece of a split set is this many times the size of its partials, which keeps the workspace to a hundredth of x.
+const PIECE_RATIO: u64 = 100;
 
 /// One way to carry a call out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,7 +25,7 @@ pub struct Strategy {
     pub schedule: Schedule,
     /// Set if sets are spread over blocks that meet in the workspace: between launches, or in a cooperative one.
     pub split: Option<Split>,
-    /// Set if the call has a dscale or a dbias.
+    /// Set if the call has summed outputs.
     pub totals: Option<Totals>,
 }
 
@@ -35,7 +36,7 @@ impl From<Schedule> for Strategy {
     }
 }
 
-/// How the gradients of scale and bias are summed.
+/// How outputs are summed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Totals {
     /// The schedules of the first and the last pass of their own, of which there are two if they are broadcast
@@ -59,12 +60,14 @@ pub struct Split {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Plan {
     variants: Vec<Variant>,
-    /// A call takes the first that admits it. The last admits any. Empty sets have no route.
+    /// A call takes the first that admits it. The last admits any. Empty sets mostly have no route.
     routes: Vec<Route>,
     sm: u32,
     batch_invariant: bool,
     grouped: bool,
     set_bytes: Extent,
+    /// The partials of one piece of a set.
+    piece_bytes: u64,
     needs_workspace: bool,
 }
 
@@ -72,6 +75,12 @@ impl Plan {
     /// The planner's choice.
     pub fn new(problem: &Problem, gpu: &Gpu) -> Result<Self, SpecError> {
         let mut plan = Self::without_routes(problem, gpu)?;
+        if let Some(rest) = problem.without_elements().filter(Problem::has_work) {
+            plan.add_route(&rest, (0, u64::MAX), rules::one_thread_for_each_set(&rest, gpu));
+            if problem.set_len(problem.sizes(1, 1)) > 0 {
+                plan.routes[0].len = LenRange::EMPTY;
+            }
+        }
         if problem.has_work() {
             for (counts, strategy) in Self::strategies(problem, gpu) {
                 plan.add_route(problem, counts, strategy);
@@ -97,16 +106,18 @@ impl Plan {
 
     fn without_routes(problem: &Problem, gpu: &Gpu) -> Result<Self, SpecError> {
         let sm = Gpu::typical(gpu.sm)?.sm;
-        if gpu.sm < 89 && matches!(problem.spec.dtypes[Role::Y], Some(DType::F8E4M3 | DType::F8E5M2)) {
+        let is_fp8 = |(_, node): (_, &Node)| matches!(node, Node::Round(DType::F8E4M3 | DType::F8E5M2, _));
+        if gpu.sm < 89 && problem.spec.graph.nodes().any(is_fp8) {
             return Err(SpecError::OldGpu { feature: "an fp8 output", needs: 89, sm: gpu.sm });
         }
         Ok(Self {
             variants: Vec::new(),
             routes: Vec::new(),
             sm,
-            batch_invariant: problem.spec.flags.batch_invariant,
-            grouped: problem.grouped,
+            batch_invariant: problem.spec.batch_invariant,
+            grouped: problem.is_grouped(),
             set_bytes: problem.set_bytes(),
+            piece_bytes: problem.piece_bytes(),
             needs_workspace: false,
         })
     }
@@ -119,5 +130,17 @@ impl Plan {
     /// Whether a call of some size needs a workspace.
     pub fn needs_workspace(&self) -> bool {
         self.needs_workspace
+    }
+}
+
+impl Problem {
+    /// The partials that one piece of a set leaves.
+    fn piece_bytes(&self) -> u64 {
+        self.spec.phases.reductions.len().max(1) as u64 * PARTIAL_BYTES
+    }
+
+    /// The least of a set that a piece has.
+    fn least_piece_bytes(&self) -> u64 {
+        PIECE_RATIO * self.piece_bytes()
     }
 }

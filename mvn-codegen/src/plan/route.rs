@@ -1,11 +1,13 @@
 //! From a strategy to the launches that carry it out.
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use super::{Plan, Split, Strategy};
 use crate::geometry::merged;
 use crate::schedule::{Access, Grid, Slot, Subtotals, Turns, VECTOR_BYTES};
 use crate::{
-    Dim, Extent, Geometry, Gpu, LenRange, PerRole, Problem, Role, Schedule, Sink, Source, Spec, Step, Tiling, Variant,
-    volume,
+    Dim, Extent, Geometry, Gpu, LenRange, Operand, Operands, Problem, Schedule, Sink, Spec, Tiling, Variant, volume,
 };
 
 /// The launches for the calls that meet some conditions.
@@ -15,7 +17,7 @@ pub(super) struct Route {
     pub counts: (u64, u64),
     pub len: LenRange,
     /// The tensors that must be aligned, and to how many bytes.
-    pub alignments: Vec<(Role, u64)>,
+    pub alignments: Vec<(Operand, u64)>,
     pub launches: Vec<Launch>,
 }
 
@@ -49,10 +51,10 @@ pub(super) struct SubtotalSizes {
 }
 
 /// One launch before it has a kernel.
-struct Stage {
-    spec: Spec,
+struct Draft {
+    spec: Arc<Spec>,
     schedule: Schedule,
-    source: Source,
+    measured: Range<usize>,
     sink: Sink,
     pieces: Pieces,
 }
@@ -60,28 +62,30 @@ struct Stage {
 impl Plan {
     pub(super) fn add_route(&mut self, problem: &Problem, counts: (u64, u64), strategy: Strategy) {
         let mut route = Route { counts, len: strategy.schedule.len, alignments: Vec::new(), launches: Vec::new() };
-        for Stage { spec, schedule, source, sink, pieces } in stages(problem, strategy) {
-            let geometry = match (sink, schedule.tiling, spec.summed().next()) {
-                (Sink::Subtotals, Tiling::Rows { .. }, Some(role)) => problem.geometry.regrouped(role),
+        for Draft { spec, schedule, measured, sink, pieces } in drafts(problem, strategy) {
+            let geometry = match (sink, schedule.tiling, spec.summed().first()) {
+                (Sink::Subtotals, Tiling::Rows { .. }, Some(tensor)) => problem.geometry.regrouped(tensor, spec.lead()),
                 _ => problem.geometry.clone(),
             };
             let open_len = problem.open_len;
-            let variant = Variant { spec, geometry, open_len, schedule, source, sink, sm: self.sm };
+            let variant = Variant { spec, geometry, open_len, schedule, measured, sink, sm: self.sm };
             let frame = variant.frame();
-            for (role, dtype) in spec.tensors().filter(|_| schedule.aligned) {
-                let bytes = match variant.access(role, &frame) {
-                    Some(Access::Vector) => (u64::from(schedule.width) * dtype.bytes() as u64).min(VECTOR_BYTES),
+            for tensor in variant.tiled().filter(|_| schedule.aligned) {
+                let bytes = match variant.access(tensor, &frame) {
+                    Some(Access::Vector) => {
+                        (u64::from(schedule.width) * variant.spec.dtype(tensor).bytes() as u64).min(VECTOR_BYTES)
+                    }
                     Some(Access::Staged) => VECTOR_BYTES,
                     _ => continue,
                 };
-                if !route.alignments.contains(&(role, bytes)) {
-                    route.alignments.push((role, bytes));
+                if !route.alignments.contains(&(tensor, bytes)) {
+                    route.alignments.push((tensor, bytes));
                 }
             }
             let subtotal_sizes = Subtotals::of(&variant, &frame).map(|subtotals| SubtotalSizes {
                 subtotals,
                 turns: Turns::of(&variant, &frame).zip(strategy.totals.map(|totals| totals.blocks)),
-                columns: problem.gradient_columns(subtotals.role),
+                columns: problem.gradient_columns(subtotals.output),
             });
             let (slots, grid, leaves_partials) = (variant.slots(), frame.grid, variant.leaves_partials());
             self.needs_workspace |= leaves_partials || subtotal_sizes.is_some();
@@ -117,45 +121,46 @@ impl Plan {
     }
 }
 
-fn stages(problem: &Problem, Strategy { schedule, split, totals }: Strategy) -> Vec<Stage> {
-    let spec = problem.spec;
+fn drafts(problem: &Problem, Strategy { schedule, split, totals }: Strategy) -> Vec<Draft> {
+    let spec = &problem.spec;
     let Some(totals) = totals else { return over_sets(spec, schedule, split) };
-    let total = |mut spec: Spec| {
-        let pieces = Pieces::Fixed(spec.summed().count() as u32);
-        // One kernel serves all that leave the same gradients' subtotals.
-        spec.dtypes = PerRole::from_fn(|role| spec.dtypes[role].filter(|_| role.summed_for().is_some()));
-        Stage { spec, schedule: totals.schedule, source: Source::Partials, sink: Sink::Totals, pieces }
+    // One kernel serves all that leave the same outputs' subtotals.
+    let total = |spec: &Spec| Draft {
+        spec: Arc::new(spec.totals()),
+        schedule: totals.schedule,
+        measured: 0..0,
+        sink: Sink::Totals,
+        pieces: Pieces::Fixed(spec.summed().count() as u32),
     };
     let Some(apart) = totals.apart else {
         return over_sets(spec, schedule, split).into_iter().chain([total(spec)]).collect();
     };
-    let dx = spec.has(Role::Dx).then(|| over_sets(without(spec, &[Role::Dscale, Role::Dbias]), schedule, split));
-    let pieces = Pieces::Filling(totals.blocks);
-    let pass = |(spec, schedule)| {
-        [Stage { spec, schedule, source: Source::Given, sink: Sink::Subtotals, pieces }, total(spec)]
+    let stores = spec.outputs() != spec.summed();
+    let stored = stores.then(|| over_sets(&Arc::new(spec.without(spec.summed())), schedule, split));
+    let pass = |(spec, schedule): (Arc<Spec>, Schedule)| {
+        let (total, pieces) = (total(&spec), Pieces::Filling(totals.blocks));
+        [Draft { spec, schedule, measured: 0..0, sink: Sink::Subtotals, pieces }, total]
     };
-    dx.into_iter().flatten().chain(problem.passes_apart().into_iter().zip(apart).flat_map(pass)).collect()
-}
-
-fn without(mut spec: Spec, roles: &[Role]) -> Spec {
-    roles.iter().for_each(|&role| spec.dtypes[role] = None);
-    spec
+    stored.into_iter().flatten().chain(problem.passes_apart().into_iter().zip(apart).flat_map(pass)).collect()
 }
 
 /// The launches that reduce over each set, or use the result.
-fn over_sets(spec: Spec, schedule: Schedule, split: Option<Split>) -> Vec<Stage> {
-    let stage = |source, sink, pieces| Stage { spec, schedule, source, sink, pieces };
-    let (whole, single) = (Pieces::Fixed(schedule.cluster), Pieces::Fixed(1));
-    let measure = |split: Split| stage(Source::Measure, Sink::Partials, Pieces::Filling(split.measure_blocks));
-    let filling = |source| stage(source, Sink::Normalize, Pieces::Filling(split.map_or(1, |split| split.apply_blocks)));
-    match (spec.flags.step, split) {
-        (Step::Normalize | Step::Backward, None) => vec![stage(Source::Measure, Sink::Normalize, whole)],
-        (Step::Normalize | Step::Backward, Some(_)) if schedule.cooperative => vec![filling(Source::Measure)],
-        (Step::Normalize | Step::Backward, Some(split)) => vec![measure(split), filling(Source::Partials)],
-        (Step::Moments, None) => vec![stage(Source::Measure, Sink::Moments, whole)],
-        (Step::Moments, Some(split)) => vec![measure(split), stage(Source::Partials, Sink::Moments, single)],
-        (Step::Merge(_), _) => vec![stage(Source::Given, Sink::Moments, single)],
-        (Step::Apply | Step::ApplyStored, _) => vec![filling(Source::Given)],
+fn over_sets(spec: &Arc<Spec>, schedule: Schedule, split: Option<Split>) -> Vec<Draft> {
+    let draft = |measured, sink, pieces| Draft { spec: spec.clone(), schedule, measured, sink, pieces };
+    let applying = match spec.stored_by_element().is_empty() {
+        true => Pieces::Fixed(1),
+        false => Pieces::Filling(split.map_or(1, |split| split.apply_blocks)),
+    };
+    match (spec.phases.depth(), split) {
+        (0, _) => vec![draft(0..0, Sink::Outputs, applying)],
+        (depth, None) => vec![draft(0..depth, Sink::Outputs, Pieces::Fixed(schedule.cluster))],
+        (depth, Some(split)) if schedule.cooperative => {
+            vec![draft(0..depth, Sink::Outputs, Pieces::Filling(split.apply_blocks))]
+        }
+        (depth, Some(split)) => {
+            let measure = |stage| draft(stage..stage + 1, Sink::Partials, Pieces::Filling(split.measure_blocks));
+            (0..depth).map(measure).chain([draft(depth..depth, Sink::Outputs, applying)]).collect()
+        }
     }
 }
 
@@ -164,11 +169,11 @@ impl Geometry {
     ///
     /// A row is the innermost dimensions, as far as the gradient is broadcast over all of them or over none. The others
     /// that it is broadcast over come first, where teams take them in turns. Thus every term meets a sum in a register.
-    pub(super) fn regrouped(&self, gradient: Role) -> Self {
+    pub(super) fn regrouped(&self, gradient: Operand, lead: Operand) -> Self {
         let is_summed = |dim: &Dim| dim.strides[gradient] == Extent::ZERO;
         let mut kept = [&self.kept[..], &self.reduced].concat();
-        // What x is broadcast over goes outermost.
-        kept.sort_by_key(|dim| std::cmp::Reverse(dim.strides[Role::X].at(2).wrapping_sub(1)));
+        // What the lead input is broadcast over goes outermost.
+        kept.sort_by_key(|dim| std::cmp::Reverse(dim.strides[lead].at(2).wrapping_sub(1)));
         let row = kept.chunk_by(|outer, inner| is_summed(outer) == is_summed(inner)).next_back().map_or(0, <[_]>::len);
         let reduced = kept.split_off(kept.len() - row);
         kept.sort_by_key(|dim| !is_summed(dim));
@@ -177,26 +182,27 @@ impl Geometry {
 }
 
 impl Problem {
-    /// What each pass computes, where dscale and dbias are summed apart from dx.
-    pub(super) fn passes_apart(&self) -> Vec<Spec> {
-        let both = without(self.spec, &[Role::Dx, Role::Dsum]);
-        match self.gradients_are_alike() {
-            true => vec![both],
-            false => [Role::Dbias, Role::Dscale].map(|other| without(both, &[other])).to_vec(),
-        }
+    /// What each pass computes, where outputs are summed apart from those that are stored.
+    pub(super) fn passes_apart(&self) -> Vec<Arc<Spec>> {
+        self.summed_alike().into_iter().map(|group| Arc::new(self.spec.without(self.spec.outputs() - group))).collect()
     }
 
-    /// Whether dscale and dbias, if there are both, are sums over the same dimensions.
-    pub(super) fn gradients_are_alike(&self) -> bool {
-        let dims = self.geometry.kept.iter().chain(&self.geometry.reduced);
-        let mut strides = dims.map(|dim| &dim.strides).chain([&self.geometry.outer]);
-        self.spec.summed().count() < 2 || strides.all(|strides| strides[Role::Dscale] == strides[Role::Dbias])
+    /// The summed outputs, in groups that are sums over the same dimensions.
+    pub fn summed_alike(&self) -> Vec<Operands> {
+        let (Geometry { outer, kept, reduced }, summed) = (&self.geometry, self.spec.summed());
+        let strides = || kept.iter().chain(reduced).map(|dim| &dim.strides).chain([outer]);
+        let like = |output| summed.such_that(|other| strides().all(|strides| strides[other] == strides[output]));
+        summed
+            .map(|output| (output, like(output)))
+            .filter(|(output, group)| group.first() == Some(*output))
+            .map(|it| it.1)
+            .collect()
     }
 
-    /// The elements of dscale or dbias, and whether that is for each step of the outer dimension.
-    pub(super) fn gradient_columns(&self, role: Role) -> (Extent, bool) {
-        let dims = [&self.geometry.kept, &self.geometry.reduced].into_iter().flat_map(|dims| merged(dims, &[role]));
-        let own: Vec<Dim> = dims.filter(|dim| dim.strides[role] != Extent::ZERO).collect();
-        (volume(&own), self.geometry.outer[role] != Extent::ZERO)
+    /// The elements of a summed output, and whether that is for each step of the outer dimension.
+    pub(super) fn gradient_columns(&self, tensor: Operand) -> (Extent, bool) {
+        let dims = [&self.geometry.kept, &self.geometry.reduced].into_iter().flat_map(|dims| merged(dims, tensor));
+        let own: Vec<Dim> = dims.filter(|dim| dim.strides[tensor] != Extent::ZERO).collect();
+        (volume(&own), self.geometry.outer[tensor] != Extent::ZERO)
     }
 }

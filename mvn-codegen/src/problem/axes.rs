@@ -1,8 +1,11 @@
 //! Turns shapes, strides and the choice of sets into one dimension for each axis.
 
-use crate::{ANY, Dim, Extent, Layout, Operation, PerRole, Role, Sets, Spec, SpecError};
+use std::cmp::Reverse;
 
-const MAX_RANK: usize = 8;
+use super::sets::Domain;
+use super::{Bound, Declared};
+use crate::graph::{Scope, Usage};
+use crate::{ANY, Dim, Extent, Flaw, Operand, PerOperand};
 
 /// The axes in their logical order. With groups, the channel axis has become a kept one and a reduced one.
 pub(super) struct Axes {
@@ -10,145 +13,100 @@ pub(super) struct Axes {
     pub batch: Option<Dim>,
     pub kept: Vec<Dim>,
     pub reduced: Vec<Dim>,
+    /// If blocks or rotations run along the last axis, it is here and not among the `reduced`, cut at each length of block.
+    pub last: Vec<Dim>,
 }
 
-/// The choice of sets with its axes counted from the front.
-struct Choice {
-    reduced: Vec<bool>,
-    /// The channel axis and the number of groups.
-    groups: Option<(usize, usize)>,
-}
-
-pub(super) fn resolve(operation: &Operation, layout: &Layout, spec: &Spec) -> Result<Axes, SpecError> {
-    let shape = layout.shape(Role::X);
-    let choice = choose(&operation.sets, shape)?;
-    let has_batch = !choice.reduced[0];
-    check_open_sizes(layout, has_batch)?;
-
-    let mut dims: Vec<_> = shape.iter().map(|&size| Dim { size: extent(size), strides: PerRole::default() }).collect();
-    for &role in Role::ALL {
-        let present = role.is_elementwise() && layout.dtype(role).is_some();
-        if layout.strides[role].is_some() && (!present || role.summed_for().is_some()) {
-            return Err(SpecError::StridesNotTaken { role });
+/// `strides` gives those that the layout has for an operand.
+pub(super) fn resolve<'a>(
+    Bound { spec, domain, declared }: &Bound,
+    strides: impl Fn(Operand) -> Option<&'a [usize]>,
+) -> Result<Axes, (Operand, Flaw)> {
+    let blank = |&size| Dim { size: extent(size), strides: PerOperand::default() };
+    let (mut dims, mut per_set): (Vec<_>, Vec<_>) = (domain.shape.iter().map(blank).collect(), Vec::new());
+    for &Declared { operand, ref shape } in declared {
+        let tensor = spec.has(operand).then(|| spec.tensor(operand));
+        let own_shape = shape.clone().unwrap_or_else(|| domain.shape_of(spec.tensor(operand).scope));
+        let unit = tensor.map_or(1, |tensor| tensor.values_per_position());
+        let own = own_strides(&own_shape, strides(operand), unit).map_err(|flaw| (operand, flaw))?;
+        let first = match shape {
+            Some(shape) => domain.first_axis(shape).map_err(|fix| {
+                (operand, Flaw::Broadcast { shape: shape.clone(), others: domain.shape.clone(), fix })
+            })?,
+            None => 0,
+        };
+        let Some(tensor) = tensor else { continue };
+        if shape.is_none() && tensor.scope == Scope::Set {
+            per_set.push((operand, own));
+            continue;
         }
-        if present {
-            let strides = broadcast_strides(layout, role, choice.groups.map(|(axis, _)| axis))?;
-            for (dim, stride) in dims.iter_mut().zip(strides).filter(|_| spec.has(role)) {
-                dim.strides[role] = stride;
-            }
+        // A batch of 1 may grow at launch. The streams and the outputs follow it, and the others stay broadcast.
+        let follows_batch = matches!(tensor.usage, Usage::Stream | Usage::Stored);
+        for ((dim, size), own) in dims[first..].iter_mut().zip(own_shape).zip(own) {
+            dim.strides[operand] = if size == 1 && !follows_batch { Extent::ZERO } else { own };
         }
     }
 
     let (mut kept, mut reduced) = (Vec::new(), Vec::new());
     for (axis, dim) in dims.into_iter().enumerate() {
-        match choice.groups {
+        match domain.groups {
             Some((channel_axis, groups)) if axis == channel_axis => {
-                let size = extent(shape[axis].checked_div(groups).unwrap_or(0));
-                kept.push(Dim {
-                    size: extent(groups),
-                    strides: PerRole::from_fn(|role| dim.strides[role].times(size)),
-                });
+                let size = extent(domain.shape[axis].checked_div(groups).unwrap_or(0));
+                kept.push(Dim { size: extent(groups), strides: PerOperand::from_fn(|it| dim.strides[it].times(size)) });
                 reduced.push(Dim { size, ..dim });
             }
-            _ if choice.reduced[axis] => reduced.push(dim),
+            _ if domain.reduced[axis] => reduced.push(dim),
             _ => kept.push(dim),
         }
     }
-    for (role, _) in spec.tensors().filter(|&(role, _)| !role.is_elementwise() && role != Role::OutScale) {
-        let mut stride = Extent::fixed(values_per_position(role));
-        for dim in kept.iter_mut().rev() {
-            dim.strides[role] = stride;
-            stride = stride.times(dim.size);
-        }
+    for (operand, own) in per_set {
+        let is_kept = |&(axis, _): &(usize, Extent)| domain.groups.is_some() || !domain.reduced[axis];
+        let own = own.into_iter().enumerate().filter(is_kept);
+        kept.iter_mut().zip(own).for_each(|(dim, (_, stride))| dim.strides[operand] = stride);
     }
-    Ok(Axes { batch: has_batch.then(|| kept.remove(0)), kept, reduced })
+    let block_of = |operand| match spec.has(operand).then(|| spec.tensor(operand).scope) {
+        Some(Scope::Block(Reverse(len))) => len,
+        _ => 1,
+    };
+    let last = if spec.graph.period() > 1 { reduced.pop() } else { None };
+    let last = last.map_or_else(Vec::new, |last| cut(last, spec.outputs().map(block_of).collect(), block_of));
+    Ok(Axes { batch: domain.has_batch().then(|| kept.remove(0)), kept, reduced, last })
 }
 
-/// The adjacent elements that a tensor has at each position.
-pub(super) fn values_per_position(role: Role) -> u64 {
-    if matches!(role, Role::Moments | Role::GivenMoments | Role::Shards) { 3 } else { 1 }
+/// Cuts an axis at each of the `lens` of block. A tensor takes one step for each `block_of` it elements.
+fn cut(axis: Dim, mut lens: Vec<u64>, block_of: impl Fn(Operand) -> u64) -> Vec<Dim> {
+    lens.push(1);
+    lens.sort_unstable_by_key(|&len| Reverse(len));
+    lens.dedup();
+    let piece = |(outer, inner): (u64, u64)| Dim {
+        size: Extent::fixed(outer / inner),
+        strides: PerOperand::from_fn(|operand| axis.strides[operand].times(Extent::fixed(inner / block_of(operand)))),
+    };
+    [axis.size.factor].into_iter().chain(lens.clone()).zip(lens).map(piece).collect()
+}
+
+impl Domain {
+    /// The shape of a tensor that has a value for each `scope`.
+    pub(super) fn shape_of(&self, scope: Scope) -> Vec<usize> {
+        let mut shape = if scope <= Scope::Set { self.per_set() } else { self.shape.clone() };
+        if let (Scope::Block(Reverse(len)), Some(last)) = (scope, shape.last_mut()) {
+            *last /= len as usize;
+        }
+        shape
+    }
 }
 
 fn extent(size: usize) -> Extent {
     if size == ANY { Extent::LEN } else { Extent::fixed(size as u64) }
 }
 
-fn choose(sets: &Sets, shape: &[usize]) -> Result<Choice, SpecError> {
-    let rank = shape.len();
-    if !(1..=MAX_RANK).contains(&rank) {
-        return Err(SpecError::Rank { rank });
+/// Those that are `given`, or else dense ones for `unit` adjacent elements at each position.
+fn own_strides(shape: &[usize], given: Option<&[usize]>, unit: u64) -> Result<Vec<Extent>, Flaw> {
+    let dense =
+        |axis: usize| shape[axis + 1..].iter().fold(Extent::fixed(unit), |stride, &size| stride.times(extent(size)));
+    match given {
+        Some(given) if given.len() != shape.len() => Err(Flaw::StrideCount { rank: shape.len(), strides: given.len() }),
+        Some(given) => Ok(given.iter().map(|&stride| Extent::fixed(stride as u64)).collect()),
+        None => Ok((0..shape.len()).map(dense).collect()),
     }
-    let from_front = |axis: isize| {
-        let position = if axis < 0 { rank.checked_add_signed(axis) } else { Some(axis as usize) };
-        position.filter(|&position| position < rank).ok_or(SpecError::AxisOutOfRange { axis, rank })
-    };
-    match sets {
-        Sets::Axes(axes) if axes.is_empty() => Err(SpecError::NoAxes),
-        Sets::Axes(axes) => {
-            let mut reduced = vec![false; rank];
-            for &axis in axes {
-                let axis = from_front(axis)?;
-                if std::mem::replace(&mut reduced[axis], true) {
-                    return Err(SpecError::AxisRepeated { axis });
-                }
-            }
-            Ok(Choice { reduced, groups: None })
-        }
-        &Sets::Groups { count, channel_axis } => {
-            let axis = if rank == 1 { 0 } else { from_front(channel_axis)? };
-            let (channels, groups) = (shape[axis], count.unwrap_or(shape[axis]));
-            if axis == 0 {
-                Err(SpecError::ChannelAxisIsBatch)
-            } else if channels == ANY {
-                Err(SpecError::OpenSize { shape: shape.to_vec(), rule: "with groups, the channel axis needs a size" })
-            } else if count == Some(0) || !channels.is_multiple_of(groups) {
-                Err(SpecError::Groups { groups, channels })
-            } else {
-                Ok(Choice { reduced: (0..rank).map(|axis| axis > 0).collect(), groups: Some((axis, groups)) })
-            }
-        }
-    }
-}
-
-fn check_open_sizes(layout: &Layout, has_batch: bool) -> Result<(), SpecError> {
-    let shape = layout.shape(Role::X);
-    let open = shape[usize::from(has_batch)..].iter().filter(|&&size| size == ANY).count();
-    let rule = match open {
-        2.. => "besides the batch, only one axis may have its size chosen by the call; merge the open axes",
-        1 if layout.strides.iter().any(|(_, strides)| strides.is_some()) => "with strides, only the batch may be open",
-        _ => return Ok(()),
-    };
-    Err(SpecError::OpenSize { shape: shape.to_vec(), rule })
-}
-
-/// The stride of `role` along each axis of x.
-fn broadcast_strides(layout: &Layout, role: Role, channel_axis: Option<usize>) -> Result<Vec<Extent>, SpecError> {
-    let (x, shape) = (layout.shape(Role::X), layout.shape(role));
-    let own = match &layout.strides[role] {
-        Some(strides) if strides.len() != shape.len() => {
-            return Err(SpecError::StrideCount { role, rank: shape.len(), strides: strides.len() });
-        }
-        Some(strides) => strides.iter().map(|&stride| Extent::fixed(stride as u64)).collect(),
-        None => dense_strides(shape),
-    };
-    let (first_axis, fix) = match channel_axis {
-        Some(axis) if shape.len() == 1 => (Some(axis), "with groups, a 1-D tensor has one value for each channel"),
-        _ => (x.len().checked_sub(shape.len()), "counted from the last axis, each size must be x's or 1"),
-    };
-    let fits = |first: &usize| shape.iter().zip(&x[*first..]).all(|(size, x)| size == x || *size == 1);
-    let Some(first_axis) = first_axis.filter(fits) else {
-        return Err(SpecError::Broadcast { role, shape: shape.to_vec(), x: x.to_vec(), fix });
-    };
-    // A batch of 1 may grow at launch: the tensors that are shaped like x follow it, and the others stay broadcast.
-    let follows_x = shape == x && !matches!(role.summed_for().unwrap_or(role), Role::Scale | Role::Bias);
-    let mut strides = vec![Extent::ZERO; x.len()];
-    for ((stride, &size), own) in strides[first_axis..].iter_mut().zip(shape).zip(own) {
-        *stride = if size == 1 && !follows_x { Extent::ZERO } else { own };
-    }
-    Ok(strides)
-}
-
-fn dense_strides(shape: &[usize]) -> Vec<Extent> {
-    let stride = |axis: usize| shape[axis + 1..].iter().fold(Extent::ONE, |stride, &size| stride.times(extent(size)));
-    (0..shape.len()).map(stride).collect()
 }

@@ -1,12 +1,14 @@
 //! One entry point.
 
+use std::borrow::Cow;
+
 use super::{Inst, Kind, Op};
 
 /// A kernel parameter. Pointers are `B64`, and address global memory as they are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub struct Param {
-    pub name: &'static str,
+    pub name: Cow<'static, str>,
     pub kind: Kind,
 }
 

@@ -77,14 +77,20 @@ opcodes! {
     FmaF64 "fma.rn.f64" F64(F64, F64, F64);
     LessF32 "setp.lt.f32" Pred(F32, F32);
     LessF64 "setp.lt.f64" Pred(F64, F64);
+    LessOrEqualF32 "setp.le.f32" Pred(F32, F32);
+    EqualF32 "setp.eq.f32" Pred(F32, F32);
     IsNanF32 "setp.nan.f32" Pred(F32, F32);
     NegF32 "neg.f32" F32(F32);
     AbsF32 "abs.f32" F32(F32);
     MaxF32 "max.f32" F32(F32, F32);
+    MinNanF32 "min.NaN.f32" F32(F32, F32) PASSES_NAN;
+    MaxNanF32 "max.NaN.f32" F32(F32, F32) PASSES_NAN;
     SqrtF32 "sqrt.rn.f32" F32(F32);
     RcpF32 "rcp.rn.f32" F32(F32);
     RcpApprox "rcp.approx.ftz.f32" F32(F32);
     Exp2Approx "ex2.approx.ftz.f32" F32(F32);
+    Exp2Subnormal "ex2.approx.f32" F32(F32);
+    Log2Approx "lg2.approx.f32" F32(F32);
     TanhApprox "tanh.approx.f32" F32(F32) TANH;
 
     U64FromU32 "cvt.u64.u32" B64(B32);
@@ -100,4 +106,6 @@ opcodes! {
     Bf16x2FromF32 "cvt.rn.bf16x2.f32" B32(F32, F32) PAIRED_CONVERT;
     E4m3x2FromF32 "cvt.rn.satfinite.e4m3x2.f32" B16(F32, F32) FP8;
     E5m2x2FromF32 "cvt.rn.satfinite.e5m2x2.f32" B16(F32, F32) FP8;
+    F16x2FromE4m3x2 "cvt.rn.f16x2.e4m3x2" B32(B16) FP8;
+    F16x2FromE5m2x2 "cvt.rn.f16x2.e5m2x2" B32(B16) FP8;
 }

@@ -111,7 +111,7 @@ impl Display for Spelled<'_, &Inst> {
             Op::Split { low, high, src } => write!(f, "mov.b32 {{{}, {}}}, {}", r(low), r(high), r(src)),
             Op::ReadSpecial { dst, special } => write!(f, "mov.u32 {}, {}", r(dst), special.name()),
             Op::ReadParam { dst, param } => {
-                let param = kernel.params[*param];
+                let param = &kernel.params[*param];
                 write!(f, "ld.param.{} {}, [{}]", param.kind.name(), r(dst), param.name)
             }
             Op::Load { space, unit, dst, address } => {

@@ -1,6 +1,7 @@
 //! Typed values, and the arithmetic on them.
 //!
-//! A constant operand stands for an absent feature, so identities such as `x * 1` and `x * 0` emit nothing.
+//! A constant operand stands for an absent feature, so identities such as `x * 1` and `x * 0` emit nothing. That would
+//! be wrong for a formula's own zero, which therefore goes into a register first.
 
 use std::marker::PhantomData;
 use std::ops::{Add, BitAnd, Div, Mul, Neg, Not, Sub};
@@ -73,6 +74,11 @@ impl Builder {
     /// Emits any pure instruction. The verifier checks the types.
     pub fn apply<T>(&self, opcode: Opcode, operands: &[Operand]) -> Val<'_, T> {
         self.value(self.compute(opcode, operands))
+    }
+
+    /// A formula's own number.
+    pub fn number(&self, value: f32) -> F32<'_> {
+        self.constant(value).unfolded()
     }
 
     pub fn float_param(&self, param: usize) -> F32<'_> {
@@ -204,6 +210,21 @@ impl<'k> F32<'k> {
     pub fn of_other_lane(self, lane_mask: u32) -> Self {
         let src = self.reg();
         self.k.value(self.k.define(Kind::F32, |dst| Op::Shuffle { dst, src, lane_mask }))
+    }
+
+    /// The same value, with no identity of 0 applied to it. `x * 0` may be NaN, and `x + 0` is not always x.
+    pub fn unfolded(self) -> Self {
+        if self.constant() == Some(0.0) { self.k.value(self.reg()) } else { self }
+    }
+
+    /// The value that a variable has now, so that what is computed from it can be reused.
+    pub fn frozen(self) -> Self {
+        if self.constant().is_some() { self } else { self.unary(Opcode::MovF32) }
+    }
+
+    /// False if either is NaN.
+    pub fn at_most(self, other: Self) -> Pred<'k> {
+        self.binary(Opcode::LessOrEqualF32, other)
     }
 
     pub fn is_nan(self) -> Pred<'k> {

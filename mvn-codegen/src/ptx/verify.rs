@@ -20,6 +20,7 @@ impl Isa {
     pub(super) const BASE: Self = Self { version: 63, sm: 75 };
     pub(super) const TANH: Self = Self { version: 70, sm: 75 };
     pub(super) const PAIRED_CONVERT: Self = Self { version: 70, sm: 80 };
+    pub(super) const PASSES_NAN: Self = Self { version: 70, sm: 80 };
     pub(super) const FP8: Self = Self { version: 81, sm: 89 };
     const HOPPER: Self = Self { version: 78, sm: 90 };
     const CLUSTER_ORDERING: Self = Self { version: 80, sm: 90 };

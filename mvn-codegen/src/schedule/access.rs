@@ -2,7 +2,7 @@
 
 use super::{Frame, Sink, VECTOR_BYTES, Variant};
 use crate::geometry::{is_contiguous, merged};
-use crate::{Dim, Extent, Role};
+use crate::{Dim, Extent, Operand};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Access {
@@ -22,60 +22,66 @@ pub(crate) enum Access {
 
 impl Variant {
     /// The tensor whose alignment a peeled set follows.
-    pub(crate) fn anchor(&self) -> Role {
-        if self.sink == Sink::Normalize { self.spec.anchor() } else { Role::X }
+    pub(crate) fn anchor(&self) -> Operand {
+        if self.sink == Sink::Outputs { self.spec.anchor() } else { self.spec.lead() }
     }
 
-    /// The size of a block's sets of `role`.
-    pub(crate) fn window_bytes(&self, role: Role, frame: &Frame) -> u64 {
-        let elements = frame.grid.units.each * frame.grid.length.all.factor;
-        self.spec.dtypes[role].map_or(0, |dtype| elements * dtype.bytes() as u64)
+    /// The size of a block's sets of `tensor`.
+    pub(crate) fn window_bytes(&self, tensor: Operand, frame: &Frame) -> u64 {
+        frame.grid.units.each * frame.grid.length.all.factor * self.spec.dtype(tensor).bytes() as u64
     }
 
-    /// Whether a block's sets of `role` make whole vectors together.
-    fn fills_window(&self, role: Role, frame: &Frame) -> bool {
-        is_contiguous(&[&frame.units[..], &frame.lanes].concat(), role)
-            && self.window_bytes(role, frame).is_multiple_of(VECTOR_BYTES)
+    /// Whether a block's sets of `tensor` make whole vectors together.
+    fn fills_window(&self, tensor: Operand, frame: &Frame) -> bool {
+        is_contiguous(&[&frame.units[..], &frame.lanes].concat(), tensor)
+            && self.window_bytes(tensor, frame).is_multiple_of(VECTOR_BYTES)
     }
 
-    /// `None` unless the kernel touches `role` element by element.
-    pub(crate) fn access(&self, role: Role, frame: &Frame) -> Option<Access> {
-        let saved = self.spec.is_backward() && matches!(role, Role::GivenMean | Role::GivenRstd);
-        ((role.is_elementwise() || saved) && self.touches(role) && self.sink != Sink::Totals)
-            .then(|| Access::of(role, self, frame))
+    /// `None` unless the kernel touches `tensor` element by element.
+    pub(crate) fn access(&self, tensor: Operand, frame: &Frame) -> Option<Access> {
+        self.tiled().has(tensor).then(|| Access::of(tensor, self, frame))
+    }
+
+    /// Whether an output that goes by single elements may be written over `input`.
+    fn may_scatter_over(&self, input: Operand, frame: &Frame) -> bool {
+        let dims = || frame.units.iter().chain(&frame.lanes);
+        let lies_alike = |output| dims().all(|dim| dim.strides[output] == dim.strides[input]);
+        let mut replacing =
+            self.spec.outputs().filter(|&output| self.spec.may_replace(output, input) && lies_alike(output));
+        replacing.any(|output| self.access(output, frame) == Some(Access::Gather))
     }
 }
 
 impl Access {
-    pub fn of(role: Role, variant: &Variant, frame: &Frame) -> Self {
+    pub fn of(tensor: Operand, variant: &Variant, frame: &Frame) -> Self {
         let (schedule, anchor) = (&variant.schedule, variant.anchor());
         let width = u64::from(schedule.width);
         let on_grid = |extent| schedule.len.divides(width, extent);
-        if schedule.staged && variant.fills_window(role, frame) {
+        if schedule.staged && variant.fills_window(tensor, frame) {
             return Self::Staged;
         }
-        let lanes = merged(&frame.lanes, &[role]);
+        let lanes = merged(&frame.lanes, tensor);
         let Some((inner, outer)) = lanes.split_last().filter(|_| width > 1) else { return Self::Gather };
         let within_inner = outer.is_empty() || (!schedule.is_peeled() && on_grid(inner.size));
         let others = || outer.iter().chain(&frame.units).chain(&frame.pixels);
         let in_step = |dim: &Dim| {
-            dim.strides[role] == dim.strides[anchor] || (on_grid(dim.strides[role]) && on_grid(dim.strides[anchor]))
+            dim.strides[tensor] == dim.strides[anchor] || (on_grid(dim.strides[tensor]) && on_grid(dim.strides[anchor]))
         };
-        match (inner.strides[role], inner.size.constant()) {
+        match (inner.strides[tensor], inner.size.constant()) {
             (Extent::ZERO, _) if within_inner => Self::Splat,
             (Extent::ZERO, Some(size)) if size >= width => Self::Straddle(size),
             (Extent::ONE, _) if within_inner && !schedule.is_peeled() => {
-                if schedule.aligned && others().all(|dim| on_grid(dim.strides[role])) {
+                if schedule.aligned && others().all(|dim| on_grid(dim.strides[tensor])) {
                     Self::Vector
                 } else {
                     Self::Gather
                 }
             }
-            (Extent::ONE, _) if within_inner => match role {
-                _ if role == anchor || (schedule.aligned && others().all(in_step)) => Self::Vector,
-                // In place, a shifted read would touch the neighbours' sums while they are written.
-                Role::Residual if variant.access(Role::Sum, frame) == Some(Self::Gather) => Self::Gather,
-                _ if role.is_output() => Self::Gather,
+            (Extent::ONE, _) if within_inner => match tensor {
+                _ if tensor == anchor || (schedule.aligned && others().all(in_step)) => Self::Vector,
+                _ if variant.spec.outputs().has(tensor) => Self::Gather,
+                // A shifted read would touch the neighbours' results while they are written.
+                _ if variant.may_scatter_over(tensor, frame) => Self::Gather,
                 _ => Self::Shifted,
             },
             _ => Self::Gather,

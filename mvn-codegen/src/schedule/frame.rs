@@ -2,9 +2,9 @@
 
 use super::{MAX_SEATS, Schedule, Tiling};
 use crate::geometry::{is_contiguous, volume};
-use crate::{Dim, Extent, Geometry, PerRole, Role};
+use crate::{Dim, Extent, Geometry, Operand, PerOperand};
 
-/// The geometry of sets that alternate in x: `[units][pixels][groups][members]`, with the last two contiguous.
+/// The geometry of sets that alternate in the lead input: `[units][pixels][groups][members]`, with the last two contiguous.
 #[derive(Clone, Copy)]
 pub(crate) struct Interleave<'a> {
     pub units: &'a [Dim],
@@ -14,11 +14,11 @@ pub(crate) struct Interleave<'a> {
 }
 
 impl<'a> Interleave<'a> {
-    pub fn of(geometry: &'a Geometry) -> Option<Self> {
+    pub fn of(geometry: &'a Geometry, lead: Operand) -> Option<Self> {
         let Geometry { kept, reduced, .. } = geometry;
-        let first_member = (0..=reduced.len()).find(|&first| is_contiguous(&reduced[first..], Role::X))?;
+        let first_member = (0..=reduced.len()).find(|&first| is_contiguous(&reduced[first..], lead))?;
         let (pixels, members) = reduced.split_at(first_member);
-        let first_group = (0..kept.len()).find(|&first| is_contiguous(&[&kept[first..], members].concat(), Role::X))?;
+        let first_group = (0..kept.len()).find(|&first| is_contiguous(&[&kept[first..], members].concat(), lead))?;
         let (units, groups) = kept.split_at(first_group);
         (!pixels.is_empty() && !volume(members).times_len).then_some(Self { units, pixels, groups, members })
     }
@@ -68,7 +68,7 @@ pub(crate) struct Cut {
 }
 
 impl Frame {
-    pub fn new(geometry: &Geometry, schedule: &Schedule) -> Self {
+    pub fn new(geometry: &Geometry, lead: Operand, schedule: &Schedule) -> Self {
         let outer = Dim { size: Extent::fixed(2), strides: geometry.outer };
         let (width, vectors) = (u64::from(schedule.width), u64::from(schedule.vectors));
         match schedule.tiling {
@@ -88,11 +88,11 @@ impl Frame {
                 },
             },
             Tiling::Interleaved { columns, rows, fold } => {
-                let sets = Interleave::of(geometry).expect("the planner interleaves only what is interleaved");
+                let sets = Interleave::of(geometry, lead).expect("the planner interleaves only what is interleaved");
                 let (fold, mut pixels) = (u64::from(fold), sets.pixels.to_vec());
                 // Only a single pixel dimension is ever folded.
                 let folded = Dim { size: Extent::fixed(fold), ..pixels[0] };
-                pixels[0].strides = PerRole::from_fn(|role| folded.strides[role].times(folded.size));
+                pixels[0].strides = PerOperand::from_fn(|tensor| folded.strides[tensor].times(folded.size));
                 Self {
                     units: [&[outer], sets.units].concat(),
                     pixels,

@@ -8,7 +8,7 @@ mod variant;
 pub(crate) use access::Access;
 pub(crate) use frame::{Cut, Frame, Grid, Interleave};
 pub(crate) use subtotals::{Subtotals, Turns, most_plain_terms};
-pub use variant::{Entry, MAX_PARAMS, Sink, Source, Variant};
+pub use variant::{Entry, MAX_PARAMS, Sink, Variant};
 pub(crate) use variant::{PARTIAL_BYTES, Slot};
 
 use crate::ptx::WARP;
@@ -59,6 +59,9 @@ impl LenRange {
     /// No restriction.
     pub const ALL: Self = Self { multiple: 1, max: MAX_SPAN };
 
+    /// Only 0.
+    pub(crate) const EMPTY: Self = Self { multiple: 1, max: 0 };
+
     #[inline]
     pub(crate) fn contains(self, len: u64) -> bool {
         len <= self.max && len & (self.multiple - 1) == 0
@@ -73,8 +76,8 @@ impl LenRange {
 /// Choices that change speed and never a result.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Hints {
-    /// Loads scale and bias for the last chunk before the reduction, which trades registers for latency.
-    pub early_affine: bool,
+    /// Reads what the last pass needs for the last chunk before the reduction, which trades registers for latency.
+    pub early_inputs: bool,
     /// Lets the next launch start while this one runs.
     pub early_trigger: bool,
     /// Asks L2 for the block's first chunk while the launch before may still be running.
@@ -105,7 +108,7 @@ pub struct Schedule {
     pub cooperative: bool,
     /// Whether a block's sets pass through shared memory, so that short odd ones travel as aligned vectors.
     pub staged: bool,
-    /// Whether a thread adds its sums for dscale and dbias to its subtotals after each *lap* of turns and steps, and not
+    /// Whether a thread adds its sums for the summed outputs to its subtotals after each *lap* of turns and steps, and not
     /// only at the end. That keeps any number of terms accurate. A pass that only sums them always does.
     pub laps: bool,
     /// Steps whose chunks wait in shared memory for the second pass. The last step's stays in registers.

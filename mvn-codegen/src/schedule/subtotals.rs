@@ -1,4 +1,4 @@
-//! How the gradients of scale and bias are summed with no atomics.
+//! How outputs are summed over a broadcast with no atomics.
 //!
 //! Threads sum what they can among themselves, and leave the rest as the rows of a matrix in the workspace: one
 //! column for each element of a gradient, and one row for each position, not yet summed, that it is broadcast over.
@@ -7,22 +7,22 @@
 use super::{Cut, Frame, Schedule, Sink, Tiling, Variant};
 use crate::geometry::{merged, varies, volume};
 use crate::ptx::WARP;
-use crate::{DType, Dim, Extent, Role, Sizes};
+use crate::{DType, Dim, Extent, Operand, Sizes};
 
 /// The most shared memory that teams may take to add their sums up. Every GPU has this much.
 const TEAM_TABLE_BYTES: u64 = 48 << 10;
 
 /// The most terms that may be added one after the other in f32, for a gradient of this type. The error of n terms is
 /// at most n · 2⁻²⁵ of their magnitudes' sum.
-pub(crate) fn most_plain_terms(gradient: Option<DType>) -> u64 {
-    if matches!(gradient, Some(DType::F16 | DType::BF16)) { 8192 } else { 256 }
+pub(crate) fn most_plain_terms(gradient: DType) -> u64 {
+    if matches!(gradient, DType::F16 | DType::BF16) { 8192 } else { 256 }
 }
 
 /// What a kernel sums before it writes subtotals.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Subtotals {
-    /// The gradient whose strides count. A kernel has two only if they are broadcast alike.
-    pub role: Role,
+    /// The gradient whose strides count. A kernel has several only if they are broadcast alike.
+    pub output: Operand,
     /// The number of gradients.
     pub planes: u64,
     /// Adjacent elements along the lanes that are summed, within a vector and then across a warp.
@@ -41,17 +41,17 @@ pub(crate) struct Subtotals {
 
 impl Subtotals {
     pub fn of(variant: &Variant, frame: &Frame) -> Option<Self> {
-        let role = variant.subtotal_role()?;
+        let output = variant.first_summed()?;
         let schedule = &variant.schedule;
         let (lanes_in_step, fold) = match schedule.tiling {
             Tiling::Rows { team, .. } => (team.min(WARP), None),
             Tiling::Interleaved { fold, .. } => (1, Some(u64::from(fold))),
         };
-        let inner = merged(&frame.lanes, &[role]).pop().filter(|dim| dim.strides[role] == Extent::ZERO);
+        let inner = merged(&frame.lanes, output).pop().filter(|dim| dim.strides[output] == Extent::ZERO);
         let mut runs = (0..=(schedule.width * lanes_in_step).ilog2()).rev().map(|power| 1 << power);
         let is_apart = variant.sink == Sink::Subtotals;
-        let over_lanes = is_apart && fold.is_none() && !varies(&frame.lanes, role);
-        let over_chunk = over_lanes || (fold.is_some() && !varies(&frame.pixels, role));
+        let over_lanes = is_apart && fold.is_none() && !varies(&frame.lanes, output);
+        let over_chunk = over_lanes || (fold.is_some() && !varies(&frame.pixels, output));
         let (run, lanes) = match over_lanes {
             true => (schedule.width.into(), Extent::fixed(schedule.width.into())),
             false => {
@@ -68,7 +68,7 @@ impl Subtotals {
             Turns::of(variant, frame).is_some_and(|turns| turns.outside.is_none() && turns.stride == Extent::ONE);
         Some(Self {
             teams: if only_seats && table_bytes <= TEAM_TABLE_BYTES { frame.grid.units.each } else { 1 },
-            role,
+            output,
             planes,
             run,
             over_chunk,
@@ -104,19 +104,19 @@ pub(crate) struct Turns {
 
 impl Turns {
     pub fn of(variant: &Variant, frame: &Frame) -> Option<Self> {
-        let role = variant.subtotal_role()?;
+        let output = variant.first_summed()?;
         // Sums stay in registers only while a thread keeps its place in the set, and a cluster meets only once.
         let one_chunk = frame.grid.chunks(variant.schedule.len.max) == 1
             && variant.schedule.cluster == 1
             && !variant.schedule.cooperative;
-        if variant.sink != Sink::Subtotals && !(variant.sink == Sink::Normalize && one_chunk) {
+        if variant.sink != Sink::Subtotals && !(variant.sink == Sink::Outputs && one_chunk) {
             return None;
         }
         let units = &frame.units;
         // Where axis 0 is reduced, the outer dimension has no strides and one position. A kernel for dx gains nothing there.
         let is_worthwhile = |dim: &Dim| variant.sink == Sink::Subtotals || dim.strides != Default::default();
-        let position = units.iter().position(|dim| dim.strides[role] == Extent::ZERO && is_worthwhile(dim))?;
-        let end = position + units[position..].iter().take_while(|dim| dim.strides[role] == Extent::ZERO).count();
+        let position = units.iter().position(|dim| dim.strides[output] == Extent::ZERO && is_worthwhile(dim))?;
+        let end = position + units[position..].iter().take_while(|dim| dim.strides[output] == Extent::ZERO).count();
         let outside = (position > 0).then(|| volume(&units[1..position]));
         Some(Self { outside, size: volume(&units[position.max(1)..end]), stride: volume(&units[end..]) })
     }

@@ -1,38 +1,29 @@
 //! Everything that determines one kernel's text, and the kernel's signature.
 
-use super::{Cut, Frame, Schedule, Tiling, Turns};
-use crate::ptx::{Kind, Param};
-use crate::{Geometry, Role, Spec, Step};
+use std::ops::Range;
+use std::sync::Arc;
 
-/// The most parameters that a kernel has.
-pub const MAX_PARAMS: usize = 20;
+use super::{Cut, Frame, Schedule, Tiling, Turns};
+use crate::graph::{Id, Node, Pass, Scope};
+use crate::ptx::{Kind, Param};
+use crate::{Geometry, MAX_OPERANDS, Operand, Operands, Spec, Step};
+
+/// The most parameters that a kernel has: one for each operand, and one for each other kind of [`Slot`].
+pub const MAX_PARAMS: usize = MAX_OPERANDS + 10;
 
 /// A piece of a set is summed up in four f32: count, pivot, and the sum and sum of squares about the pivot.
 pub(crate) const PARTIAL_BYTES: u64 = 16;
 
-/// Where a kernel gets each set's moments or, going backward, the sums over each set that dx needs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Source {
-    /// From x.
-    Measure,
-    /// From the partials that the launch before left in the workspace.
-    Partials,
-    /// From the caller.
-    Given,
-}
-
-/// What a kernel does with them.
+/// What a kernel leaves behind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Sink {
-    /// Writes y and the other outputs, or dx.
-    Normalize,
-    /// Leaves a partial for each block in the workspace.
+    /// The outputs that are stored.
+    Outputs,
+    /// A partial for each block in the workspace.
     Partials,
-    /// Writes them for the caller.
-    Moments,
-    /// Only leaves subtotals of the gradients of scale and bias in the workspace.
+    /// Only subtotals of the summed outputs, in the workspace.
     Subtotals,
-    /// Adds those subtotals up, and writes the gradients.
+    /// The summed outputs, from those subtotals.
     Totals,
 }
 
@@ -40,11 +31,12 @@ pub enum Sink {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub struct Variant {
-    pub spec: Spec,
+    pub spec: Arc<Spec>,
     pub geometry: Geometry,
     pub open_len: bool,
     pub schedule: Schedule,
-    pub source: Source,
+    /// The stages whose reductions it finds from the elements. Earlier launches left partials for those before them.
+    pub measured: Range<usize>,
     pub sink: Sink,
     pub sm: u32,
 }
@@ -52,11 +44,12 @@ pub struct Variant {
 /// What a kernel parameter carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Slot {
-    Tensor(Role),
+    Tensor(Operand),
+    Scalar(Operand),
     Partials,
     /// How many partials the launch before left for each set.
     PartialCount,
-    /// A matrix with a column for each element of each of dscale and dbias, whose rows add up to them.
+    /// A matrix with a column for each element of each summed output, whose rows add up to them.
     Subtotals,
     SubtotalRows,
     /// The elements of one of those gradients.
@@ -69,57 +62,24 @@ pub(crate) enum Slot {
     Alpha,
 }
 
-impl Slot {
-    pub fn param(self) -> Param {
-        let (name, kind) = match self {
-            Self::Tensor(role) => (role.name(), Kind::B64),
-            Self::Partials => ("partials", Kind::B64),
-            Self::PartialCount => ("partial_count", Kind::B64),
-            Self::Subtotals => ("subtotals", Kind::B64),
-            Self::SubtotalRows => ("subtotal_rows", Kind::B64),
-            Self::SubtotalColumns => ("subtotal_columns", Kind::B64),
-            Self::Seats => ("seats", Kind::B64),
-            Self::Count => ("count", Kind::B64),
-            Self::Len => ("len", Kind::B64),
-            Self::Epsilon => ("epsilon", Kind::F32),
-            Self::Alpha => ("alpha", Kind::F32),
-        };
-        Param { name, kind }
-    }
-}
-
 impl Variant {
     pub(crate) fn frame(&self) -> Frame {
-        Frame::new(&self.geometry, &self.schedule)
+        Frame::new(&self.geometry, self.spec.lead(), &self.schedule)
+    }
+
+    /// Whether it merges partials that earlier launches left.
+    pub(crate) fn gathers(&self) -> bool {
+        self.measured.start > 0
+    }
+
+    /// Whether it makes the last pass.
+    pub(crate) fn writes_elements(&self) -> bool {
+        self.sink == Sink::Outputs && !self.spec.stored_by_element().is_empty()
     }
 
     /// Whether the launch chooses how many blocks share a set.
     pub(crate) fn is_split(&self) -> bool {
-        match (self.source, self.sink) {
-            (Source::Measure, _) => self.leaves_partials(),
-            (_, sink) => matches!(sink, Sink::Normalize | Sink::Subtotals),
-        }
-    }
-
-    pub(crate) fn touches(&self, role: Role) -> bool {
-        let (spec, writes) = (&self.spec, self.sink == Sink::Normalize);
-        let reads_sets = self.source == Source::Measure || writes || self.sink == Sink::Subtotals;
-        let activated = spec.flags.activation.is_some();
-        // Going backward, a kernel reads only what its gradients depend on.
-        let needs_z = activated || spec.has(Role::Dscale) || (spec.has(Role::Dx) && spec.flags.variance);
-        spec.has(role)
-            && match role {
-                Role::Dscale | Role::Dbias => self.sink == Sink::Totals,
-                Role::Moments | Role::Shards => self.sink == Sink::Moments,
-                Role::X | Role::Residual if !spec.is_backward() => reads_sets,
-                _ if !spec.is_backward() => writes,
-                Role::X | Role::Residual | Role::GivenMean => reads_sets && needs_z,
-                Role::GivenRstd => reads_sets && (needs_z || writes),
-                Role::Scale => reads_sets && (activated || spec.has(Role::Dx)),
-                Role::Bias => reads_sets && activated,
-                Role::Dy => reads_sets,
-                _ => writes,
-            }
+        self.leaves_partials() || self.sink == Sink::Subtotals || (self.measured.is_empty() && self.writes_elements())
     }
 
     /// Whether each block leaves its sums in the workspace, for the next launch or for its peers.
@@ -127,35 +87,106 @@ impl Variant {
         self.sink == Sink::Partials || self.schedule.cooperative
     }
 
-    /// The first of dscale and dbias, if the kernel adds to them.
-    pub(crate) fn subtotal_role(&self) -> Option<Role> {
-        self.spec.summed().next().filter(|_| self.source != Source::Partials)
+    /// The first of the summed outputs, if the kernel adds to them.
+    pub(crate) fn first_summed(&self) -> Option<Operand> {
+        self.spec.summed().first().filter(|_| !self.gathers() && self.sink != Sink::Totals)
+    }
+
+    /// All that it works out for each element.
+    fn passes(&self) -> Vec<&Pass> {
+        let phases = &self.spec.phases;
+        let mut passes: Vec<_> = phases.passes[self.measured.clone()].iter().collect();
+        passes.extend(self.writes_elements().then(|| phases.last_pass()));
+        passes.extend(self.first_summed().map(|_| &phases.summing));
+        passes.extend((!passes.is_empty()).then_some(&phases.load));
+        passes
+    }
+
+    /// The tensors that it reads element by element.
+    pub(crate) fn inputs(&self) -> Operands {
+        self.passes().into_iter().fold(Operands::default(), |inputs, pass| inputs | pass.inputs)
+    }
+
+    /// The tensors that it reaches element by element.
+    pub(crate) fn tiled(&self) -> Operands {
+        let outputs = if self.sink == Sink::Outputs { self.spec.stored_by_element() } else { Operands::default() };
+        let anchor = (self.schedule.is_peeled() && !self.passes().is_empty()).then(|| self.anchor());
+        self.inputs() | outputs | anchor.into_iter().collect::<Operands>()
+    }
+
+    /// The outputs with one value for each set that it stores.
+    fn set_results(&self) -> impl Iterator<Item = (Operand, Id)> {
+        let is_stored =
+            |&(output, _): &(Operand, Id)| self.sink == Sink::Outputs && self.spec.tensor(output).scope == Scope::Set;
+        self.spec.graph.results().iter().copied().filter(is_stored)
+    }
+
+    /// The values of whole sets, and of the call, that it works with.
+    pub(crate) fn shared(&self) -> Vec<Id> {
+        let (graph, read) = (&self.spec.graph, self.passes().into_iter().flat_map(|pass| pass.shared.clone()));
+        graph.reach(read.chain(self.set_results().map(|(_, id)| id)), |id| matches!(graph[id], Node::Reduce(..)))
     }
 
     /// The signature. It makes both the parameter list and each launch's arguments.
     pub(crate) fn slots(&self) -> Vec<Slot> {
-        let tensors = Role::ALL.iter().map(|&role| (Slot::Tensor(role), self.touches(role)));
-        let frame = self.frame();
-        let (totals, turns) = (self.sink == Sink::Totals, Turns::of(self, &frame));
-        let gathers = self.source == Source::Partials && !totals;
+        let (spec, frame) = (&self.spec, self.frame());
+        let (totals, merges) = (self.sink == Sink::Totals, matches!(spec.step, Step::Merge(_)));
+        let mut tensors = self.tiled() | self.set_results().map(|(output, _)| output).collect::<Operands>();
+        let mut numbers = Vec::new();
+        for id in self.shared() {
+            match spec.graph[id] {
+                Node::Input(input) | Node::Given(_, input) => tensors = tensors | input,
+                Node::Scalar(input) => numbers.push(Slot::Scalar(input)),
+                Node::Epsilon => numbers.push(Slot::Epsilon),
+                Node::Alpha => numbers.push(Slot::Alpha),
+                _ => {}
+            }
+        }
+        let tensors = if totals || merges { spec.tensors() } else { tensors };
+
+        let (turns, sums) = (Turns::of(self, &frame), self.first_summed().is_some());
         let Cut { all: units, each: teams } = frame.grid.units;
         let counts_units = !self.schedule.len.divides(teams, units)
             || self.schedule.staged
             || self.schedule.hints.blocks_ahead > 0
-            || matches!(self.spec.flags.step, Step::Merge(_));
+            || merges;
         let others = [
-            (Slot::Partials, gathers || self.leaves_partials()),
-            (Slot::PartialCount, gathers),
-            (Slot::Subtotals, totals || self.subtotal_role().is_some()),
+            (Slot::Partials, self.gathers() || self.leaves_partials()),
+            (Slot::PartialCount, self.gathers()),
+            (Slot::Subtotals, totals || sums),
             (Slot::SubtotalRows, totals),
-            (Slot::SubtotalColumns, totals || self.subtotal_role().is_some()),
+            (Slot::SubtotalColumns, totals || sums),
             (Slot::Seats, turns.is_some()),
             (Slot::Count, turns.is_some() || (counts_units && !totals)),
             (Slot::Len, self.open_len && !totals),
-            (Slot::Epsilon, self.sink == Sink::Normalize && self.spec.takes_epsilon()),
-            (Slot::Alpha, (self.touches(Role::Y) || self.touches(Role::Dy)) && self.spec.default_alpha().is_some()),
         ];
-        tensors.chain(others).filter_map(|(slot, present)| present.then_some(slot)).collect()
+        let others = others.into_iter().filter_map(|(slot, present)| present.then_some(slot));
+        tensors.map(Slot::Tensor).chain(others).chain(numbers).collect()
+    }
+
+    /// A formula's names never reach the text, so its operands go by their numbers.
+    pub(crate) fn param(&self, slot: Slot) -> Param {
+        let numbered = |operand: Operand| {
+            let kind = if self.spec.outputs().has(operand) { "output" } else { "input" };
+            self.spec
+                .role(operand)
+                .map_or_else(|| format!("{kind}{}", operand.number()).into(), |role| role.name().into())
+        };
+        let (name, kind) = match slot {
+            Slot::Tensor(operand) => (numbered(operand), Kind::B64),
+            Slot::Scalar(operand) => (numbered(operand), Kind::F32),
+            Slot::Partials => ("partials".into(), Kind::B64),
+            Slot::PartialCount => ("partial_count".into(), Kind::B64),
+            Slot::Subtotals => ("subtotals".into(), Kind::B64),
+            Slot::SubtotalRows => ("subtotal_rows".into(), Kind::B64),
+            Slot::SubtotalColumns => ("subtotal_columns".into(), Kind::B64),
+            Slot::Seats => ("seats".into(), Kind::B64),
+            Slot::Count => ("count".into(), Kind::B64),
+            Slot::Len => ("len".into(), Kind::B64),
+            Slot::Epsilon => ("epsilon".into(), Kind::F32),
+            Slot::Alpha => ("alpha".into(), Kind::F32),
+        };
+        Param { name, kind }
     }
 
     /// Whether the kernel waits for the launch before it, and so may be started early.
@@ -173,18 +204,20 @@ impl Variant {
     pub fn name(&self) -> String {
         let Schedule { tiling, width, vectors, cluster, cooperative, staged, laps, stash, aligned, len, hints } =
             self.schedule;
-        let stage = match (self.source, self.sink) {
-            _ if matches!(self.spec.flags.step, Step::Merge(_)) => return "mvn_merge".to_owned(),
-            (Source::Measure, Sink::Normalize) if self.spec.is_backward() => "backward",
-            (Source::Measure, Sink::Normalize) => "normalize",
-            (Source::Measure, Sink::Partials) => "measure",
-            (Source::Measure, Sink::Moments) => "moments",
-            (_, Sink::Normalize) => "apply",
-            (_, Sink::Partials | Sink::Moments) => "gather",
-            (_, Sink::Subtotals) => "subtotal",
-            (_, Sink::Totals) => "total",
+        let (spec, measures) = (&self.spec, !self.measured.is_empty());
+        let stage = match self.sink {
+            _ if matches!(spec.step, Step::Merge(_)) => return "mvn_merge".to_owned(),
+            Sink::Outputs if !self.writes_elements() => if measures { "moments" } else { "gather" }.to_owned(),
+            Sink::Outputs if !measures => "apply".to_owned(),
+            Sink::Outputs => if spec.is_backward() { "backward" } else { "normalize" }.to_owned(),
+            Sink::Partials if self.gathers() => format!("measure{}", self.measured.end),
+            Sink::Partials => "measure".to_owned(),
+            Sink::Subtotals => "subtotal".to_owned(),
+            Sink::Totals => "total".to_owned(),
         };
-        let summed: String = self.spec.summed().map(|role| format!("_{role}")).collect();
+        let summed: String =
+            spec.summed().map(|output| format!("_{}", self.param(Slot::Tensor(output)).name)).collect();
+        let held = spec.phases.held.first().map_or(spec.dtype(spec.lead()), |&id| spec.graph.dtype(id));
         let tiling = match tiling {
             Tiling::Rows { team, teams, peeled } => {
                 format!("{}_{teams}x{team}", if peeled { "peeled" } else { "rows" })
@@ -197,7 +230,7 @@ impl Variant {
             (staged, "_staged".to_owned()),
             (laps, "_laps".to_owned()),
             (stash > 0, format!("_stash{stash}")),
-            (hints.early_affine, "_early".to_owned()),
+            (hints.early_inputs, "_early".to_owned()),
             (hints.early_trigger, "_overlapped".to_owned()),
             (hints.prefetch && !hints.early_trigger, "_prefetch".to_owned()),
             (hints.blocks_ahead > 0, "_ahead".to_owned()),
@@ -206,7 +239,7 @@ impl Variant {
             (!aligned, "_unaligned".to_owned()),
         ];
         let suffix: String = suffixes.into_iter().filter_map(|(applies, text)| applies.then_some(text)).collect();
-        format!("mvn_{stage}{summed}_{}_{tiling}_{vectors}v{width}{suffix}", self.spec.value_dtype)
+        format!("mvn_{stage}{summed}_{held}_{tiling}_{vectors}v{width}{suffix}")
     }
 }
 

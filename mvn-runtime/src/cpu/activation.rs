@@ -5,7 +5,7 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 use mvn_codegen::Activation;
 
 use super::convert::ROUNDER;
-use super::vector::vectorized;
+use super::function::Arguments;
 
 /// 2·sqrt(2/π), since (1 + tanh u)/2 is sigmoid(2u).
 const GELU_SLOPE: f32 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
@@ -15,31 +15,31 @@ const GELU_CUBIC: f32 = 0.044715;
 /// From here on a gate is wholly open or shut in f32.
 const FAR: f32 = 100.0;
 
-/// An activation. Each function takes α, and replaces its arguments by its results.
+/// An activation. Each function takes v, and α if there is one.
 pub(super) struct Curve {
-    pub value: fn(f32, &mut [f32]),
+    pub value: fn(Arguments),
     /// The derivative. At a kink, that is the left one.
-    pub slope: fn(f32, &mut [f32]),
+    pub slope: fn(Arguments),
 }
 
 impl Curve {
     pub const fn of(activation: Activation) -> Self {
         macro_rules! curve {
-            ($alpha:pat, $value:expr, $slope:expr) => {
-                Self { value: |$alpha, values| map(values, $value), slope: |$alpha, values| map(values, $slope) }
+            ($arguments:pat => $value:expr, $slope:expr) => {
+                Self { value: |on| on.each(|$arguments| $value), slope: |on| on.each(|$arguments| $slope) }
             };
         }
         match activation {
-            Activation::Relu => curve!(_, |v| if v < 0.0 { 0.0 } else { v }, |v| if v > 0.0 { 1.0 } else { 0.0 }),
+            Activation::Relu => curve!([v] => if v < 0.0 { 0.0 } else { v }, if v > 0.0 { 1.0 } else { 0.0 }),
             Activation::LeakyRelu => {
-                curve!(alpha, |v| if v < 0.0 { alpha * v } else { v }, |v| if v > 0.0 { 1.0 } else { alpha })
+                curve!([v, alpha] => if v < 0.0 { alpha * v } else { v }, if v > 0.0 { 1.0 } else { alpha })
             }
-            Activation::Elu => curve!(alpha, |v| elu(alpha, v), |v| if v > 0.0 { 1.0 } else { alpha * exp(v) }),
-            Activation::Silu => curve!(_, |v| gate(v, v), |v| gate_slope(v, |v| [v, 1.0])),
-            Activation::Gelu => curve!(_, |v| v * normal_cdf(v), gelu_slope),
-            Activation::GeluTanh => curve!(_, |v| gate(v, gelu_argument(v)[0]), |v| gate_slope(v, gelu_argument)),
-            Activation::Sigmoid => curve!(_, |v| gate(1.0, v), bell),
-            Activation::Tanh => curve!(_, libm::tanhf, |v| 4.0 * bell(2.0 * v)),
+            Activation::Elu => curve!([v, alpha] => elu(alpha, v), if v > 0.0 { 1.0 } else { alpha * exp(v) }),
+            Activation::Silu => curve!([v] => gate(v, v), gate_slope(v, |v| [v, 1.0])),
+            Activation::Gelu => curve!([v] => v * normal_cdf(v), gelu_slope(v)),
+            Activation::GeluTanh => curve!([v] => gate(v, gelu_argument(v)[0]), gate_slope(v, gelu_argument)),
+            Activation::Sigmoid => curve!([v] => gate(1.0, v), bell(v)),
+            Activation::Tanh => curve!([v] => libm::tanhf(v), 4.0 * bell(2.0 * v)),
             _ => panic!("give the new activation a curve"),
         }
     }
@@ -53,10 +53,6 @@ const _: () = {
         unchecked = rest;
     }
 };
-
-pub(super) fn map(values: &mut [f32], function: impl Fn(f32) -> f32) {
-    vectorized!(values.iter_mut().for_each(|value| *value = function(*value)));
-}
 
 /// v · sigmoid(u)
 #[inline]

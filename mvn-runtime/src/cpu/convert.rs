@@ -20,8 +20,8 @@ pub(super) trait Narrow: Pod {
     }
 }
 
-/// A type that inputs have.
-pub(super) trait Widen: Narrow {
+/// A type that is read.
+pub(super) trait Widen: Pod {
     fn widen(self) -> f32;
 
     fn widen_all(from: &[Self], to: &mut [f32]) {
@@ -106,19 +106,41 @@ impl Narrow for i8 {
     }
 }
 
-/// Leaves the values that `dtype` would store.
-pub(super) fn round_to(dtype: DType, values: &mut [f32]) {
-    fn round<T: Widen>(values: &mut [f32]) {
+macro_rules! widen {
+    ($($type:ty: $convert:expr;)+) => {$(
+        impl Widen for $type {
+            #[inline]
+            fn widen(self) -> f32 {
+                $convert(self)
+            }
+        }
+    )+};
+}
+
+widen! {
+    F8E4M3: |value: Self| value.to_f32();
+    F8E5M2: |value: Self| value.to_f32();
+    i8: f32::from;
+    u8: f32::from;
+}
+
+/// The values that `dtype` would store.
+pub(super) fn round_to(dtype: DType, values: &[f32], rounded: &mut [f32]) {
+    fn round<T: Narrow + Widen>(values: &[f32], rounded: &mut [f32]) {
         let mut stored = [T::zeroed(); 256];
-        for values in values.chunks_mut(stored.len()) {
+        for (values, rounded) in values.chunks(stored.len()).zip(rounded.chunks_mut(stored.len())) {
             let stored = &mut stored[..values.len()];
             T::narrow_all(values, stored);
-            T::widen_all(stored, values);
+            T::widen_all(stored, rounded);
         }
     }
     match dtype {
-        DType::F16 => round::<f16>(values),
-        DType::BF16 => round::<bf16>(values),
-        _ => {}
+        DType::F16 => round::<f16>(values, rounded),
+        DType::BF16 => round::<bf16>(values, rounded),
+        DType::F8E4M3 => round::<F8E4M3>(values, rounded),
+        DType::F8E5M2 => round::<F8E5M2>(values, rounded),
+        DType::I8 => round::<i8>(values, rounded),
+        DType::F32 => rounded.copy_from_slice(values),
+        _ => unreachable!("nothing is rounded to {dtype}"),
     }
 }

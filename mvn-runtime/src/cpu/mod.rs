@@ -6,16 +6,17 @@
 // A call is a `Region` of an index space, which is cut into tasks and then into tiles. A tile of any tensor is read as
 // dense f32, so types, strides and broadcasts end in `tensor`, and the arithmetic is flat loops that vectorize.
 mod activation;
-mod backward;
 mod convert;
-mod epilogue;
-mod forward;
-mod gradient;
+mod function;
 mod measure;
 mod moments;
+mod normalize;
+mod passes;
 mod plain;
 mod reduce;
 mod region;
+mod steps;
+mod tables;
 mod task;
 mod tensor;
 #[doc(hidden)]
@@ -23,13 +24,15 @@ pub mod threads;
 mod vector;
 mod walk;
 
-use mvn_codegen::{PerRole, Problem, Role, Step};
+use mvn_codegen::{PerOperand, Problem, Role, Step};
 
+use self::passes::Passes;
 use self::plain::Plain;
 use self::region::Axes;
 use self::task::{Call, Task};
 use self::tensor::Tensor;
 use self::walk::Placement;
+use crate::args::Argument;
 use crate::buffer::Borrowed;
 use crate::check::{Checked, check, check_addresses};
 use crate::sealed::Sealed;
@@ -46,62 +49,86 @@ impl Device for Cpu {
 
     fn prepare(&self, norm: &Norm, layout: &Layout) -> Result<Prepared, Error> {
         let problem = norm.problem(layout)?;
-        Ok(Prepared { axes: Axes::of(&problem), plain: Plain::of(&problem), problem })
+        let without_elements = problem.without_elements().map(|rest| Box::new(Job::of(rest)));
+        Ok(Prepared { plain: Plain::of(&norm.operation, &problem), job: Job::of(problem), without_elements })
     }
 }
 
 /// An operation that is ready to run on the CPU.
 #[derive(Clone, Debug)]
 pub struct Prepared {
+    job: Job,
+    /// What is left to do if the sets are empty.
+    without_elements: Option<Box<Job>>,
+    plain: Option<Plain>,
+}
+
+#[derive(Clone, Debug)]
+struct Job {
     problem: Problem,
     axes: Axes,
-    plain: Option<Plain>,
+    passes: Passes,
 }
 
 impl Prepared {
     /// Checks the arguments and runs the operation. It needs no workspace.
     pub fn run(&self, mut args: Args<HostBuffer<'_>>) -> Result<(), Error> {
         threads::ensure_pool();
-        let (problem, spec) = (&self.problem, &self.problem.spec);
-        if self.plain.as_ref().and_then(|plain| plain.try_run(problem, &mut args)).is_some() {
+        if self.plain.as_ref().and_then(|plain| plain.try_run(&self.job.problem, &mut args)).is_some() {
             return Ok(());
         }
-        let checked = check(problem, &args)?;
-        let address =
-            |role| args.tensors[role].as_ref().map_or(0, |(_, buffer)| buffer.as_bytes().as_ptr().addr() as u64);
-        check_addresses(problem, &checked, &checked.at(PerRole::from_fn(address), &args.in_place).addresses)?;
+        self.run_checked(&mut args)
+    }
 
-        let Checked { sizes, spans, epsilon, alpha } = checked;
-        let call =
-            Call { spec, epsilon, alpha, in_place: args.in_place, order: self.axes.strides(spec.anchor(), sizes) };
-        let mut task = Task { call: &call, tensors: PerRole::default() };
-        for (role, dtype) in spec.tensors().filter(|&(role, _)| spans[role] > 0) {
-            let Some((_, HostBuffer(bytes))) = args.tensors[role].take() else { continue };
-            let placement = Placement { strides: self.axes.strides(role, sizes), origin: 0 };
-            task.tensors[role] =
-                Some(Tensor { dtype, placement, bytes: touched(bytes, role, spans[role] as usize * dtype.bytes()) });
+    fn run_checked(&self, args: &mut Args<HostBuffer<'_>>) -> Result<(), Error> {
+        let problem = &self.job.problem;
+        let mut checked = check(problem, args)?;
+        for (operand, buffer) in args.given.filter_map(|operand| Some((operand, args.buffer(operand)?))) {
+            checked.place(operand, buffer.as_bytes().as_ptr().addr() as u64);
+        }
+        check_addresses(problem, &checked)?;
+
+        let (Checked { call: numbers, spans, holders, .. }, sizes) = (&checked, checked.call.sizes);
+        let job = self.without_elements.as_deref().filter(|_| problem.set_len(sizes) == 0).unwrap_or(&self.job);
+        let (spec, axes) = (&*job.problem.spec, &job.axes);
+        let call = Call { spec, numbers, holders, order: axes.strides(spec.anchor(), sizes) };
+        let mut task = Task { call: &call, tensors: PerOperand::default() };
+        for operand in spec.tensors().filter(|&operand| spans[operand] > 0) {
+            let Argument::Tensor(dtype, HostBuffer(bytes)) = std::mem::take(&mut args.arguments[operand]) else {
+                continue;
+            };
+            let placement = Placement { strides: axes.strides(operand, sizes), origin: 0 };
+            let bytes = touched(bytes, spec.outputs().has(operand), spans[operand] as usize * dtype.bytes());
+            task.tensors[operand] = Some(Tensor { dtype, placement, bytes });
         }
 
-        match spec.flags.step {
+        checked.zeroed(problem).for_each(|(output, _)| task.zero(output));
+        match spec.step {
+            _ if problem.sets(sizes) == 0 => {}
             Step::Merge(_) => merge(task),
-            _ if spans[Role::X] == 0 => checked.zeroed(problem).for_each(|(role, _)| task.zero(role)),
-            Step::Backward => backward::backward(&mut task, &self.axes.whole(sizes)),
-            _ => forward::forward(&mut task, &self.axes.whole(sizes)),
+            _ if job.problem.set_len(sizes) == 0 => {}
+            _ => job.passes.run(&mut task, &axes.whole(sizes)),
         }
         Ok(())
     }
 }
 
+impl Job {
+    fn of(problem: Problem) -> Self {
+        Self { axes: Axes::of(&problem), passes: Passes::of(&problem), problem }
+    }
+}
+
 fn merge(mut task: Task) {
-    if let (Some(mut merged), Some(shards)) = (task.tensors[Role::Moments].take(), task.input(Role::Shards)) {
-        moments::merge_shards(shards.elements(), merged.elements_mut());
+    if let Some(mut merged) = task.tensors[Role::Moments].take() {
+        moments::merge_shards(task.input(Role::Shards.into()).elements(), merged.elements_mut());
     }
 }
 
 /// The first `len` bytes, which are writable only in an output.
-fn touched(bytes: Borrowed<'_>, role: Role, len: usize) -> Borrowed<'_> {
+fn touched(bytes: Borrowed<'_>, is_output: bool, len: usize) -> Borrowed<'_> {
     match bytes {
-        Borrowed::Unique(bytes) if role.is_output() => Borrowed::Unique(&mut bytes[..len]),
+        Borrowed::Unique(bytes) if is_output => Borrowed::Unique(&mut bytes[..len]),
         Borrowed::Unique(bytes) => Borrowed::Shared(&bytes[..len]),
         Borrowed::Shared(bytes) => Borrowed::Shared(&bytes[..len]),
     }

@@ -47,6 +47,24 @@ impl Moments {
         self.pivot + self.offset
     }
 
+    #[inline(always)]
+    pub fn rounded_mean(self) -> f32 {
+        self.mean() as f32
+    }
+
+    /// What rounding took from the mean. It is NaN if the deviations overflow f32, and with them the results.
+    #[inline(always)]
+    pub fn rest_of_mean(self) -> f32 {
+        const LARGEST: f64 = f32::MAX as f64;
+        let rest = self.pivot - f64::from(self.rounded_mean()) + self.offset;
+        if self.m2 > LARGEST * LARGEST { f32::NAN } else { rest as f32 }
+    }
+
+    #[inline(always)]
+    pub fn variance(self) -> f32 {
+        (self.m2 / self.count) as f32
+    }
+
     /// The moments of the same elements with the mean off.
     pub fn about_zero(self) -> Self {
         Self::from_stored([self.count, 0.0, self.m2 + self.count * self.mean() * self.mean()])

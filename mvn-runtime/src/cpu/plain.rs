@@ -4,15 +4,16 @@
 
 use bytemuck::{try_cast_slice, try_cast_slice_mut};
 use half::{bf16, f16};
-use mvn_codegen::{DType, Flags, PerRole, Problem, Role, Step};
+use mvn_codegen::{DType, Flags, Operation, PerOperand, Problem, Role, Step};
 use rayon::prelude::*;
 
-use super::convert::Widen;
-use super::epilogue::{VECTOR, affine, for_each_vector, normalized, normalizer};
+use super::convert::{Narrow, Widen};
 use super::measure::{BUNDLE, Bundle};
 use super::moments::Moments;
+use super::normalize::{NO_SHIFT, VECTOR, for_each_vector, normalized};
 use super::region::{GRAIN, TILE};
 use super::vector::vectorized;
+use crate::args::Argument;
 use crate::buffer::Borrowed;
 use crate::check::{scalars, sizes};
 use crate::{Args, Element, HostBuffer};
@@ -22,7 +23,7 @@ const ON_STACK: usize = 256;
 
 // These change no bit of a result, not even a zero's sign, and cost less than a branch for each vector.
 static NO_SCALE: [f32; TILE] = [1.0; TILE];
-static NO_BIAS: [f32; TILE] = [-0.0; TILE];
+static NO_BIAS: [f32; TILE] = [NO_SHIFT; TILE];
 
 /// A problem that is of this kind.
 #[derive(Clone, Copy, Debug)]
@@ -35,19 +36,20 @@ pub(super) struct Plain {
 }
 
 impl Plain {
-    pub fn of(problem: &Problem) -> Option<Self> {
-        let (geometry, flags, dtype) = (&problem.geometry, problem.spec.flags, problem.spec.value_dtype);
+    pub fn of(operation: &Operation, problem: &Problem) -> Option<Self> {
+        let (spec, geometry, flags) = (&problem.spec, &problem.geometry, operation.flags);
+        let dtype = spec.dtype(spec.lead());
         let ([], [row], false) = (&geometry.kept[..], &geometry.reduced[..], problem.open_len) else { return None };
         let len = Some(row.size.at(1) as usize).filter(|len| (2..=TILE).contains(len))?;
-        let is_dense = |role| match (role, row.strides[role].at(1)) {
-            (Role::X | Role::Y, 1) => problem.batch.is_none() || geometry.outer[role].at(1) == len as u64,
-            (Role::Scale | Role::Bias, 1) => geometry.outer[role].at(1) == 0,
+        let is_dense = |tensor| match (spec.role(tensor), row.strides[tensor].at(1)) {
+            (Some(Role::X | Role::Y), 1) => problem.batch.is_none() || geometry.outer[tensor].at(1) == len as u64,
+            (Some(Role::Scale | Role::Bias), 1) => geometry.outer[tensor].at(1) == 0,
             _ => false,
         };
         let is_fused =
             flags.activation.is_some() || flags.nan_to_zero || (flags.round_before_scale && dtype != DType::F32);
         let is_plain = flags.step == Step::Normalize && flags.variance && !is_fused;
-        let are_dense = problem.spec.tensors().all(|(role, own)| own == dtype && is_dense(role));
+        let are_dense = spec.tensors().all(|tensor| spec.dtype(tensor) == dtype && is_dense(tensor));
         (is_plain && are_dense).then_some(Self { dtype, flags, len, batch: TILE / len * len })
     }
 
@@ -68,21 +70,27 @@ impl Plain {
         problem: &Problem,
         args: &'a mut Args<HostBuffer<'_>>,
     ) -> Option<(Call<'a, T>, &'a mut [T])> {
-        let input = |role| match args.tensors[role] {
-            Some((dtype, HostBuffer(Borrowed::Shared(bytes)))) if dtype == T::DTYPE => try_cast_slice(bytes).ok(),
+        let input = |role: Role| match args.arguments[role] {
+            Argument::Tensor(dtype, HostBuffer(Borrowed::Shared(bytes))) if dtype == T::DTYPE => {
+                try_cast_slice(bytes).ok()
+            }
             _ => None,
         };
         let row = |role| if problem.spec.has(role) { input(role)?.get(..self.len).map(Some) } else { Some(None) };
         let (x, scale, bias) = (input(Role::X)?, row(Role::Scale)?, row(Role::Bias)?);
 
-        let mut lens = PerRole::default();
+        let mut lens = PerOperand::default();
         lens[Role::X] = x.len() as u64;
         let rows = sizes(problem, args.batch, args.len, Some(&lens)).ok()?.count;
         let x = x.get(..usize::try_from(rows).ok()?.checked_mul(self.len)?)?;
-        let (epsilon, _) = scalars(problem, args).ok().filter(|_| args.roles().eq(problem.roles()))?;
+        let (epsilon, _) = scalars(problem, args)
+            .ok()
+            .filter(|_| args.given == problem.spec.tensors() && args.formula.is_none() && args.unknown.is_none())?;
 
-        let y = match &mut args.tensors[Role::Y] {
-            Some((dtype, HostBuffer(Borrowed::Unique(bytes)))) if *dtype == T::DTYPE => try_cast_slice_mut(bytes).ok(),
+        let y = match &mut args.arguments[Role::Y] {
+            Argument::Tensor(dtype, HostBuffer(Borrowed::Unique(bytes))) if *dtype == T::DTYPE => {
+                try_cast_slice_mut(bytes).ok()
+            }
             _ => None,
         };
         Some((Call { plain: self, epsilon, x, scale, bias }, y?.get_mut(..x.len())?))
@@ -99,7 +107,7 @@ struct Call<'a, T> {
     bias: Option<&'a [T]>,
 }
 
-impl<T: Widen + Element> Call<'_, T> {
+impl<T: Narrow + Widen + Element> Call<'_, T> {
     /// Gives `job` each batch of x and y, with scratch that it keeps from one to the next.
     fn for_each_batch<S>(
         &self,
@@ -168,13 +176,14 @@ impl Call<'_, f32> {
     /// Each step is a loop over a bundle's rows, so that the roots and quotients of several are found at once.
     #[inline(always)]
     fn bundles<const CENTERED: bool, const ROWS: usize>(&self, mut y: &mut [f32]) {
-        let (mut x, len, flags) =
-            (self.x, self.plain.len, Flags { mean: CENTERED, variance: true, ..self.plain.flags });
+        let (mut x, len) = (self.x, self.plain.len);
+        // One root and one quotient, whichever side ε is on, leave a vector loop nothing to do twice.
+        let epsilons = if self.plain.flags.epsilon_outside { [0.0, self.epsilon] } else { [self.epsilon, 0.0] };
         let (mut bundle, mut normalizers) = (Bundle::<ROWS>::EMPTY, [[0.0; ROWS]; 3]);
         while !x.is_empty() {
             let (rows, [pivots, rstds, shifts]) = (bundle.sum::<Moments, CENTERED>(x, len), &mut normalizers);
             for row in 0..rows {
-                (pivots[row], rstds[row], shifts[row]) = normalizer(flags, self.epsilon, bundle.total(row, len));
+                (pivots[row], rstds[row], shifts[row]) = normalizer::<CENTERED>(epsilons, bundle.total(row, len));
             }
             let normalizers = [&pivots[..rows], &rstds[..rows], &shifts[..rows]];
             match len {
@@ -190,6 +199,7 @@ impl Call<'_, f32> {
     #[inline(always)]
     fn write<const WIDTH: usize>(&self, x: &[f32], y: &mut [f32], [pivots, rstds, shifts]: [&[f32]; 3]) {
         let (len, offset) = (self.plain.len, f32::from_bits(self.plain.flags.scale_offset));
+        let offset = if offset == 0.0 { NO_SHIFT } else { offset };
         let (scale, bias) = (&self.scale.unwrap_or(&NO_SCALE)[..len], &self.bias.unwrap_or(&NO_BIAS)[..len]);
         for (row, ((&pivot, &rstd), &shift)) in pivots.iter().zip(rstds).zip(shifts).enumerate() {
             let (x, y) = (&x[row * len..][..len], &mut y[row * len..][..len]);
@@ -198,10 +208,19 @@ impl Call<'_, f32> {
                 #[inline(always)]
                 |at| {
                     let mut z = normalized::<WIDTH>(&x[at..], pivot, rstd, shift);
-                    affine(&mut z, Some(&scale[at..][..WIDTH]), offset, Some(&bias[at..][..WIDTH]));
+                    let weights = scale[at..][..WIDTH].iter().zip(&bias[at..][..WIDTH]);
+                    z.iter_mut().zip(weights).for_each(|(z, (scale, bias))| *z = *z * (scale + offset) + bias);
                     y[at..][..WIDTH].copy_from_slice(&z);
                 },
             );
         }
     }
+}
+
+/// A set's pivot, rstd and shift, as its graph has them.
+#[inline(always)]
+fn normalizer<const CENTERED: bool>([inside, outside]: [f32; 2], moments: Moments) -> (f32, f32, f32) {
+    let variance = if moments.variance().is_finite() { moments.variance() } else { f32::NAN };
+    let rstd = ((variance + inside).sqrt() + outside).recip();
+    if CENTERED { (moments.rounded_mean(), rstd, -moments.rest_of_mean() * rstd) } else { (0.0, rstd, NO_SHIFT) }
 }

@@ -14,7 +14,7 @@ pub(super) trait Reduction: Sync {
         1
     }
 
-    /// A result for each set of a region that has at most [`TILE`] elements of each.
+    /// A result for each set of a region that has at most [`TILE`] elements of each, or one run of a rotation.
     fn of_pieces(&self, pieces: &Region, results: &mut [Self::Result]);
 
     fn merge(first: Self::Result, second: Self::Result) -> Self::Result;
@@ -43,5 +43,9 @@ fn reduce_into<R: Reduction>(reduction: &R, region: &Region, results: &mut [R::R
 
 /// Gives `visit` tiles in which one piece follows the other, each with its share of `results`.
 pub(super) fn for_each_tile_of_rows<T>(pieces: &Region, results: &mut [T], visit: impl FnMut(&Region, &mut [T])) {
-    pieces.ordered_by(|range| range.reduced).for_each_batch(TILE / pieces.size(Along::Reduced), results, visit);
+    pieces.ordered_by(|range| range.reduced).for_each_batch(
+        (TILE / pieces.size(Along::Reduced)).max(1),
+        results,
+        visit,
+    );
 }

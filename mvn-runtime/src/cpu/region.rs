@@ -3,10 +3,10 @@
 use std::cmp::Reverse;
 
 use arrayvec::ArrayVec;
-use mvn_codegen::{Dim, Extent, Geometry, Problem, Role, Sizes};
+use mvn_codegen::{Dim, Extent, Geometry, Operand, Problem, Sizes};
 
-/// Rank 8, and one more for the groups or for a batch that is not there.
-pub(super) const MAX_AXES: usize = 9;
+/// Rank 8, one more for the groups or for a batch that is not there, and one for each length of block.
+pub(super) const MAX_AXES: usize = 13;
 
 /// The elements that are worked on at a time: enough to pay for finding them, and few enough to stay in the cache.
 pub(super) const TILE: usize = 4096;
@@ -30,31 +30,40 @@ pub(super) struct Axes(Vec<Axis>);
 struct Axis {
     dim: Dim,
     reduced: bool,
+    grain: usize,
 }
 
 impl Axes {
     pub fn of(problem: &Problem) -> Self {
         let Geometry { outer, kept, reduced } = &problem.geometry;
         let outer = [Dim { size: Extent::default(), strides: *outer }];
-        let kept = outer.iter().chain(kept).map(|&dim| Axis { dim, reduced: false });
-        let mut axes: Vec<_> = kept.chain(reduced.iter().map(|&dim| Axis { dim, reduced: true })).collect();
-        axes[1..].sort_by_key(|axis| Reverse(axis.dim.strides[problem.spec.anchor()].at(2)));
+        let kept = outer.iter().chain(kept).map(|&dim| Axis { dim, reduced: false, grain: 1 });
+        let mut axes: Vec<_> = kept.chain(reduced.iter().map(|&dim| Axis { dim, reduced: true, grain: 1 })).collect();
+        // Blocks and runs keep the last axis last, and are never cut.
+        let (anchor, mut period) = (problem.spec.anchor(), problem.spec.graph.period());
+        if period == 1 {
+            axes[1..].sort_by_key(|axis| Reverse(axis.dim.strides[anchor].at(2)));
+        }
+        for axis in axes.iter_mut().rev().filter(|axis| axis.reduced) {
+            let grain = period.min(axis.dim.size.factor).max(1);
+            (axis.grain, period) = (grain as usize, period / grain);
+        }
         Self(axes)
     }
 
-    pub fn strides(&self, role: Role, sizes: Sizes) -> Strides {
+    pub fn strides(&self, tensor: Operand, sizes: Sizes) -> Strides {
         let mut strides = Strides::default();
         for (stride, axis) in strides.iter_mut().zip(&self.0) {
-            *stride = axis.dim.strides[role].at(sizes.len) as usize;
+            *stride = axis.dim.strides[tensor].at(sizes.len) as usize;
         }
         strides
     }
 
     /// Every element of a call.
     pub fn whole(&self, sizes: Sizes) -> Region {
-        let range = |(axis, &Axis { dim, reduced }): (usize, &Axis)| {
+        let range = |(axis, &Axis { dim, reduced, grain }): (usize, &Axis)| {
             let len = if axis == 0 { sizes.count } else { dim.size.at(sizes.len) };
-            Range { axis, reduced, start: 0, len: len as usize }
+            Range { axis, reduced, grain, start: 0, len: len as usize }
         };
         Region(self.0.iter().enumerate().map(range).collect())
     }
@@ -65,6 +74,8 @@ impl Axes {
 pub(super) struct Range {
     pub axis: usize,
     pub reduced: bool,
+    /// It is cut only at multiples of this.
+    grain: usize,
     pub start: usize,
     pub len: usize,
 }
@@ -127,9 +138,9 @@ impl Region {
 
     /// Cuts the range in which `strides` takes the longest steps.
     pub fn halves_in_memory(&self, strides: &Strides, along: Along) -> Option<[Self; 2]> {
-        let cuttable = self.0.iter().enumerate().filter(|(_, range)| range.len > 1 && along.includes(range));
+        let cuttable = self.0.iter().enumerate().filter(|(_, range)| range.len > range.grain && along.includes(range));
         let (position, range) = cuttable.min_by_key(|(_, range)| Reverse(strides[range.axis]))?;
-        Some(self.cut(position, range.len / 2))
+        Some(self.cut(position, range.len / range.grain / 2 * range.grain))
     }
 
     /// Cuts between two of the parts that [`for_each_part`](Self::for_each_part) visits, if there are two.
@@ -138,7 +149,7 @@ impl Region {
         Some(self.cut(position, self.0[position].len.div_ceil(step) / 2 * step))
     }
 
-    /// Visits, in order, parts whose [`size`](Self::size) is at most `limit`.
+    /// Visits, in order, parts whose [`size`](Self::size) is at most `limit`, or which cannot be cut.
     pub fn for_each_part(&self, along: Along, limit: usize, visit: &mut impl FnMut(&Self)) {
         let Some((position, step)) = self.first_cut(along, limit) else { return visit(self) };
         let len = self.0[position].len;
@@ -159,8 +170,9 @@ impl Region {
     /// The range to cut so as to get down to `limit`, and how much of it a part may have.
     fn first_cut(&self, along: Along, limit: usize) -> Option<(usize, usize)> {
         let size = Some(self.size(along)).filter(|&size| size > limit)?;
-        let position = self.0.iter().position(|range| range.len > 1 && along.includes(range))?;
-        Some((position, (limit / (size / self.0[position].len)).max(1)))
+        let position = self.0.iter().position(|range| range.len > range.grain && along.includes(range))?;
+        let Range { len, grain, .. } = self.0[position];
+        Some((position, (limit / (size / len) / grain).max(1) * grain))
     }
 
     fn cut(&self, position: usize, at: usize) -> [Self; 2] {

@@ -1,5 +1,7 @@
 //! One buffer, read and written a tile at a time as dense f32.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
@@ -18,9 +20,13 @@ pub(super) struct Tensor<'a> {
 }
 
 impl<'a> Tensor<'a> {
-    /// One value for each of the region's sets.
-    pub fn per_set(region: &Region, values: &'a [f32]) -> Self {
-        Self { dtype: DType::F32, placement: Placement::per_set(region), bytes: Borrowed::Shared(cast_slice(values)) }
+    pub fn of_floats(placement: Placement, values: &'a [f32]) -> Self {
+        Self { dtype: DType::F32, placement, bytes: Borrowed::Shared(cast_slice(values)) }
+    }
+
+    /// The same, to read.
+    pub fn shared(&self) -> Tensor<'_> {
+        Tensor { bytes: Borrowed::Shared(self.elements()), ..*self }
     }
 
     pub fn elements<T: Pod>(&self) -> &[T] {
@@ -68,7 +74,8 @@ impl<'a> Tensor<'a> {
             DType::F8E4M3 => scatter::<F8E4M3>(values, &walk, self.elements_mut()),
             DType::F8E5M2 => scatter::<F8E5M2>(values, &walk, self.elements_mut()),
             DType::I8 => scatter::<i8>(values, &walk, self.elements_mut()),
-            _ => scatter::<f32>(values, &walk, self.elements_mut()),
+            DType::F32 => scatter::<f32>(values, &walk, self.elements_mut()),
+            dtype => unreachable!("nothing is rounded to {dtype}"),
         }
     }
 }
@@ -78,34 +85,35 @@ impl<'a> Tensor<'a> {
 pub(super) struct Reader {
     values: Vec<f32>,
     last: Option<Walk>,
+    /// Where the tile lies in the tensor, if it can be read as it is.
+    offsets: Option<Range<usize>>,
 }
 
 impl Reader {
-    /// A value for each element of `region`.
-    pub fn read<'a>(&'a mut self, tensor: &'a Tensor, region: &Region) -> &'a [f32] {
+    pub fn load(&mut self, tensor: &Tensor, region: &Region) {
         let walk = tensor.placement.walk(region);
-        if let (DType::F32, Some(offsets)) = (tensor.dtype, walk.contiguous()) {
-            return &tensor.elements()[offsets];
+        self.offsets =
+            walk.contiguous().filter(|_| tensor.dtype == DType::F32 && matches!(tensor.bytes, Borrowed::Shared(_)));
+        if self.offsets.is_some() || self.last.as_ref() == Some(&walk) {
+            return;
         }
-        let values = sized(&mut self.values, region.size(Along::All));
-        if self.last.as_ref() != Some(&walk) {
-            match tensor.dtype {
-                DType::F16 => gather::<f16>(tensor.elements(), &walk, values),
-                DType::BF16 => gather::<bf16>(tensor.elements(), &walk, values),
-                _ => gather::<f32>(tensor.elements(), &walk, values),
-            }
-            self.last = Some(walk);
+        self.values.resize(region.size(Along::All), 0.0);
+        match tensor.dtype {
+            DType::F16 => gather::<f16>(tensor.elements(), &walk, &mut self.values),
+            DType::BF16 => gather::<bf16>(tensor.elements(), &walk, &mut self.values),
+            DType::F32 => gather::<f32>(tensor.elements(), &walk, &mut self.values),
+            DType::U8 => gather::<u8>(tensor.elements(), &walk, &mut self.values),
+            dtype => unreachable!("no input is {dtype}"),
         }
-        values
+        self.last = Some(walk);
     }
 
-    /// The same for a tensor that the call may lack, which is then `absent` throughout.
-    pub fn read_or<'a>(&'a mut self, tensor: Option<&'a Tensor>, absent: f32, region: &Region) -> &'a [f32] {
-        let Some(tensor) = tensor else {
-            self.values.resize(region.size(Along::All), absent);
-            return &self.values;
-        };
-        self.read(tensor, region)
+    /// A value for each element of the region that was loaded last from `tensor`.
+    pub fn tile<'a>(&'a self, tensor: &Tensor<'a>) -> &'a [f32] {
+        match (&self.offsets, &tensor.bytes) {
+            (Some(offsets), &Borrowed::Shared(bytes)) => &cast_slice(bytes)[offsets.clone()],
+            _ => &self.values,
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use super::region::{MAX_AXES, Region, Strides};
 use super::vector::vectorized;
 
 /// Where a buffer keeps each position of the index space.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(super) struct Placement {
     pub strides: Strides,
     /// The elements that come before the buffer, which may be a part of its tensor.

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use arrayvec::ArrayVec;
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, SyncOnDrop, sys};
-use mvn_codegen::{Embedded, PerRole, Plan, Problem, Role};
+use mvn_codegen::{Embedded, MAX_OPERANDS, Operand, Plan, Problem, Role};
 
 use super::context::enter;
 use super::module::{Function, Module};
 use super::{DeviceBuffer, RawBuffer, cache, describe};
+use crate::args::Argument;
 use crate::check::{Checked, check, check_addresses, check_workspace, sizes};
 use crate::sealed::Sealed;
 use crate::{Args, Buffer, Device, Error, Layout, Norm};
@@ -101,39 +103,41 @@ impl Prepared {
 
     fn launch_borrowed(&self, stream: &CudaStream, args: &mut Args<DeviceBuffer<'_>>) -> Result<(), Error> {
         self.check_context("the stream", stream.context())?;
-        let call = self.check(args)?;
+        let mut checked = self.check(args)?;
         // cudarc's default streams are those of the context that they name, whichever is current.
         self.context.bind_to_thread()?;
-        let (in_place, mut addresses) = (args.in_place, PerRole::default());
         if !stream.context().is_managing_stream_synchronization() {
             // cudarc's guards do nothing then, so they are not kept.
-            for role in args.roles() {
-                if let Some((_, buffer)) = &mut args.tensors[role] {
-                    addresses[role] = self.borrow(role, buffer, stream)?.0;
+            for operand in args.given {
+                if let Argument::Tensor(_, buffer) = &mut args.arguments[operand] {
+                    checked.place(operand, self.borrow(operand, buffer, stream)?.0);
                 }
             }
             // SAFETY: the buffers are live allocations of this context, whose owner orders their uses.
-            return unsafe { self.queue(stream.cu_stream(), &call, addresses, &in_place) };
+            return unsafe { self.queue(stream.cu_stream(), &checked) };
         }
-        let mut guards = PerRole::<Option<SyncOnDrop>>::default();
-        for (role, tensor) in args.tensors.iter_mut() {
-            if let Some((_, buffer)) = tensor {
-                let (address, guard) = self.borrow(role, buffer, stream)?;
-                (addresses[role], guards[role]) = (address, Some(guard));
+        let mut guards = ArrayVec::<SyncOnDrop, MAX_OPERANDS>::new();
+        for (operand, argument) in args.arguments.iter_mut() {
+            if let Argument::Tensor(_, buffer) = argument {
+                let (address, guard) = self.borrow(operand, buffer, stream)?;
+                checked.place(operand, address);
+                guards.push(guard);
             }
         }
         // SAFETY: the buffers are live allocations of this context, and cudarc orders their other uses by the guards.
-        unsafe { self.queue(stream.cu_stream(), &call, addresses, &in_place) }
+        unsafe { self.queue(stream.cu_stream(), &checked) }
     }
 
     #[inline]
     fn borrow<'a>(
         &self,
-        role: Role,
+        operand: Operand,
         buffer: &'a mut DeviceBuffer<'_>,
         stream: &'a CudaStream,
     ) -> Result<(u64, SyncOnDrop<'a>), Error> {
-        self.check_context(role.name(), buffer.context())?;
+        if buffer.context().cu_ctx() != self.context.cu_ctx() {
+            self.check_context(self.problem.spec.role(operand).map_or("a buffer", Role::name), buffer.context())?;
+        }
         Ok(buffer.use_on(stream))
     }
 
@@ -149,19 +153,20 @@ impl Prepared {
     /// nothing on another stream writes any of it, or reads an output or the workspace.
     #[inline]
     pub unsafe fn launch_raw(&self, stream: sys::CUstream, args: Args<RawBuffer>) -> Result<(), Error> {
-        let call = self.check(&args)?;
-        let mut addresses = PerRole::default();
-        args.roles().for_each(|role| addresses[role] = args.tensors[role].map_or(0, |(_, buffer)| buffer.address));
+        let mut checked = self.check(&args)?;
+        for (operand, buffer) in args.given.filter_map(|operand| Some((operand, args.buffer(operand)?))) {
+            checked.place(operand, buffer.address);
+        }
         enter(&self.context)?;
         // SAFETY: the caller's promise.
-        unsafe { self.queue(stream, &call, addresses, &args.in_place) }
+        unsafe { self.queue(stream, &checked) }
     }
 
     fn check<B: Buffer>(&self, args: &Args<B>) -> Result<Checked, Error> {
-        let mut call = check(&self.problem, args)?;
-        let needed = self.plan.workspace_bytes(call.sizes);
-        check_workspace(&mut call, args, needed)?;
-        Ok(call)
+        let mut checked = check(&self.problem, args)?;
+        let needed = self.plan.workspace_bytes(checked.call.sizes);
+        check_workspace(&mut checked, args, needed)?;
+        Ok(checked)
     }
 
     #[inline]
@@ -174,22 +179,15 @@ impl Prepared {
 
     /// # Safety
     ///
-    /// As for [`launch_raw`](Self::launch_raw), with the lengths that `call` was checked against, and with the
-    /// context entered.
-    unsafe fn queue(
-        &self,
-        stream: sys::CUstream,
-        checked: &Checked,
-        addresses: PerRole<u64>,
-        in_place: &PerRole<bool>,
-    ) -> Result<(), Error> {
-        let call = checked.at(addresses, in_place);
-        check_addresses(&self.problem, checked, &call.addresses)?;
-        for (role, bytes) in checked.zeroed(&self.problem) {
+    /// As for [`launch_raw`](Self::launch_raw), with the lengths that were `checked`, and with the context entered.
+    unsafe fn queue(&self, stream: sys::CUstream, checked: &Checked) -> Result<(), Error> {
+        let call = &checked.call;
+        check_addresses(&self.problem, checked)?;
+        for (output, bytes) in checked.zeroed(&self.problem) {
             // SAFETY: the bytes lie within the checked buffer.
-            unsafe { sys::cuMemsetD8Async(call.addresses[role], 0, bytes as usize, stream) }.result()?;
+            unsafe { sys::cuMemsetD8Async(call.addresses[output], 0, bytes as usize, stream) }.result()?;
         }
-        self.plan.dispatch(&call, |variant, grid, params| {
+        self.plan.dispatch(call, |variant, grid, params| {
             // SAFETY: the context is bound, and the plan's launches stay within the checked spans.
             unsafe { self.functions[variant].launch(stream, grid, params) }
         })
@@ -208,7 +206,7 @@ impl WithWorkspace {
     /// Like [`Prepared::launch`], with no need for a workspace among the arguments.
     pub fn launch<'a>(&'a mut self, stream: &CudaStream, args: Args<DeviceBuffer<'a>>) -> Result<(), Error> {
         match &mut self.workspace {
-            Some(workspace) if args.tensors[Role::Workspace].is_none() => {
+            Some(workspace) if args.buffer(Role::Workspace).is_none() => {
                 self.prepared.launch(stream, args.workspace(workspace))
             }
             _ => self.prepared.launch(stream, args),

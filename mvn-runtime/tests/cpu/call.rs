@@ -1,7 +1,7 @@
 //! Calls on made-up data, whatever tensors the layout has.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use mvn_codegen::PerRole;
+use mvn_codegen::PerOperand;
 use mvn_runtime::float8::{F8E4M3, F8E5M2};
 use mvn_runtime::half::{bf16, f16};
 use mvn_runtime::{Args, Cpu, DType, HostBuffer, Layout, Norm, Role, Simulator};
@@ -83,15 +83,15 @@ pub fn noise(seed: u64, len: usize) -> Vec<f32> {
 pub struct Call {
     pub norm: Norm,
     pub layout: Layout,
-    pub tensors: PerRole<Option<Tensor>>,
+    pub tensors: PerOperand<Option<Tensor>>,
 }
 
 impl Call {
     pub fn new(norm: &Norm, layout: &Layout) -> Self {
         let problem = norm.problem(layout).unwrap();
         let spans = problem.spans(problem.sizes(problem.batch.unwrap_or(1), 1)).unwrap();
-        let tensor = |role| Some(Tensor::made_up(role, problem.spec.dtypes[role]?, spans[role] as usize));
-        Self { norm: norm.clone(), layout: layout.clone(), tensors: PerRole::from_fn(tensor) }
+        let tensor = |(role, dtype)| (role, Some(Tensor::made_up(role, dtype, spans[role] as usize)));
+        Self { norm: norm.clone(), layout: layout.clone(), tensors: problem.spec.roles().map(tensor).collect() }
     }
 
     pub fn on_cpu(mut self) -> Self {
@@ -115,11 +115,11 @@ impl Call {
     }
 
     pub fn outputs(&self) -> impl Iterator<Item = (Role, &Tensor)> {
-        self.tensors.iter().filter_map(|(role, tensor)| Some((role, tensor.as_ref().filter(|_| role.is_output())?)))
+        Role::ALL.iter().filter(|role| role.is_output()).filter_map(|&role| Some((role, self.tensors[role].as_ref()?)))
     }
 
     fn args(&mut self) -> Args<HostBuffer<'_>> {
-        let tensors = self.tensors.iter_mut().filter_map(|(role, tensor)| Some((role, tensor.as_mut()?)));
+        let tensors = self.tensors.iter_mut().filter_map(|(role, tensor)| Some((role.role()?, tensor.as_mut()?)));
         tensors.fold(Args::new(), |args, (role, tensor)| match role.is_output() {
             true => args.output_bytes(role, tensor.dtype, tensor.bytes_mut()),
             false => args.input_bytes(role, tensor.dtype, tensor.bytes()),

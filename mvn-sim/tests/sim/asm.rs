@@ -19,7 +19,7 @@ impl Asm {
     pub fn new(threads: u32) -> Self {
         let kernel = Kernel {
             name: "test".into(),
-            params: vec![Param { name: "data", kind: Kind::B64 }],
+            params: vec![Param { name: "data".into(), kind: Kind::B64 }],
             threads,
             cluster: 1,
             resident_blocks: 0,

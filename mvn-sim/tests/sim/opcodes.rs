@@ -106,6 +106,18 @@ fn floats() {
     check(NegF32, &[0], f(-0.0));
     check(LessF32, &[NAN, f(1.0)], 0);
     check(IsNanF32, &[f(1.0), NAN], 1);
+    for opcode in [LessOrEqualF32, EqualF32] {
+        check(opcode, &[f(-0.0), 0], 1);
+        check(opcode, &[NAN, NAN], 0);
+    }
+    for (opcode, of_zeros) in [(MinNanF32, f(-0.0)), (MaxNanF32, 0)] {
+        check(opcode, &[f(-0.0), 0], of_zeros);
+        check(opcode, &[f(1.0), NAN], NAN);
+    }
+    check(Exp2Subnormal, &[f(-149.0)], 1);
+    check(Log2Approx, &[1], f(-149.0));
+    check(F16x2FromE4m3x2, &[0xfe7f], 0xdf00_7fff);
+    check(F16x2FromE5m2x2, &[0x7c01], 0x7c00_0100);
     for (less, greater) in [(f(-0.0), 0), (NAN, f(-1.0)), (0xffc0_0000, f(-1.0)), (f(-2.0), f(-1.0))] {
         check(MaxF32, &[less, greater], greater);
         check(MaxF32, &[greater, less], greater);

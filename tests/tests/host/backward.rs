@@ -22,8 +22,8 @@ fn kernels(case: &Case) -> Vec<Verified> {
     launched(case, &Gpu::H100).into_iter().map(|(kernel, _)| kernel).collect()
 }
 
-fn params(case: &Case) -> BTreeSet<&'static str> {
-    kernels(case).iter().flat_map(|kernel| &kernel.params).map(|param| param.name).collect()
+fn params(case: &Case) -> BTreeSet<String> {
+    kernels(case).iter().flat_map(|kernel| &kernel.params).map(|param| param.name.to_string()).collect()
 }
 
 fn require(holds: bool, otherwise: impl std::fmt::Debug) -> Verdict {
@@ -41,9 +41,9 @@ fn a_gradient_that_is_not_asked_for_has_no_parameter() {
         (1..8).try_for_each(|mask| {
             let (asked, others): (Vec<_>, Vec<_>) = (0..3).partition(|bit| mask >> bit & 1 == 1);
             let case = others.iter().fold(all.clone(), |case, &bit| case.without(needs[bit].0));
-            let wanted: BTreeSet<_> = asked.iter().flat_map(|&bit| needs[bit].1).copied().collect();
+            let wanted: BTreeSet<_> = asked.iter().flat_map(|&bit| needs[bit].1).map(ToString::to_string).collect();
             let mut buffers = params(&case);
-            buffers.retain(|&name| name == "subtotals" || Role::ALL.iter().any(|role| role.name() == name));
+            buffers.retain(|name| name == "subtotals" || Role::ALL.iter().any(|role| role.name() == name));
             require(buffers == wanted, (buffers.clone(), "is not", wanted))
         })
     });
@@ -76,7 +76,7 @@ fn families_in_turns_have_fewer_seats_than_sets() {
     cases.retain(|case| case.name.contains("turns"));
     each(&cases, |case| {
         let seats = launched(case, &Gpu::H100).into_iter().find_map(|(kernel, params)| {
-            Some(params[kernel.params.iter().position(|param| param.name == "seats")?] as usize)
+            Some(params[kernel.params.iter().position(|param| param.name.to_string() == "seats")?] as usize)
         });
         let shape = case.shape();
         let sets = match case.channel_axis() == 2 && !case.reduces(1) {

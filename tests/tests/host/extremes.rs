@@ -1,6 +1,6 @@
 //! Sizes, strides and GPUs at the ends of their ranges. Tests check for overflow, so arithmetic that wraps panics here.
 
-use mvn_codegen::{Call, Gpu, MAX_SPAN, PerRole, Plan};
+use mvn_codegen::{Call, Gpu, MAX_SPAN, PerOperand, Plan};
 use mvn_runtime::DType::{F16, F32};
 use mvn_runtime::{ANY, Layout, Norm, Role, Step};
 use mvn_tests::{launches, random};
@@ -51,7 +51,7 @@ proptest! {
             prop_assert!(spans[Role::X] <= MAX_SPAN);
         }
         prop_assert!(plan.workspace_bytes(sizes) < 1 << 48);
-        let call = Call { addresses: PerRole::default(), sizes, epsilon: 0.0, alpha: 0.0 };
+        let call = Call { addresses: PerOperand::default(), sizes, epsilon: 0.0, alpha: 0.0 };
         for (variant, [blocks, pieces], _) in launches(&plan, &call).unwrap_or_default() {
             prop_assert!((1..1 << 31).contains(&blocks) && (1..1 << 16).contains(&pieces), "{blocks} by {pieces}");
             plan.variants()[variant].generate();

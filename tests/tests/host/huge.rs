@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use mvn_codegen::{Gpu, PerRole};
+use mvn_codegen::{Gpu, PerOperand};
 use mvn_runtime::DType::{BF16, F16};
 use mvn_runtime::half::bf16;
 use mvn_runtime::{Role, Step};
@@ -30,7 +30,7 @@ impl Run {
         contents: impl Fn(Role) -> F,
     ) -> Result<Self, String> {
         let (problem, plan) = case.plan(gpu).map_err(|error| error.to_string())?;
-        let (mut memory, mut addresses) = (Memory::new(), PerRole::default());
+        let (mut memory, mut addresses) = (Memory::new(), PerOperand::default());
         for (role, walk) in case.walks() {
             let bytes = (walk.span() * walk.dtype.bytes()) as u64;
             addresses[role] = match role.is_output() {

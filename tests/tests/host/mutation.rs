@@ -2,7 +2,7 @@
 //! or needless loads from global memory: a survivor is a hole in the simulator or a wasted instruction.
 
 use mvn_codegen::ptx::{Inst, Kernel, Op, Verified};
-use mvn_codegen::{Gpu, PerRole, Plan, Problem, Variant};
+use mvn_codegen::{Gpu, PerOperand, Plan, Problem, Variant};
 use mvn_runtime::{DType, Role, Step};
 use mvn_sim::{Launch, Memory};
 use mvn_tests::data::Data;
@@ -51,7 +51,7 @@ fn mutants(kernel: &Verified) -> impl Iterator<Item = (String, Verified)> {
 /// Runs the case with these kernels in place of the plan's, and gives the bytes that they load.
 fn run(case: &Case, (problem, plan): &(Problem, Plan), kernels: &[Verified], seed: u64) -> Result<u64, String> {
     let before = Buffers::new(case);
-    let (mut memory, mut addresses, mut after) = (Memory::new(), PerRole::default(), before.clone());
+    let (mut memory, mut addresses, mut after) = (Memory::new(), PerOperand::default(), before.clone());
     for (&role, buffer) in &before.0 {
         addresses[role] = memory.allocate(role.name(), buffer.range.len() as u64, buffer.range.start as u64 % 16);
         if !buffer.role.is_output() {

@@ -26,7 +26,6 @@ mvn_runtime::mvn_kernel! {
     struct Infinite { norm: rms, dtype: f32, scale: true, scale_offset: 1e99 }
     struct Sum { norm: rms, dtype: f32, sum: true }
     struct OutScale { norm: rms, dtype: f32, out_scale: given }
-    struct RowScale { axes: 1, dtype: f32, shape: [_, 8, 4], out_dtype: i8 }
     struct AppliedRowScale { norm: rms, dtype: f32, out_dtype: i8, step: apply }
     struct NoShards { norm: rms, dtype: f32, step: merge(0) }
     struct InPlaceType { norm: rms, dtype: f32, out_dtype: f16, in_place: x }

@@ -1,4 +1,4 @@
-//! A block's two passes over its chunks. The second runs backwards, since the last chunk is still in registers and
+//! A block's passes over its chunks. All but the first run backwards, since the last chunk is still in registers and
 //! the ones before it are the likeliest to be in L2.
 
 mod prefetch;
@@ -6,8 +6,7 @@ mod prefetch;
 use std::cell::OnceCell;
 
 use super::packed::Packed;
-use super::{Chunk, Context, Tile};
-use crate::Source;
+use super::{Chunk, Context, Known, Tile};
 use crate::ptx::{Index, Pointer, Special};
 
 pub(crate) struct Sweep<'k, 'a> {
@@ -30,7 +29,7 @@ impl<'k, 'a> Sweep<'k, 'a> {
             false => (k.index(cluster), cluster),
         };
         let mut piece = k.special_index(Special::BlockY, most - 1);
-        if cx.variant.is_split() && cx.variant.source == Source::Partials {
+        if cx.variant.is_split() && cx.variant.gathers() {
             piece = pieces - 1 - piece;
         }
         // A split launch never has more pieces than chunks. A cluster may, and its spare blocks then take a masked step.
@@ -83,48 +82,45 @@ impl<'k, 'a> Sweep<'k, 'a> {
     }
 
     /// The first pass. It gives the last visit's result, and the last chunk.
-    pub fn visit<T>(&self, visit: impl FnOnce(&Tile<'k>, &Chunk<'k>) -> T) -> (T, Chunk<'k>) {
+    pub fn visit<T>(&self, known: &Known<'k>, visit: impl FnOnce(&Tile<'k>, &Chunk<'k>) -> T) -> (T, Chunk<'k>) {
         let (k, stash) = (self.cx.k, u64::from(self.cx.schedule.stash));
         k.count_to(self.steps, |step| {
             k.section("load");
             let tile = self.tile(step);
-            let chunk = Chunk::load(&tile);
+            let chunk = Chunk::load(&tile, known);
             self.look_ahead(step, &tile);
             if stash > 0 {
                 for (place, packed) in self.stashed(step, &chunk).into_iter().zip(chunk.all()) {
                     place.store(packed.bytes(), &packed.words, step.less_than(stash));
                 }
             }
-            k.section("sum");
             (visit(&tile, &chunk), chunk)
         })
     }
 
     /// A later pass, which starts from the `last` chunk. One loop serves that and the earlier ones, which keeps code small.
-    pub fn revisit(&self, last: &Chunk<'k>, visit: impl FnOnce(&Tile<'k>, &Chunk<'k>)) {
+    pub fn revisit<T>(&self, last: &Chunk<'k>, known: &Known<'k>, visit: impl FnOnce(&Tile<'k>, &Chunk<'k>) -> T) -> T {
         if self.is_resident() {
             return visit(&self.last_tile(), last);
         }
         let (chunk, step) = (last.map(Packed::variable), self.last_step().counter(self.steps.max() - 1));
         self.cx.k.repeat(|exit| {
-            visit(&self.tile(step), &chunk);
+            let result = visit(&self.tile(step), &chunk);
             exit.when(step.is_zero());
             let earlier = step - 1;
-            self.reload(earlier, &chunk);
+            self.reload(earlier, &chunk, known);
             step.assign(earlier);
-        });
+            result
+        })
     }
 
     /// The rest of a later pass, for a caller that has dealt with the `last` chunk itself.
-    pub fn revisit_earlier(&self, last: &Chunk<'k>, visit: impl FnOnce(&Tile<'k>, &Chunk<'k>)) {
-        if self.is_resident() {
-            return;
-        }
+    pub fn revisit_earlier(&self, last: &Chunk<'k>, known: &Known<'k>, visit: impl FnOnce(&Tile<'k>, &Chunk<'k>)) {
         let (chunk, step) = (last.map(Packed::variable), self.last_step().counter(self.steps.max() - 1));
         self.cx.k.repeat(|exit| {
             exit.when(step.is_zero());
             let earlier = step - 1;
-            self.reload(earlier, &chunk);
+            self.reload(earlier, &chunk, known);
             visit(&self.earlier_tile(earlier), &chunk);
             step.assign(earlier);
         });
@@ -136,7 +132,7 @@ impl<'k, 'a> Sweep<'k, 'a> {
     }
 
     /// Assigns the chunk of an earlier step to the variables of `chunk`.
-    fn reload(&self, step: Index<'k>, chunk: &Chunk<'k>) {
+    fn reload(&self, step: Index<'k>, chunk: &Chunk<'k>, known: &Known<'k>) {
         let (k, stashed) = (self.cx.k, step.less_than(u64::from(self.cx.schedule.stash)));
         let assign = |next: Chunk<'k>| chunk.all().zip(next.all()).for_each(|(variable, value)| variable.assign(value));
         k.section("reload");
@@ -145,6 +141,6 @@ impl<'k, 'a> Sweep<'k, 'a> {
             let mut read = |bytes| places.next().map_or_else(Vec::new, |place| place.load(bytes, k.constant(true)));
             assign(chunk.map(|packed| Packed { words: read(packed.bytes()), ..*packed }));
         });
-        k.when(!stashed, || assign(Chunk::load(&self.earlier_tile(step))));
+        k.when(!stashed, || assign(Chunk::load(&self.earlier_tile(step), known)));
     }
 }

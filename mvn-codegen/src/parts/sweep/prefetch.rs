@@ -1,30 +1,32 @@
 //! What a block asks of L2 ahead of need, so that memory stays busy while blocks reduce and compute.
 
 use super::Sweep;
+use crate::Sink;
 use crate::parts::{Chunk, Coordinate, Tile};
 use crate::ptx::Index;
-use crate::{Role, Sink, Source};
 
 impl<'k> Sweep<'k, '_> {
-    /// What the block needs first. An applying block needs its scale and bias as soon as x.
+    /// What the block needs first. One that only writes needs the last pass's inputs as soon as its chunk.
     pub fn prefetch(&self) {
         let (cx, hints) = (self.cx, self.cx.schedule.hints);
         if !hints.prefetch {
             return;
         }
-        if cx.variant.source == Source::Measure || cx.variant.sink == Sink::Subtotals {
+        if !cx.variant.measured.is_empty() || cx.variant.sink == Sink::Subtotals {
             Chunk::prefetch(&self.tile(cx.k.index(0)));
             (1..hints.steps_ahead).for_each(|step| self.prefetch_step(cx.k.index(step.into())));
         } else {
             Chunk::prefetch(&self.last_tile());
-            self.prefetch_affine();
+            self.prefetch_last_pass();
         }
     }
 
-    /// What the second pass needs first of a scale and a bias that are as large as x.
-    pub fn prefetch_affine(&self) {
+    /// What the last pass needs first of the inputs that are as long as a set.
+    pub fn prefetch_last_pass(&self) {
         let tile = self.last_tile();
-        [Role::Scale, Role::Bias].into_iter().filter(|&role| tile.is_dense(role)).for_each(|role| tile.prefetch(role));
+        (self.cx.phases.last_pass().inputs & self.cx.variant.inputs())
+            .filter(|&input| tile.is_dense(input))
+            .for_each(|input| tile.prefetch(input));
     }
 
     /// A step past the last is all masked.

@@ -6,7 +6,7 @@ use crate::gpu::PORTABLE_CLUSTER;
 use crate::plan::Strategy;
 use crate::ptx::WARP;
 use crate::schedule::{Interleave, PARTIAL_BYTES, gcd};
-use crate::{Extent, Role, Schedule, Tiling};
+use crate::{Extent, Schedule, Tiling};
 
 /// The most of x that a block keeps on chip.
 const SHARE_BYTES: u64 = 128 << 10;
@@ -28,7 +28,7 @@ struct Strips<'a> {
 }
 
 /// `None` if a group is too wide for a block, and so long enough for the row kernels. Also gives a schedule for a pass
-/// that sums dscale and dbias alone.
+/// that only sums outputs.
 pub(super) fn strategy(request: Request, sets: Interleave) -> Option<(Strategy, Schedule)> {
     let ((width, fold), group_len) = (vectorization(request, sets), sets.group_len());
     let all = (request.size(sets.channels()) * fold).div_ceil(width);
@@ -66,7 +66,10 @@ impl Strips<'_> {
     /// A bound on the shared memory in which a block's sums meet.
     fn scratch(self, threads: u64, columns: u64, cluster: u64) -> u64 {
         let subtotals = threads * self.width * 4 * self.request.problem.spec.summed().count() as u64;
-        (threads * (self.runs() | 1) + self.groups(columns) * (cluster + 1) + 64) * PARTIAL_BYTES + subtotals
+        let partials = (threads * (self.runs() | 1) + self.groups(columns) * cluster + 64) * self.request.reductions();
+        let shared =
+            (self.request.demand.shared_values * 4).max(PARTIAL_BYTES) * self.groups(columns).next_multiple_of(4);
+        partials * PARTIAL_BYTES + shared + subtotals
     }
 
     /// A block of at most `threads`, with no more rows than cover `pixels`. `None` if there is no such block.
@@ -205,12 +208,12 @@ impl Strips<'_> {
 
 /// The vectors' width, and the pixels to fold so that they fill whole vectors.
 fn vectorization(request: Request, sets: Interleave) -> (u64, u64) {
-    let invariant = request.problem.spec.flags.batch_invariant;
+    let invariant = request.problem.spec.batch_invariant;
     // Batch-invariant calls take the same shape at any alignment.
     let request = Request { aligned: request.aligned || invariant, ..request };
     let (channels, len) = (sets.channels(), request.len);
     let foldable = |fold| {
-        matches!(sets.pixels, [only] if only.strides[Role::X] == channels && len.divides(fold, only.size))
+        matches!(sets.pixels, [only] if only.strides[request.lead()] == channels && len.divides(fold, only.size))
             && channels.constant().is_some_and(|channels| channels * fold <= 1024)
     };
     let fitted = |width| {

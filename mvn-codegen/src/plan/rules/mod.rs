@@ -1,17 +1,20 @@
 //! The heuristics. Thresholds come from sweeps on an H100; `docs/performance.md` says how to repeat them.
 
+mod demand;
 mod interleaved;
 mod rows;
 mod shaping;
 mod tiers;
 mod totals;
 
-pub(super) use tiers::strategies;
+pub(super) use tiers::{one_thread_for_each_set, strategies};
 
+use self::demand::Demand;
 use super::Strategy;
 use crate::geometry::volume;
-use crate::schedule::{Access, Interleave, VECTOR_BYTES};
-use crate::{DType, Extent, Gpu, LenRange, Problem, Role, Schedule, Sink, Source, Spec, Step, Variant};
+use crate::graph::Usage;
+use crate::schedule::{Access, Frame, Interleave, VECTOR_BYTES};
+use crate::{Extent, Gpu, LenRange, Operand, Problem, Schedule, Sink, Variant};
 
 /// Past this count, no rule changes its answer.
 const MANY: u64 = 1 << 22;
@@ -29,6 +32,7 @@ const LINE_VECTORS: u64 = 8;
 #[derive(Clone, Copy)]
 struct Request<'a> {
     problem: &'a Problem,
+    demand: Demand,
     gpu: &'a Gpu,
     count: u64,
     len: LenRange,
@@ -45,13 +49,33 @@ impl Request<'_> {
     /// Interleaved sets add up in an order that depends on their neighbours. With groups those are part of the
     /// operation, but with axes they are other sets, on which batch-invariant results must not depend.
     fn interleave(&self) -> Option<Interleave<'_>> {
-        let allowed = self.problem.grouped || !self.problem.spec.flags.batch_invariant;
-        Interleave::of(&self.problem.geometry).filter(|_| allowed)
+        let allowed = self.problem.is_grouped() || !self.problem.spec.batch_invariant;
+        // Only a row's threads hold whole blocks and runs.
+        Interleave::of(&self.problem.geometry, self.lead()).filter(|_| allowed && !self.follows_last_axis())
     }
 
-    /// Elements in a full vector of x.
+    fn lead(self) -> Operand {
+        self.problem.spec.lead()
+    }
+
+    /// Whether there are blocks or rotations.
+    fn follows_last_axis(self) -> bool {
+        self.problem.spec.graph.period() > 1
+    }
+
+    /// The vectors of this width that a thread must hold together, since they have each other's rotation partners.
+    fn bundle(self, width: u64) -> u64 {
+        1 << self.problem.spec.graph.partners(width).len()
+    }
+
+    /// The number of reductions, each of which has its own scratch.
+    fn reductions(self) -> u64 {
+        self.problem.spec.phases.reductions.len().max(1) as u64
+    }
+
+    /// Elements in a full vector of the lead input.
     fn widest(self) -> u64 {
-        VECTOR_BYTES / self.problem.spec.dtypes[Role::X].map_or(4, |dtype| dtype.bytes() as u64)
+        VECTOR_BYTES / self.problem.spec.element_bytes()
     }
 
     /// The largest value of `extent` among the calls.
@@ -60,13 +84,13 @@ impl Request<'_> {
     }
 
     fn measures(self) -> bool {
-        matches!(self.problem.spec.flags.step, Step::Normalize | Step::Moments | Step::Backward)
+        self.problem.spec.phases.depth() > 0
     }
 
     /// The number of sets that decides a schedule. Batch-invariant bits may depend on the groups, which are part of the
     /// operation, and on no other number of sets.
     fn sets(self) -> u64 {
-        match (self.problem.spec.flags.batch_invariant, self.problem.grouped) {
+        match (self.problem.spec.batch_invariant, self.problem.is_grouped()) {
             (false, _) => self.all_sets(),
             (true, true) => Self { count: 1, ..self }.all_sets(),
             (true, false) => 1,
@@ -80,23 +104,12 @@ impl Request<'_> {
     /// Whether the call has nothing that would take more registers than a bare norm's. Misalignment would, and
     /// batch-invariant calls must have the same shape with it as without.
     fn is_plain(self) -> bool {
-        let Spec { flags, dtypes, .. } = self.problem.spec;
-        let extra =
-            [Role::Residual, Role::Dsum, Role::OutScale, Role::RowScale].iter().any(|&role| dtypes[role].is_some());
-        let one_type =
-            [Role::Y, Role::Dy, Role::Dx].iter().all(|&role| dtypes[role].is_none() || dtypes[role] == dtypes[Role::X]);
-        self.aligned
-            && !flags.batch_invariant
-            && one_type
-            && !extra
-            && flags.activation.is_none()
-            && !flags.round_before_scale
-            && !flags.epsilon_outside
+        self.demand.is_bare && self.aligned && !self.problem.spec.batch_invariant
     }
 
     /// Whether the operation fixes the block, leaves the len open, or wants one order of summation for all counts.
     fn is_constrained(self) -> bool {
-        self.problem.block.is_some() || self.problem.open_len || self.problem.spec.flags.batch_invariant
+        self.problem.block.is_some() || self.problem.open_len || self.problem.spec.batch_invariant
     }
 
     /// The most vectors that a thread holds. Going backward, each takes several times the registers.
@@ -106,8 +119,7 @@ impl Request<'_> {
 
     /// The bytes of a thread's vector while it is held.
     fn vector_bytes(self, width: u64) -> u64 {
-        let spec = &self.problem.spec;
-        width * (spec.value_dtype.bytes() + spec.dtypes[Role::Dy].map_or(0, DType::bytes)) as u64
+        width * self.demand.held_bytes
     }
 
     /// The bytes of a set while it is held.
@@ -134,25 +146,30 @@ impl Request<'_> {
         blocks.saturating_mul(8) >= u64::from(self.gpu.multiprocessors) * 7
     }
 
-    fn variant(self, schedule: Schedule, source: Source, sink: Sink) -> Variant {
-        let Problem { spec, ref geometry, open_len, .. } = *self.problem;
-        Variant { spec, geometry: geometry.clone(), open_len, schedule, source, sink, sm: self.gpu.sm }
+    fn frame(self, schedule: &Schedule) -> Frame {
+        Frame::new(&self.problem.geometry, self.lead(), schedule)
     }
 
-    /// How each elementwise tensor would be reached.
-    fn accesses(self, schedule: Schedule) -> Vec<(Role, Access)> {
-        let sink = if self.problem.spec.flags.step == Step::Moments { Sink::Moments } else { Sink::Normalize };
-        let variant = self.variant(schedule, Source::Measure, sink);
+    /// The kernel that measures every stage.
+    fn variant(self, schedule: Schedule, sink: Sink) -> Variant {
+        let Problem { spec, geometry, open_len, .. } = self.problem;
+        let (measured, sm) = (0..spec.phases.depth(), self.gpu.sm);
+        Variant { spec: spec.clone(), geometry: geometry.clone(), open_len: *open_len, schedule, measured, sink, sm }
+    }
+
+    /// How each tensor would be reached, of those that go element by element.
+    fn accesses(self, schedule: Schedule) -> Vec<(Operand, Access)> {
+        let variant = self.variant(schedule, Sink::Outputs);
         let frame = variant.frame();
-        Role::ALL.iter().filter_map(|&role| Some((role, variant.access(role, &frame)?))).collect()
+        variant.tiled().map(|tensor| (tensor, Access::of(tensor, &variant, &frame))).collect()
     }
 
-    /// Whether x and y, or dx, go by whole vectors.
+    /// Whether the lead input and the anchor go by whole vectors.
     fn streams_by_vector(self, schedule: Schedule) -> bool {
-        let accesses = self.accesses(schedule);
-        accesses
-            .into_iter()
-            .all(|(role, access)| access == Access::Vector || !matches!(role, Role::X | Role::Y | Role::Dx))
+        let spec = &self.problem.spec;
+        let matters =
+            |tensor| tensor == spec.anchor() || (tensor == spec.lead() && spec.tensor(tensor).usage == Usage::Stream);
+        self.accesses(schedule).into_iter().all(|(tensor, access)| access == Access::Vector || !matters(tensor))
     }
 
     /// Vector widths to try, widest first.

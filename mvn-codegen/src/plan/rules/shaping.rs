@@ -4,9 +4,8 @@ use std::ops::Range;
 
 use super::Request;
 use crate::gpu::PORTABLE_CLUSTER;
-use crate::plan::{LEAST_PIECE_BYTES, Split, Strategy};
-use crate::schedule::Frame;
-use crate::{Hints, Role, Schedule, Step, Tiling};
+use crate::plan::{Split, Strategy};
+use crate::{Hints, Schedule, Tiling};
 
 /// How far blocks look ahead: enough to cover the latency of memory, and little of L2.
 const LOOKAHEAD_BYTES: u64 = 3 << 20;
@@ -19,6 +18,7 @@ const RESERVED_SHARED_BYTES: u64 = 1 << 10;
 
 impl Request<'_> {
     pub(super) fn schedule(self, tiling: Tiling, width: u64, vectors: u64) -> Schedule {
+        let vectors = vectors.next_multiple_of(self.bundle(width));
         let (width, vectors, Self { aligned, len, .. }) = (width as u32, vectors as u32, self);
         // Left alone, ptxas is leanest, which the common kernels need. In these it then spills.
         let (sm, backward) = (self.gpu.sm, self.problem.spec.is_backward());
@@ -44,9 +44,9 @@ impl Request<'_> {
     /// Spreads the sets over this many blocks for each multiprocessor: to measure, and to apply.
     pub(super) fn split(self, schedule: Schedule, [measure, apply]: [u32; 2]) -> Strategy {
         let (measure_blocks, apply_blocks) = (measure * self.gpu.multiprocessors, apply * self.gpu.multiprocessors);
-        let affordable = !self.measures() || self.size(self.problem.set_bytes()) >= LEAST_PIECE_BYTES;
+        let affordable = !self.measures() || self.size(self.problem.set_bytes()) >= self.problem.least_piece_bytes();
         // Each split set leaves a partial. Going backward the workspace must stop growing, once sets fill the GPU unsplit.
-        let blocks = self.sets() / Frame::new(&self.problem.geometry, &schedule).grid.sets_per_block();
+        let blocks = self.sets() / self.frame(&schedule).grid.sets_per_block();
         let plentiful =
             self.problem.spec.is_backward() && !self.problem.open_len && blocks >= 4 * u64::from(measure_blocks);
         Strategy {
@@ -59,9 +59,9 @@ impl Request<'_> {
     /// `None` if that is impossible, or no quicker than two launches.
     pub(super) fn cooperative(self, schedule: Schedule, blocks: u32, scratch: u64) -> Option<Strategy> {
         let Self { problem, gpu, .. } = self;
-        let (resident, grid) = (blocks * gpu.multiprocessors, Frame::new(&problem.geometry, &schedule).grid);
+        let (resident, grid) = (blocks * gpu.multiprocessors, self.frame(&schedule).grid);
         let is_possible =
-            gpu.cooperates() && self.aligned && matches!(problem.spec.flags.step, Step::Normalize | Step::Backward);
+            gpu.cooperates() && self.aligned && self.measures() && !problem.spec.stored_by_element().is_empty();
         let bytes_each = self.sets().saturating_mul(self.held_set_bytes()) / u64::from(gpu.multiprocessors);
         // With fewer pieces in a set, too many multiprocessors can be left over.
         let divides_well = grid.blocks(grid.units(self.count, 1), 1) <= u64::from(resident) / 4;
@@ -98,17 +98,19 @@ impl Request<'_> {
 
     /// Keeps memory busy whatever the resident blocks are doing, which saves up to 10%.
     pub(super) fn looking_ahead(self, schedule: Schedule) -> Schedule {
-        let (grid, spec) = (Frame::new(&self.problem.geometry, &schedule).grid, &self.problem.spec);
-        let streams = 1 + u64::from(spec.has(Role::Residual));
-        let bytes = self.held_set_bytes().saturating_mul(streams * grid.units.each * self.size(grid.groups.all));
+        let (grid, set_bytes) = (self.frame(&schedule).grid, self.size(self.set_len()) * self.demand.streamed_bytes);
+        let bytes = set_bytes.saturating_mul(grid.units.each * self.size(grid.groups.all));
         let reach = match u64::from(schedule.cluster) {
             // Blocks with much to compute are slower to come round, and more of them are waiting.
-            _ if schedule.staged || (spec.flags.activation.is_some() && schedule.stash == 0) => 2 * LOOKAHEAD_BYTES,
+            _ if schedule.staged || (self.demand.is_costly && schedule.stash == 0) => 2 * LOOKAHEAD_BYTES,
             ..=PORTABLE_CLUSTER => LOOKAHEAD_BYTES,
             _ => LOOKAHEAD_BYTES * 2 / 3,
         };
-        let blocks_ahead =
-            if self.gpu.sm >= 90 && self.aligned && self.measures() { (reach / bytes) as u32 } else { 0 };
+        let blocks_ahead = if self.gpu.sm >= 90 && self.aligned && (self.measures() || self.follows_last_axis()) {
+            (reach / bytes) as u32
+        } else {
+            0
+        };
         Schedule { hints: Hints { blocks_ahead, ..schedule.hints }, ..schedule }
     }
 }

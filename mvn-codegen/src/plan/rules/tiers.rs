@@ -1,17 +1,16 @@
 //! The few strategies that between them serve every count, `len` and alignment of a problem's calls.
 
-use super::{MANY, Request, rows};
-use crate::plan::{LEAST_PIECE_BYTES, Strategy};
+use super::{Demand, MANY, Request, rows};
+use crate::plan::Strategy;
 use crate::schedule::Access;
 use crate::{Gpu, LenRange, Problem, Step, Tiling};
 
 /// The strategies in the order in which a call tries them, each with its first and last count.
 pub(in crate::plan) fn strategies(problem: &Problem, gpu: &Gpu) -> Vec<((u64, u64), Strategy)> {
-    let any = Request { problem, gpu, count: MANY, len: LenRange::ALL, aligned: true };
+    let any = Request::any(problem, gpu);
     let every_count = |request: Request| ((0, u64::MAX), request.strategy());
-    if matches!(problem.spec.flags.step, Step::Merge(_)) {
-        let schedule = any.schedule(Tiling::Rows { team: 1, teams: problem.block.unwrap_or(128), peeled: false }, 1, 1);
-        return vec![((0, u64::MAX), schedule.into())];
+    if matches!(problem.spec.step, Step::Merge(_)) {
+        return vec![((0, u64::MAX), one_thread_for_each_set(problem, gpu))];
     }
     if problem.open_len {
         return any.ladder().into_iter().map(every_count).collect();
@@ -30,7 +29,17 @@ pub(in crate::plan) fn strategies(problem: &Problem, gpu: &Gpu) -> Vec<((u64, u6
     tiers
 }
 
-impl Request<'_> {
+/// For a kernel that reads no elements.
+pub(in crate::plan) fn one_thread_for_each_set(problem: &Problem, gpu: &Gpu) -> Strategy {
+    let tiling = Tiling::Rows { team: 1, teams: problem.block.unwrap_or(128), peeled: false };
+    Request::any(problem, gpu).schedule(tiling, 1, 1).into()
+}
+
+impl<'a> Request<'a> {
+    fn any(problem: &'a Problem, gpu: &'a Gpu) -> Self {
+        Self { problem, demand: Demand::of(&problem.spec), gpu, count: MANY, len: LenRange::ALL, aligned: true }
+    }
+
     /// The ranges of counts that get the same strategy. They change at powers of two.
     fn tiers(self) -> Vec<((u64, u64), Strategy)> {
         let mut tiers: Vec<((u64, u64), Strategy)> = Vec::new();
@@ -50,12 +59,12 @@ impl Request<'_> {
 
     /// The few requests that between them cover every `len`.
     fn ladder(self) -> Vec<Self> {
-        let (width, invariant) = (self.widest(), self.problem.spec.flags.batch_invariant);
+        let (width, invariant) = (self.widest(), self.problem.spec.batch_invariant);
         let set_len = self.set_len();
         let grows = set_len.times_len && self.interleave().is_none();
         // Interleaved sets are split, unless they are too short for that.
         let unsplit = (set_len.times_len && !grows && self.measures())
-            .then(|| (LEAST_PIECE_BYTES - 1) / self.problem.set_bytes().factor);
+            .then(|| (self.problem.least_piece_bytes() - 1) / self.problem.set_bytes().factor);
         let rungs = |vectors: &[u64], multiple| -> Vec<_> {
             let bounded = vectors.iter().filter(|_| grows).map(|vectors| vectors * width / set_len.factor);
             let mut maxima: Vec<_> =

@@ -1,9 +1,11 @@
-//! How the gradients of scale and bias are summed.
+//! How outputs are summed.
 
-use super::{MANY, Request, rows};
+use std::sync::Arc;
+
+use super::{Demand, MANY, Request, rows};
 use crate::plan::{Strategy, Totals};
 use crate::schedule::{Grid, Subtotals, Turns, most_plain_terms};
-use crate::{Hints, LenRange, MAX_SPAN, Problem, Role, Schedule, Sink, Sizes, Source, Spec, Tiling, Variant};
+use crate::{Hints, LenRange, MAX_SPAN, Operand, Problem, Schedule, Sink, Sizes, Spec, Tiling, Variant};
 
 /// The subtotals that any call may have for each multiprocessor: two f32 for each 16-bit element of [`SEATED_BYTES`].
 const FREE_BYTES: u64 = 4 * SEATED_BYTES;
@@ -14,12 +16,12 @@ const MAX_BYTES: u64 = 16 << 20;
 /// The bytes of x that a multiprocessor's seats hold between them. More hide more latency, and leave more subtotals.
 const SEATED_BYTES: u64 = 16 << 10;
 
-/// Adds the launches for dscale and dbias, if there are any. `interleaved` is that family's schedule for a pass that
+/// Adds the launches for the summed outputs, if there are any. `interleaved` is that family's schedule for a pass that
 /// does nothing else.
 pub(super) fn with_totals(request: Request, strategy: Strategy, interleaved: Option<Schedule>) -> Strategy {
     let problem = request.problem;
-    let Some(role) = problem.spec.summed().next() else { return strategy };
-    let schedule = adding_up(request, role);
+    let Some(output) = problem.spec.summed().first() else { return strategy };
+    let schedule = adding_up(request, output);
     if let Some(fused) = fused(request, strategy) {
         let totals = Some(Totals { apart: None, blocks: fused.blocks(), schedule });
         return Strategy { schedule: Schedule { laps: fused.needs_laps(), ..strategy.schedule }, totals, ..strategy };
@@ -31,9 +33,9 @@ pub(super) fn with_totals(request: Request, strategy: Strategy, interleaved: Opt
 }
 
 /// The schedule of the launch that adds the subtotals up.
-fn adding_up(request: Request, role: Role) -> Schedule {
+fn adding_up(request: Request, output: Operand) -> Schedule {
     let Request { problem, gpu, count, .. } = request;
-    let (columns, per_count) = problem.gradient_columns(role);
+    let (columns, per_count) = problem.gradient_columns(output);
     let (team, teams) = match request.size(columns).saturating_mul(if per_count { count } else { 1 }) {
         ..2048 => (8, 32),
         2048..32768 => (16, 16),
@@ -47,11 +49,11 @@ fn adding_up(request: Request, role: Role) -> Schedule {
 /// The kernel that works dx out, if it should also sum the gradients. That saves reading x and dy again.
 fn fused(request: Request, strategy: Strategy) -> Option<Summing> {
     let problem = request.problem;
-    if !problem.spec.has(Role::Dx) || !problem.gradients_are_alike() {
+    if problem.spec.outputs() == problem.spec.summed() || problem.summed_alike().len() > 1 {
         return None;
     }
-    let sink = if strategy.split.is_some() { Sink::Partials } else { Sink::Normalize };
-    let summing = Summing::new(request, request.variant(strategy.schedule, Source::Measure, sink));
+    let sink = if strategy.split.is_some() && request.measures() { Sink::Partials } else { Sink::Outputs };
+    let summing = Summing::new(request, request.variant(strategy.schedule, sink));
     // With no turns, each unit leaves its own subtotals. They must be few beside its elements, or hardly need adding.
     let Summing { subtotals, grid, largest: Sizes { len, .. }, .. } = summing;
     let elements = request.set_len().times(grid.groups.all).at(len);
@@ -60,17 +62,20 @@ fn fused(request: Request, strategy: Strategy) -> Option<Summing> {
 }
 
 /// A pass that only sums. Rows of the regrouped geometry are always affordable: one seat's subtotals are the gradient.
-fn apart(request: Request, spec: Spec, interleaved: Option<Schedule>) -> Summing {
+fn apart(request: Request, spec: Arc<Spec>, interleaved: Option<Schedule>) -> Summing {
     let pass = |within: Request, schedule: Schedule| {
         // Left alone, ptxas spills a few of the sums that last from turn to turn.
         let schedule = Schedule { hints: Hints { resident_blocks: 1, ..schedule.hints }, ..schedule };
-        Summing::new(request, Variant { spec, ..within.variant(schedule, Source::Given, Sink::Subtotals) })
+        Summing::new(
+            request,
+            Variant { spec: spec.clone(), measured: 0..0, ..within.variant(schedule, Sink::Subtotals) },
+        )
     };
     interleaved.map(|schedule| pass(request, schedule)).filter(Summing::is_affordable).unwrap_or_else(|| {
-        let role = spec.summed().next().expect("a pass has a gradient");
+        let output = spec.summed().first().expect("a pass has a gradient");
         let mut problem: Problem = request.problem.clone();
-        (problem.spec, problem.geometry) = (spec, problem.geometry.regrouped(role));
-        let regrouped = Request { problem: &problem, ..request };
+        (problem.spec, problem.geometry) = (spec.clone(), problem.geometry.regrouped(output, spec.lead()));
+        let regrouped = Request { problem: &problem, demand: Demand::of(&spec), ..request };
         pass(regrouped, rows::apart(regrouped))
     })
 }
@@ -129,7 +134,7 @@ impl<'a> Summing<'a> {
             None => (self.grid.units(1, len), true),
         };
         let all = |each: u64, grows: bool| u128::from(each) * u128::from(if grows { count } else { 1 });
-        let (columns, per_count) = self.request.problem.gradient_columns(subtotals.role);
+        let (columns, per_count) = self.request.problem.gradient_columns(subtotals.output);
         let values = all(units.saturating_mul(subtotals.values(len, 1)), grows);
         values.saturating_sub(2 * all(columns.at(len), per_count)) * u128::from(subtotals.planes * 4)
     }
@@ -148,6 +153,6 @@ impl<'a> Summing<'a> {
         let seats = self.grid.seats(self.blocks(), others, self.largest.len).max(1);
         let terms =
             u64::from(schedule.vectors * schedule.width) / self.subtotals.kept(schedule).iter().product::<u64>();
-        spec.summed().any(|role| size.div_ceil(seats) > most_plain_terms(spec.dtypes[role]) / terms)
+        spec.summed().any(|output| size.div_ceil(seats) > most_plain_terms(spec.dtype(output)) / terms)
     }
 }

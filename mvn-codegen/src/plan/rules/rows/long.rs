@@ -3,7 +3,7 @@
 use super::{Rows, capacity, max_team};
 use crate::gpu::PORTABLE_CLUSTER;
 use crate::plan::Strategy;
-use crate::{Hints, Role, Schedule, Tiling};
+use crate::{Hints, Schedule, Tiling};
 
 /// With this much in each block, three or four share a multiprocessor and hide each other's reductions.
 const SMALL_SHARE_BYTES: u64 = 64 << 10;
@@ -17,7 +17,7 @@ const BRIEF_SHARE: u64 = 512;
 /// So few sets make only a wave or two of the largest clusters.
 const FEW_SETS: u64 = 32;
 
-/// What a block needs of shared memory besides its stash.
+/// What a block needs of shared memory for each reduction.
 const SCRATCH_BYTES: u64 = 1 << 10;
 
 impl Rows<'_> {
@@ -26,8 +26,8 @@ impl Rows<'_> {
         if !request.measures() {
             return self.split();
         }
-        // A row's scale needs all its results in one block, and rows of an open len promise to need no workspace.
-        if request.problem.spec.has(Role::RowScale) || request.problem.open_len {
+        // Rows of an open len promise to need no workspace.
+        if request.problem.open_len {
             return self.stepped(1, SMALL_SHARE_BYTES).into();
         }
         let whole = |schedule| Strategy::from(request.overlapped(schedule));
@@ -40,6 +40,10 @@ impl Rows<'_> {
             .or_else(|| self.large_shares().map(whole))
             .or_else(|| self.cooperative())
             .unwrap_or_else(|| self.split())
+    }
+
+    fn scratch(self) -> u64 {
+        SCRATCH_BYTES * self.request.reductions()
     }
 
     fn max_cluster(self) -> u64 {
@@ -105,7 +109,7 @@ impl Rows<'_> {
         let (request, cluster) = (self.request, self.max_cluster());
         // Shifting keeps a block so busy that a second must hide its waits.
         let blocks = if self.shifts_two_weights() { 2 } else { 1 };
-        let kept = (u64::from(request.gpu.shared_bytes) / blocks).saturating_sub(2 * SCRATCH_BYTES);
+        let kept = (u64::from(request.gpu.shared_bytes) / blocks).saturating_sub(SCRATCH_BYTES + self.scratch());
         let is_worthwhile = !request.fits_l2() && request.fills_gpu(request.sets().saturating_mul(cluster));
         (is_worthwhile && self.share_bytes(cluster) <= (1 + blocks) * kept).then(|| self.stepped(cluster, kept))
     }
@@ -121,7 +125,7 @@ impl Rows<'_> {
             _ => (256, 4, 2),
         };
         let schedule = self.sharing_weights(self.streaming(threads, vectors));
-        self.request.cooperative(schedule, blocks, SCRATCH_BYTES)
+        self.request.cooperative(schedule, blocks, self.scratch())
     }
 
     /// Puts up to four sets in a block, so that they find their long weights in L1.
@@ -179,7 +183,7 @@ impl Rows<'_> {
         let chunks = self.vectors.div_ceil((block.threads() * block.vectors).into());
         let steps = chunks.div_ceil(cluster);
         let schedule = Schedule { cluster: chunks.div_ceil(steps) as u32, ..block };
-        let schedule = request.stashing(schedule, steps, bytes, SCRATCH_BYTES);
+        let schedule = request.stashing(schedule, steps, bytes, self.scratch());
         Schedule { hints: self.stepping_hints(schedule, share), ..schedule }
     }
 
@@ -194,7 +198,7 @@ impl Rows<'_> {
             // Left alone, ptxas takes too few registers for one weight, and told of one block, too many for two.
             let is_deep = schedule.vectors > 4;
             hints.resident_blocks = (if is_deep { 512 } else { 768 } / schedule.threads()).max(1);
-            hints.early_affine = self.long_weights() > 0 && !is_deep && schedule.threads() <= 256;
+            hints.early_inputs = self.long_weights() > 0 && !is_deep && schedule.threads() <= 256;
         }
         hints
     }

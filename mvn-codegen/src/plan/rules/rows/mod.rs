@@ -5,10 +5,11 @@ mod short;
 
 use super::Request;
 use crate::geometry::{is_contiguous, volume};
+use crate::graph::Usage;
 use crate::plan::Strategy;
 use crate::ptx::WARP;
 use crate::schedule::Access;
-use crate::{Extent, Role, Schedule, Tiling};
+use crate::{Extent, Operand, Schedule, Tiling};
 
 const LANES: u64 = WARP as u64;
 
@@ -29,7 +30,7 @@ pub(super) fn strategy(request: Request) -> Strategy {
     if rows.vectors <= rows.team_capacity() { rows.short().into() } else { rows.long() }
 }
 
-/// The schedule of a pass that sums dscale and dbias alone.
+/// The schedule of a pass that only sums outputs.
 pub(super) fn apart(request: Request) -> Schedule {
     let rows = Rows::of(request);
     let is_short = rows.vectors <= capacity(request, rows.width).min(512);
@@ -44,23 +45,23 @@ impl<'a> Rows<'a> {
         Self { request, width, peeled, vectors }
     }
 
-    /// How many of scale and bias are as long as a set, so that a block reads as much of each as of x.
+    /// How many weights are as long as a set, so that a block reads as much of each as of a stream.
     fn long_weights(self) -> usize {
         let inner = self.request.problem.geometry.reduced.last();
-        let is_long = |&&role: &&Role| inner.is_some_and(|dim| dim.strides[role] != Extent::ZERO);
-        [Role::Scale, Role::Bias].iter().filter(is_long).count()
+        let is_long = |&weight: &Operand| inner.is_some_and(|dim| dim.strides[weight] != Extent::ZERO);
+        self.request.problem.spec.used_as(Usage::Weight).filter(is_long).count()
     }
 
     /// Two weights that are out of step with x take four times its registers.
     fn shifts_two_weights(self) -> bool {
-        self.peeled && self.long_weights() == 2
+        self.peeled && self.long_weights() >= 2
     }
 
     /// The most vectors of a set that one team should hold. Large blocks have the least latency, but overlap worst.
     fn team_capacity(self) -> u64 {
         let Self { request, .. } = self;
-        let (spec, most) = (&request.problem.spec, capacity(request, self.width));
-        let can_cluster = request.gpu.max_cluster() > 1 && request.measures() && !spec.has(Role::RowScale);
+        let most = capacity(request, self.width);
+        let can_cluster = request.gpu.max_cluster() > 1 && request.measures();
         match self.shifts_two_weights() {
             // Every tensor may then be out of step with the anchor.
             _ if self.peeled && !request.aligned => most.min(BLOCK_VECTORS / 2),
@@ -87,19 +88,22 @@ fn max_team(request: Request) -> u64 {
 fn vectorization(request: Request) -> (u64, bool) {
     let Request { problem, len, .. } = request;
     let (reduced, widest) = (&problem.geometry.reduced, request.widest());
-    let mut whole_vectors = request.widths().filter(|&width| len.divides(width, volume(reduced)));
-    if problem.spec.flags.batch_invariant {
-        // Peeling would make the order of summation depend on the address.
+    // A vector has whole runs of a rotation, or lies in one half of a run.
+    let distances = problem.spec.graph.distances();
+    let suits = |width: u64| distances.iter().all(|&it| it.is_multiple_of(width) || width.is_multiple_of(2 * it));
+    let mut whole_vectors = request.widths().filter(|&width| len.divides(width, volume(reduced)) && suits(width));
+    if problem.spec.batch_invariant || request.follows_last_axis() {
+        // Peeling would make the order of summation, and the places of blocks and runs, depend on the address.
         return (whole_vectors.next().unwrap_or(1), false);
     }
     let trial = |width| request.schedule(Tiling::Rows { team: 1, teams: 1, peeled: false }, width, 1);
-    let contiguous = |role| is_contiguous(reduced, role);
-    let off_grid = |&(role, access): &(Role, Access)| access == Access::Gather && contiguous(role);
+    let contiguous = |tensor| is_contiguous(reduced, tensor);
+    let off_grid = |&(tensor, access): &(Operand, Access)| access == Access::Gather && contiguous(tensor);
     let on_grid = len.divides(widest, volume(reduced)) && !request.accesses(trial(widest)).iter().any(off_grid);
     // Going backward a thread keeps its columns from set to set, and peeling would move them.
     if !on_grid
         && !problem.spec.is_backward()
-        && contiguous(Role::X)
+        && contiguous(request.lead())
         && contiguous(problem.spec.anchor())
         && request.size(request.set_len()) >= 12 * widest
     {

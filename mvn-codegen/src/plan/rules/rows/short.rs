@@ -3,7 +3,7 @@
 use super::{LANES, Rows, max_team};
 use crate::plan::rules::LINE_VECTORS;
 use crate::schedule::Access;
-use crate::{Hints, Role, Schedule, Tiling};
+use crate::{Hints, Schedule, Tiling};
 
 /// Registers are shared out among four schedulers, so whole multiples of this waste none.
 const FOUR_WARPS: u64 = 4 * LANES;
@@ -27,7 +27,7 @@ impl Rows<'_> {
         match self.vectors {
             ..=32 if has_little_setup => 1,
             // One vector is 9% quicker for a few rows, and batch-invariant calls have one shape for few and many.
-            ..=128 if has_little_setup && (request.is_decode() || spec.flags.batch_invariant) => 1,
+            ..=128 if has_little_setup && (request.is_decode() || spec.batch_invariant) => 1,
             ..=128 => 2,
             // Unaligned tensors are rare, and their kernels are kept small.
             ..=1024 if !self.peeled || !request.aligned => 2,
@@ -65,7 +65,7 @@ impl Rows<'_> {
         let mut schedule = request.schedule(tiling, width, each);
         let most = if request.aligned && schedule.threads() <= 512 { 5 } else { 3 };
         let has_registers = each <= most * narrowness && (request.aligned || !peeled);
-        schedule.hints.early_affine = has_registers && !request.problem.spec.is_backward();
+        schedule.hints.early_inputs = has_registers && !request.problem.spec.is_backward();
         schedule
     }
 
@@ -78,17 +78,24 @@ impl Rows<'_> {
             2..=6 => 2,
             _ => 4,
         };
+        // The threads that share a block meet by shuffles.
+        let (least, bundle) = (least.max(self.lanes_in_block()), request.bundle(self.width));
         let sizes = (0..LANES.ilog2()).map(|power| 1 << power).chain((1..=LANES).map(|warps| warps * LANES));
         let fills_block =
             |team| request.problem.block.map_or(team <= max_team, |block| u64::from(block).is_multiple_of(team));
         let cost = |&team: &u64| {
-            let each = vectors.div_ceil(team);
+            let each = vectors.div_ceil(team).next_multiple_of(bundle);
             let waste = (team * each) as f64 / vectors as f64;
             let unevenness = f64::from(team > FOUR_WARPS && !team.is_multiple_of(FOUR_WARPS));
             let strain = if each > request.thread_vectors() { each as f64 } else { 0.0 };
             ((waste + 0.15 * ((each as f64 / preferred as f64).log2().abs() + unevenness) + strain) * 1e6) as u64
         };
         sizes.filter(|&team| team >= least && fills_block(team)).min_by_key(cost).unwrap_or(LANES)
+    }
+
+    fn lanes_in_block(self) -> u64 {
+        let (len, partners) = (self.request.demand.longest_block, self.request.problem.spec.graph.partners(self.width));
+        (len / self.width) >> partners.into_iter().filter(|&distance| distance < len).count()
     }
 
     /// Smaller blocks cannot be started fast enough, and larger ones wait longer for their slowest set.
@@ -114,6 +121,7 @@ impl Rows<'_> {
             || request.is_constrained()
             || !request.aligned
             || problem.spec.is_backward()
+            || request.follows_last_axis()
         {
             return None;
         }
@@ -123,7 +131,7 @@ impl Rows<'_> {
         let (teams, each) = (LANES * team.clamp(2, 4) / team, len.div_ceil(team * width));
         let schedule =
             request.schedule(Tiling::Rows { team: team as u32, teams: teams as u32, peeled: false }, width, each);
-        let schedule = Schedule { staged: true, hints: Hints { early_affine: true, ..schedule.hints }, ..schedule };
-        request.accesses(schedule).contains(&(Role::X, Access::Staged)).then(|| request.looking_ahead(schedule))
+        let schedule = Schedule { staged: true, hints: Hints { early_inputs: true, ..schedule.hints }, ..schedule };
+        request.accesses(schedule).contains(&(request.lead(), Access::Staged)).then(|| request.looking_ahead(schedule))
     }
 }

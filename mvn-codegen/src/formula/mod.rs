@@ -1,0 +1,128 @@
+//! The language: what a user computes, before any shape is known.
+//!
+//! A text is parsed into [`Term`]s, and options [`spell`] the same terms. `graph` lowers them for the devices.
+
+mod call;
+mod function;
+mod mistake;
+mod options;
+mod parse;
+mod term;
+mod token;
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::ops::Range;
+use std::str::FromStr;
+use std::sync::Arc;
+
+pub use function::{Comparison, Function};
+pub use mistake::FormulaError;
+use mistake::Mistake;
+pub(crate) use options::spell;
+pub use term::{Aggregate, Normalization, Term, TermId};
+
+use crate::{Operand, SpecError};
+
+/// A normalization with what surrounds it, parsed from a text such as `y = rms(x) * weight * silu(gate)`.
+///
+/// `docs/formulas.md` in the repository describes the language. Cloning is cheap.
+#[derive(Clone)]
+pub struct Formula(Arc<Parsed>);
+
+struct Parsed {
+    text: String,
+    /// By the number of their operand, which is the order in which the text first has them.
+    names: Vec<Name>,
+    terms: Vec<Term>,
+    /// Where each term stands in the text.
+    ranges: Vec<Range<usize>>,
+}
+
+struct Name {
+    text: String,
+    is_output: bool,
+    range: Range<usize>,
+}
+
+impl Formula {
+    /// The names of the inputs, in the order in which the text first uses them.
+    pub fn inputs(&self) -> impl Iterator<Item = &str> {
+        self.0.names.iter().filter(|name| !name.is_output).map(|name| name.text.as_str())
+    }
+
+    /// The names of the outputs, in the order of their statements.
+    pub fn outputs(&self) -> impl Iterator<Item = &str> {
+        self.0.names.iter().filter(|name| name.is_output).map(|name| name.text.as_str())
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn operand(&self, name: &str) -> Option<Operand> {
+        self.0.names.iter().position(|known| known.text == name).map(Operand::at)
+    }
+
+    #[doc(hidden)]
+    pub fn name(&self, operand: Operand) -> Option<&str> {
+        self.0.names.get(operand.number()).map(|name| name.text.as_str())
+    }
+
+    /// Where the text first has this input or output.
+    #[doc(hidden)]
+    pub fn range_of(&self, name: &str) -> Option<Range<usize>> {
+        self.operand(name).map(|operand| self.0.names[operand.number()].range.clone())
+    }
+
+    #[doc(hidden)]
+    pub fn terms(&self) -> &[Term] {
+        &self.0.terms
+    }
+
+    /// Each operand with its name, and whether it is an output.
+    pub(crate) fn operands(&self) -> impl Iterator<Item = (Operand, &str, bool)> {
+        self.0.names.iter().enumerate().map(|(number, name)| (Operand::at(number), name.text.as_str(), name.is_output))
+    }
+
+    /// A mistake in one term, which only the shapes have brought out.
+    pub(crate) fn blame(&self, term: TermId, message: String) -> SpecError {
+        SpecError::Formula(Mistake::new(self.0.ranges[term].clone(), message).within(&self.0.text))
+    }
+}
+
+impl FromStr for Formula {
+    type Err = SpecError;
+
+    fn from_str(text: &str) -> Result<Self, SpecError> {
+        let parsed = parse::parse(text).map_err(|mistake| SpecError::Formula(mistake.within(text)))?;
+        Ok(Self(Arc::new(parsed)))
+    }
+}
+
+/// The text as it was given.
+impl fmt::Display for Formula {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0.text)
+    }
+}
+
+impl fmt::Debug for Formula {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_tuple("Formula").field(&self.0.text).finish()
+    }
+}
+
+/// Formulas are equal if their texts are.
+impl PartialEq for Formula {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0) || self.0.text == other.0.text
+    }
+}
+
+impl Eq for Formula {}
+
+impl Hash for Formula {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.text.hash(state);
+    }
+}

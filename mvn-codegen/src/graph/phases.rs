@@ -1,0 +1,212 @@
+//! What is computed before, kept across, and computed after each reduction.
+//!
+//! A reduction's *stage* is the number of reductions in a row that feed it. A device makes one *pass* over a set's
+//! elements for each stage, and a last one that writes the outputs.
+
+use std::collections::BTreeSet;
+
+use arrayvec::ArrayVec;
+
+use super::{Graph, Id, Node, Scope, Statistic, Usage};
+use crate::{DType, Operands};
+
+/// How a reduction combines its values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Fold {
+    /// Sums of one value's deviations from a pivot, and of their squares.
+    Moments {
+        /// If not, the pivot is 0 and only the squares are summed.
+        centered: bool,
+        /// Whether the squares are summed.
+        spread: bool,
+    },
+    /// The largest magnitude of one value.
+    Largest,
+    /// The plain sums of this many values.
+    Averages(usize),
+}
+
+impl Fold {
+    /// Whether sums are taken about a pivot near the mean, and not about 0.
+    pub fn moves_pivots(self) -> bool {
+        matches!(self, Self::Moments { centered: true, .. })
+    }
+
+    pub(crate) fn has_squares(self) -> bool {
+        matches!(self, Self::Moments { spread: true, .. })
+    }
+}
+
+/// Statistics that are found together.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Reduction {
+    /// The pass that takes its values in.
+    pub stage: usize,
+    /// How it combines them.
+    pub fold: Fold,
+    /// What it takes in.
+    pub values: ArrayVec<Id, 3>,
+    /// The [`Node::Reduce`]s that it answers.
+    pub statistics: Vec<Id>,
+}
+
+/// What it takes to find some values for a few elements.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Pass {
+    /// The inputs to read and the values to compute for those elements, in order.
+    pub nodes: Vec<Id>,
+    /// The tensors among them.
+    pub inputs: Operands,
+    /// The values of whole sets, or of the call, that they read.
+    pub shared: Vec<Id>,
+}
+
+/// A graph's work, in the order in which it is done.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Phases {
+    /// By stage.
+    pub reductions: Vec<Reduction>,
+    /// What a GPU keeps of the streams from pass to pass, in as few bytes as will do.
+    pub(crate) held: Vec<Id>,
+    /// From the inputs to the held values.
+    pub(crate) load: Pass,
+    /// From the held values to each stage's values, and last to the stored ones.
+    pub(crate) passes: Vec<Pass>,
+    /// From the held values to the summed ones.
+    pub(crate) summing: Pass,
+}
+
+impl Phases {
+    pub(crate) fn of(graph: &Graph) -> Self {
+        let stages = graph.infer(|id, stages: &[usize]| {
+            let before = graph[id].arguments().iter().map(|argument| stages[argument.number()]).max();
+            before.unwrap_or(0) + usize::from(matches!(graph[id], Node::Reduce(..)))
+        });
+        let reductions = reductions(graph, &stages);
+        let depth = reductions.last().map_or(0, |last| last.stage + 1);
+        let mut roots = vec![Vec::new(); depth];
+        reductions.iter().for_each(|reduction| roots[reduction.stage].extend(&reduction.values));
+        let [stored, summed] = [Usage::Stored, Usage::Summed].map(|usage| {
+            let is_wanted = |output| graph.tensor(output).usage == usage && graph.tensor(output).scope > Scope::Set;
+            graph.results.iter().filter(|it| is_wanted(it.0)).map(|it| it.1).collect::<Vec<_>>()
+        });
+        roots.push(stored);
+
+        // A stream that only the last of several passes reads is read then, and need not be held.
+        let early = [roots[..depth.max(1)].concat(), summed.clone()].concat();
+        let held = hold(graph, &stages, &early, &[roots.concat(), summed.clone()].concat());
+        Self {
+            reductions,
+            load: graph.pass(&held, &[]),
+            passes: roots.iter().map(|roots| graph.pass(roots, &held)).collect(),
+            summing: graph.pass(&summed, &held),
+            held,
+        }
+    }
+
+    /// The number of stages.
+    pub fn depth(&self) -> usize {
+        self.passes.len() - 1
+    }
+
+    /// The values of whole sets, or of the call, that any pass reads.
+    pub(crate) fn shared(&self) -> BTreeSet<Id> {
+        self.passes.iter().chain([&self.load, &self.summing]).flat_map(|pass| &pass.shared).copied().collect()
+    }
+
+    /// The pass that writes the outputs.
+    pub(crate) fn last_pass(&self) -> &Pass {
+        &self.passes[self.depth()]
+    }
+
+    /// The reductions of one stage, each with its number.
+    pub fn stage(&self, stage: usize) -> impl Iterator<Item = (usize, &Reduction)> {
+        self.reductions.iter().enumerate().filter(move |(_, reduction)| reduction.stage == stage)
+    }
+}
+
+fn reductions(graph: &Graph, stages: &[usize]) -> Vec<Reduction> {
+    let mut all: Vec<Reduction> = Vec::new();
+    for (id, node) in graph.nodes() {
+        let Node::Reduce(statistic, value) = *node else { continue };
+        let stage = stages[value.number()];
+        let fold = match statistic {
+            Statistic::Pivot | Statistic::Offset | Statistic::Variance => {
+                let spread = graph.nodes().any(|(_, node)| *node == Node::Reduce(Statistic::Variance, value));
+                Fold::Moments { centered: true, spread }
+            }
+            Statistic::MeanSquare => Fold::Moments { centered: false, spread: true },
+            Statistic::Largest => Fold::Largest,
+            Statistic::Average => Fold::Averages(1),
+        };
+        let serves = |known: &&mut Reduction| match (known.fold, fold) {
+            (Fold::Averages(_), Fold::Averages(_)) => known.stage == stage && !known.values.is_full(),
+            _ => known.fold == fold && known.values[0] == value,
+        };
+        match all.iter_mut().find(serves) {
+            Some(known) => {
+                if let Fold::Averages(count) = &mut known.fold {
+                    *count += 1;
+                    known.values.push(value);
+                }
+                known.statistics.push(id);
+            }
+            None => all.push(Reduction { stage, fold, values: [value].into_iter().collect(), statistics: vec![id] }),
+        }
+    }
+    all.sort_by_key(|reduction| reduction.stage);
+    all
+}
+
+/// Starts from the streams that the `early` values read. A value computed from those takes their place if that costs
+/// no more bytes and all that is `wanted` can still be found.
+fn hold(graph: &Graph, stages: &[usize], early: &[Id], wanted: &[Id]) -> Vec<Id> {
+    let early = graph.pass(early, &[]).nodes;
+    let streamed = graph.infer(|id, streamed: &[bool]| match graph[id] {
+        Node::Input(operand) => graph.tensor(operand).usage == Usage::Stream,
+        ref node => node.arguments().iter().any(|argument| streamed[argument.number()]),
+    });
+    let can_be_held =
+        |&&id: &&Id| streamed[id.number()] && stages[id.number()] == 0 && graph.scope(id) == Scope::Element;
+    let bytes = |held: &[Id]| held.iter().map(|&id| graph.dtype(id).bytes()).sum::<usize>();
+    let (mut held, computed): (Vec<_>, Vec<_>) =
+        early.iter().filter(can_be_held).partition(|&&id| matches!(graph[id], Node::Input(_)));
+    // With no reduction, nothing is kept for long.
+    for candidate in computed.into_iter().filter(|_| stages.iter().any(|&stage| stage > 0)) {
+        let mut with_it = [&held[..], &[candidate]].concat();
+        let read = graph.reach(wanted.iter().copied(), |id| graph.scope(id) <= Scope::Set || with_it.contains(&id));
+        with_it.retain(|id| read.binary_search(id).is_ok());
+        if bytes(&with_it) <= bytes(&held) {
+            held = with_it;
+        }
+    }
+    held
+}
+
+impl Graph {
+    /// What it takes to find `roots` for a few elements, whose `held` values are known.
+    pub fn pass(&self, roots: &[Id], held: &[Id]) -> Pass {
+        let mut pass = Pass::default();
+        for id in self.reach(roots.iter().copied(), |id| self.scope(id) <= Scope::Set || held.contains(&id)) {
+            match self[id] {
+                _ if held.contains(&id) => {}
+                Node::Input(operand) => {
+                    pass.nodes.push(id);
+                    pass.inputs = pass.inputs | operand;
+                }
+                _ if self.scope(id) <= Scope::Set => pass.shared.push(id),
+                _ => pass.nodes.push(id),
+            }
+        }
+        pass
+    }
+
+    /// The narrowest type that has a node's values exactly.
+    pub fn dtype(&self, id: Id) -> DType {
+        match self[id] {
+            Node::Input(operand) => self.tensor(operand).dtype,
+            Node::Round(dtype, _) => dtype,
+            _ => DType::F32,
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! The kernel of every formula, forward and backward: for each stage a pass and its reductions, then a pass that writes.
+
+use super::Family;
+use crate::graph::{Pass, Scope, Usage};
+use crate::parts::{Chunk, Context, Known, Ledger, Owner, Peers, Seat, SetValues, Sums, Sweep, Tally, Tile, Values};
+use crate::ptx::{Op, WARP};
+use crate::{Operand, Operands, Sink, Tiling};
+
+pub(super) fn formula<'k>(cx: &'k Context<'k>, family: &impl Family<'k>, seat: Seat<'k>) {
+    let tile_of = |chunk| family.tile(chunk);
+    let sweep = Sweep::new(cx, &tile_of);
+    let ledger = Ledger::new(cx, seat, &sweep);
+    let peers = Peers::greet(family.owner());
+    sweep.prefetch();
+    cx.await_prior_launch();
+
+    if cx.variant.sink == Sink::Subtotals {
+        let mut work = Work::start(family, family.owner(), &sweep, Operands::default());
+        work.share(&[&cx.phases.load, &cx.phases.summing]);
+        sweep.each_tile(|first| {
+            ledger.record(first, |tile| Values::of(tile, &Chunk::load(tile, &work.known), &work.known));
+        });
+    } else if seat.takes_turns() {
+        ledger.record(&sweep.last_tile(), |tile| take_turn(family, &peers, tile));
+    } else {
+        Work::start(family, family.owner(), &sweep, early_inputs(cx, &sweep)).run(&peers, Some(&ledger));
+    }
+}
+
+/// The whole of the work on one unit, whose weights are read and whose values are worked out once for all its passes.
+fn take_turn<'k>(family: &impl Family<'k>, peers: &Peers<'k>, tile: &Tile<'k>) -> Values<'k> {
+    let (cx, tile_of) = (tile.cx, |_| tile.clone());
+    let (owner, sweep) = (Owner { unit: tile.unit, ..family.owner() }, Sweep::new(cx, &tile_of));
+    let mut work = Work::start(family, owner, &sweep, cx.variant.inputs() & cx.spec.used_as(Usage::Weight));
+    work.keeps_values = true;
+    work.run(peers, None);
+    // The next turn reuses the scratch in which a team's warps meet.
+    if cx.phases.depth() > 0 && matches!(cx.schedule.tiling, Tiling::Rows { team, .. } if team > WARP) {
+        cx.k.emit(Op::Barrier);
+    }
+    work.share(&[&cx.phases.summing]);
+    Values::of(tile, &work.last.unwrap_or_default(), &work.known)
+}
+
+/// What is worth reading before the streams: the weights that serve every chunk and, if registers allow, all else.
+fn early_inputs(cx: &Context, sweep: &Sweep) -> Operands {
+    let (tile, weights) = (sweep.last_tile(), cx.spec.used_as(Usage::Weight));
+    let has_registers = (cx.schedule.hints.early_inputs || cx.schedule.staged) && sweep.is_resident();
+    let is_early = |input: Operand| has_registers || (weights.has(input) && tile.is_invariant(input));
+    let streamed = cx.phases.load.inputs - weights;
+    (cx.variant.inputs() - streamed).such_that(|input| is_early(input) && !cx.spec.is_backward())
+}
+
+/// A block's progress through the passes.
+struct Work<'k, 'a, F> {
+    cx: &'k Context<'k>,
+    family: &'a F,
+    owner: Owner<'k>,
+    sweep: &'a Sweep<'k, 'a>,
+    sets: SetValues<'k>,
+    known: Known<'k>,
+    /// The block's last chunk, once it is in registers.
+    last: Option<Chunk<'k>>,
+    /// Whether each pass starts from the values of the one before, and not only from the chunk.
+    keeps_values: bool,
+}
+
+impl<'k, 'a, F: Family<'k>> Work<'k, 'a, F> {
+    fn start(family: &'a F, owner: Owner<'k>, sweep: &'a Sweep<'k, 'a>, early: Operands) -> Self {
+        let cx = owner.team.cx;
+        cx.k.section("early");
+        let known = Known::default().with_inputs(&sweep.last_tile(), early);
+        Self {
+            cx,
+            family,
+            owner,
+            sweep,
+            sets: SetValues::start(owner, sweep.piece),
+            known,
+            last: None,
+            keeps_values: false,
+        }
+    }
+
+    /// The first pass also sums for the `ledger`.
+    fn run(&mut self, peers: &Peers<'k>, ledger: Option<&Ledger<'k>>) {
+        let (cx, measured) = (self.cx, self.cx.variant.measured.clone());
+        let mut ledger = ledger.filter(|_| cx.variant.first_summed().is_some());
+        if measured.is_empty() && ledger.is_none() && cx.variant.writes_elements() {
+            // The chunk is on its way while the statistics are found.
+            self.share(&[&cx.phases.load]);
+            self.last = Some(Chunk::load(&self.sweep.last_tile(), &self.known));
+        }
+        for (number, reduction) in (0..measured.start).flat_map(|stage| cx.phases.stage(stage)) {
+            cx.k.section("gather");
+            self.sets.learn(reduction, self.owner.gather_earlier(number));
+        }
+
+        let mut known_for_last = None;
+        for stage in measured.clone() {
+            let runs = self.tally(stage, ledger.take());
+            if stage + 1 == measured.end {
+                known_for_last = self.anticipate();
+            }
+            self.reduce(stage, &runs, peers);
+        }
+
+        if cx.variant.sink == Sink::Outputs {
+            self.sets.store();
+        }
+        if cx.variant.writes_elements() {
+            self.write(known_for_last, ledger);
+        }
+    }
+
+    /// The pass of one stage. It gives the thread's sums for each of its reductions, and each run of a vector.
+    fn tally(&mut self, stage: usize, ledger: Option<&Ledger<'k>>) -> Vec<Vec<Sums<'k>>> {
+        let (cx, steps, run) = (self.cx, self.sweep.most_steps(), self.family.run());
+        let tallies: Vec<_> =
+            cx.phases.stage(stage).map(|(_, reduction)| Tally::new(cx, reduction, steps, run)).collect();
+        self.pass(&cx.phases.passes[stage], ledger, "sum", |values| {
+            tallies.iter().map(|tally| tally.absorb(values)).collect()
+        })
+    }
+
+    fn reduce(&mut self, stage: usize, runs: &[Vec<Sums<'k>>], peers: &Peers<'k>) {
+        let (cx, sweep) = (self.cx, self.sweep);
+        for ((number, reduction), runs) in cx.phases.stage(stage).zip(runs) {
+            cx.k.section("reduce");
+            let whole = (sweep.pieces.constant() == Some(1)).then(|| cx.set_len().to_f32());
+            let sums = peers.merge(sweep, number, self.family.collect(runs, whole));
+            if cx.variant.sink == Sink::Partials {
+                self.owner.store_partial(number, sweep.piece, sweep.pieces, sums);
+            } else {
+                self.sets.learn(reduction, sums);
+            }
+        }
+    }
+
+    /// A block with steps has registers for the last pass's inputs only now. They then arrive during the reduction.
+    fn anticipate(&self) -> Option<Known<'k>> {
+        let cx = self.cx;
+        (cx.schedule.hints.early_inputs && cx.variant.writes_elements() && !self.sweep.is_resident()).then(|| {
+            cx.k.section("early");
+            self.known.clone().with_inputs(&self.sweep.last_tile(), cx.phases.last_pass().inputs)
+        })
+    }
+
+    fn write(&mut self, known_for_last: Option<Known<'k>>, ledger: Option<&Ledger<'k>>) {
+        let pass = self.cx.phases.last_pass();
+        let (Some(early), Some(last)) = (known_for_last, self.last.clone()) else {
+            return self.pass(pass, ledger, "compute", Values::store);
+        };
+        self.share(&[pass]);
+        let write = |tile: &Tile<'k>, chunk: &Chunk<'k>, known: &Known<'k>| {
+            self.cx.k.section("compute");
+            Values::of(tile, chunk, known).after(pass).store();
+        };
+        write(&self.sweep.last_tile(), &last, &early.with_shared_of(&self.known));
+        self.sweep.revisit_earlier(&last, &self.known, |tile, chunk| write(tile, chunk, &self.known));
+    }
+
+    /// Has `finish` use each tile's values, and gives the last result.
+    fn pass<T>(
+        &mut self,
+        pass: &Pass,
+        ledger: Option<&Ledger<'k>>,
+        section: &'static str,
+        finish: impl FnOnce(&Values<'k>) -> T,
+    ) -> T {
+        let phases = self.cx.phases;
+        self.share(&[&phases.load, pass]);
+        ledger.inspect(|_| self.share(&[&phases.summing]));
+        let mut kept = None;
+        let visit = |tile: &Tile<'k>, chunk: &Chunk<'k>| {
+            self.cx.k.section(section);
+            let values = Values::of(tile, chunk, &self.known).after(pass);
+            let result = finish(&values);
+            match ledger {
+                Some(ledger) => ledger.record(tile, |_| values),
+                None => kept = Some(values).filter(|_| self.keeps_values),
+            }
+            result
+        };
+        let result = match &self.last {
+            Some(last) => self.sweep.revisit(last, &self.known, visit),
+            None => {
+                let (result, last) = self.sweep.visit(&self.known, visit);
+                self.last = Some(last);
+                result
+            }
+        };
+        kept.into_iter().for_each(|values| self.known.keep(values));
+        result
+    }
+
+    /// Has each set's owner work out what `passes` need of it, and hands that to the threads that have its elements.
+    fn share(&mut self, passes: &[&Pass]) {
+        let mut ids: Vec<_> = passes.iter().flat_map(|pass| &pass.shared).copied().collect();
+        ids.sort_unstable();
+        ids.dedup();
+        ids.retain(|&id| !self.known.has(id));
+        if ids.is_empty() {
+            return;
+        }
+        self.cx.k.section("statistics");
+        let (of_sets, of_call): (Vec<_>, Vec<_>) = ids.iter().partition(|&&id| self.cx.graph.scope(id) == Scope::Set);
+        of_call.into_iter().for_each(|id| self.known.learn(id, vec![self.sets.get(id)]));
+        let own: Vec<_> = of_sets.iter().map(|&id| self.sets.get(id)).collect();
+        of_sets.into_iter().zip(self.family.distribute(&own)).for_each(|(id, runs)| self.known.learn(id, runs));
+    }
+}

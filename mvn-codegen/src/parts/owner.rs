@@ -1,0 +1,60 @@
+//! The team that looks after one set, and the partial sums that it leaves in the workspace.
+
+use super::{Coordinate, Sums, Team};
+use crate::Operand;
+use crate::ptx::{Index, Pointer, Pred};
+use crate::schedule::{PARTIAL_BYTES, Slot};
+
+/// The team that looks after one set's values, and which set that is.
+#[derive(Clone, Copy)]
+pub(crate) struct Owner<'k> {
+    pub team: Team<'k>,
+    pub unit: Coordinate<'k>,
+    pub group: Coordinate<'k>,
+}
+
+impl<'k> Owner<'k> {
+    /// False in the teams that only fill the block up.
+    pub fn has_set(self) -> Pred<'k> {
+        self.team.number().less_than(self.team.cx.frame.grid.sets_per_block())
+    }
+
+    /// Whether the set is one of the call's.
+    pub fn live(self) -> Pred<'k> {
+        self.has_set() & self.unit.live & self.group.live
+    }
+
+    /// True in the one thread of the block that writes the set's results.
+    pub fn leads(self) -> Pred<'k> {
+        self.live() & self.team.member().is_zero()
+    }
+
+    /// The set's element of a tensor that has one for each set.
+    pub fn pointer(self, tensor: Operand) -> Pointer<'k> {
+        let cx = self.team.cx;
+        cx.element(tensor, &[(&cx.frame.units, self.unit.index), (&cx.frame.groups, self.group.index)])
+    }
+
+    /// The set's first partial for the reduction of this `number`, where each reduction of each set has `pieces`.
+    fn partials(self, number: usize, pieces: Index<'k>) -> Pointer<'k> {
+        let cx = self.team.cx;
+        let set = self.unit.index * cx.extent(cx.frame.grid.groups.all) + self.group.index;
+        cx.pointer(Slot::Partials) + (set * cx.phases.reductions.len() as u64 + number as u64) * pieces * PARTIAL_BYTES
+    }
+
+    pub fn store_partial(self, number: usize, piece: Index<'k>, pieces: Index<'k>, sums: Sums<'k>) {
+        sums.store(self.partials(number, pieces) + piece * PARTIAL_BYTES, self.leads());
+    }
+
+    /// Merges the partials that an earlier launch left.
+    pub fn gather_earlier(self, number: usize) -> Sums<'k> {
+        self.gather_partials(number, self.team.cx.number(Slot::PartialCount, self.team.cx.max_pieces()))
+    }
+
+    pub fn gather_partials(self, number: usize, pieces: Index<'k>) -> Sums<'k> {
+        let (cx, first) = (self.team.cx, self.partials(number, pieces));
+        let fold = cx.phases.reductions[number].fold;
+        let load = |piece, live| Sums::load(fold, first + piece * PARTIAL_BYTES, self.live() & live);
+        self.team.gather(fold, Some(cx.set_len().to_f32()), pieces, load)
+    }
+}
