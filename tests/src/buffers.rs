@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use mvn_runtime::{Args, DType, HostBuffer, Role, Step};
 
-use crate::{Case, Walk, Walks, gradient, number};
+use crate::{Case, Walks, gradient, number};
 
 /// A multiple of every alignment that a kernel asks about.
 const GUARD_BYTES: usize = 256;
@@ -23,11 +23,23 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    fn poisoned(role: Role, walk: &Walk) -> Self {
-        let start = GUARD_BYTES + walk.shift * walk.dtype.bytes() % size_of::<u128>();
-        let range = start..start + walk.span() * walk.dtype.bytes();
-        let aligned = vec![u128::from_le_bytes([Self::poison(role, walk.dtype); 16]); (range.end + GUARD_BYTES) / 16];
-        Self { role, dtype: walk.dtype, range, aligned }
+    /// For `span` elements, which start `shift` elements past an aligned address.
+    pub(crate) fn poisoned(role: Role, dtype: DType, shift: usize, span: usize) -> Self {
+        let start = GUARD_BYTES + shift * dtype.bytes() % size_of::<u128>();
+        let range = start..start + span * dtype.bytes();
+        let aligned = vec![u128::from_le_bytes([Self::poison(role, dtype); 16]); (range.end + GUARD_BYTES) / 16];
+        Self { role, dtype, range, aligned }
+    }
+
+    /// Finds a byte that differs from `before`, and is no part of the elements at the offsets that are `written`.
+    pub(crate) fn stray_write(&self, before: &Self, written: impl Iterator<Item = usize>) -> Option<isize> {
+        let (mut restored, size) = (self.clone(), self.dtype.bytes());
+        let (old, new) = (before.bytes(), restored.bytes_mut());
+        for offset in written {
+            new[offset * size..][..size].copy_from_slice(&old[offset * size..][..size]);
+        }
+        let byte = restored.whole().iter().zip(before.whole()).position(|(new, old)| new != old)?;
+        Some(byte as isize - self.range.start as isize)
     }
 
     /// NaN for an input, so that a stray read shows. An output may rightly be NaN, so it gets an absurd number.
@@ -81,7 +93,8 @@ impl Buffers {
         let mut buffers = BTreeMap::new();
         // Inputs come first, so an output that overwrites one finds its buffer made.
         for (role, walk) in case.walks() {
-            let buffer = buffers.entry(case.holder(role)).or_insert_with(|| Buffer::poisoned(role, &walk));
+            let poisoned = || Buffer::poisoned(role, walk.dtype, walk.shift, walk.span());
+            let buffer = buffers.entry(case.holder(role)).or_insert_with(poisoned);
             if !role.is_output() {
                 let (data, bytes) = (case.contents(role), buffer.bytes_mut());
                 walk.places().for_each(|at| number::write(walk.dtype, bytes, at.offset, data.at(at)));
@@ -117,13 +130,8 @@ impl Buffers {
     /// Finds a byte that differs from `before` and is no part of an output's element.
     pub(crate) fn stray_write(&self, before: &Self, walks: &Walks) -> Option<(Role, isize)> {
         self.0.iter().find_map(|(&role, after)| {
-            let (mut restored, size) = (after.clone(), after.dtype.bytes());
-            let (old, new) = (before.0[&role].bytes(), restored.bytes_mut());
-            for offset in walks[&role].offsets().take_while(|_| role.is_output()) {
-                new[offset * size..][..size].copy_from_slice(&old[offset * size..][..size]);
-            }
-            let byte = restored.whole().iter().zip(before.0[&role].whole()).position(|(new, old)| new != old)?;
-            Some((role, byte as isize - after.range.start as isize))
+            let written = walks[&role].offsets().take_while(|_| role.is_output());
+            Some((role, after.stray_write(&before.0[&role], written)?))
         })
     }
 

@@ -29,6 +29,30 @@ pub struct Tensor {
     pub shift: usize,
 }
 
+impl Tensor {
+    /// Dense and aligned.
+    pub fn dense(dtype: DType, shape: &[usize]) -> Self {
+        Self { dtype, shape: shape.to_vec(), strides: None, shift: 0 }
+    }
+
+    /// Leaves `gap` elements after each run along the last axis.
+    pub(crate) fn pad(&mut self, gap: usize) {
+        let (shape, last) = (&self.shape, self.shape.len() - 1);
+        let row = |axis: usize| shape[axis + 1..last].iter().product::<usize>() * (shape[last] + gap);
+        self.strides = Some((0..last).map(row).chain([1]).collect());
+    }
+
+    /// Stores it with its axes rotated by `turn`, and with its elements `spacing` apart.
+    pub(crate) fn rearrange(&mut self, turn: usize, spacing: usize) {
+        let rank = self.shape.len();
+        let (strides, mut stride) = (self.strides.insert(vec![0; rank]), spacing);
+        for axis in (0..rank).rev().map(|place| (place + turn) % rank) {
+            strides[axis] = stride;
+            stride *= self.shape[axis];
+        }
+    }
+}
+
 /// An operation, its tensors and their contents. Tensors go by role, so a new role needs no new field.
 #[derive(Clone, Debug)]
 #[must_use]
@@ -59,6 +83,12 @@ pub struct Case {
     /// Answers that do not come from the oracle: an output, its values, and the absolute and relative tolerance.
     pub stated: Vec<(Role, Data, [f64; 2])>,
     pub route: Route,
+}
+
+impl AsRef<Case> for Case {
+    fn as_ref(&self) -> &Case {
+        self
+    }
 }
 
 impl Case {
@@ -117,7 +147,7 @@ impl Case {
 
     /// Adds or replaces a dense tensor.
     pub fn tensor(mut self, role: Role, dtype: DType, shape: &[usize]) -> Self {
-        self.tensors.insert(role, Tensor { dtype, shape: shape.to_vec(), strides: None, shift: 0 });
+        self.tensors.insert(role, Tensor::dense(dtype, shape));
         self
     }
 
@@ -180,11 +210,7 @@ impl Case {
 
     /// Leaves `gap` elements after each run along a tensor's last axis.
     pub fn padded(self, role: Role, gap: usize) -> Self {
-        self.edit(role, |Tensor { shape, strides, .. }| {
-            let last = shape.len() - 1;
-            let row = |axis: usize| shape[axis + 1..last].iter().product::<usize>() * (shape[last] + gap);
-            *strides = Some((0..last).map(row).chain([1]).collect());
-        })
+        self.edit(role, |tensor| tensor.pad(gap))
     }
 
     /// Changes the size of axis 0 in the tensors that run along it.
@@ -360,11 +386,16 @@ impl Case {
     }
 
     fn declared_shape(&self, role: Role) -> Vec<usize> {
+        self.as_declared(&self.tensors[&role].shape, self.first_axis(role))
+    }
+
+    /// What the layout states for a tensor of this `shape`, whose first axis lies along the `first` of x.
+    pub(crate) fn as_declared(&self, shape: &[usize], first: usize) -> Vec<usize> {
         let declare = |(&size, axis): (&usize, usize)| match self.declared.iter().find(|declared| declared.0 == axis) {
             Some(&(_, declared)) if size == self.shape()[axis] => declared,
             _ => size,
         };
-        self.tensors[&role].shape.iter().zip(self.first_axis(role)..).map(declare).collect()
+        shape.iter().zip(first..).map(declare).collect()
     }
 
     /// The call's `batch` and `len`, where the layout does not settle them.

@@ -89,13 +89,14 @@ pub fn check_all(device: &dyn Device, cases: &[Case]) {
 }
 
 /// Tries every case, side by side, and then panics with a line for each that failed.
-pub fn each(cases: &[Case], test: impl Fn(&Case) -> Verdict + Sync) {
+pub fn each<C: AsRef<Case> + Sync>(cases: &[C], test: impl Fn(&C) -> Verdict + Sync) {
     assert!(!cases.is_empty(), "there are no cases");
-    let failure = |case: &Case| {
+    let failure = |case: &C| {
         let verdict = catch_unwind(AssertUnwindSafe(|| test(case))).unwrap_or_else(|panic| {
             let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
             Err(format!("panicked: {}", message.unwrap_or_default()))
         });
+        let case = case.as_ref();
         verdict.err().map(|why| format!("{} ({} {:?}): {why}", case.name, case.dtype(Role::X), case.shape()))
     };
     let failures: Vec<_> = cases.par_iter().filter_map(failure).collect();

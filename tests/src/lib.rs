@@ -1,13 +1,15 @@
 //! One table of cases for every device, and the naive f64 oracle that judges them.
 //!
 //! A [`Case`] describes a call. [`Buffers`] fills its inputs and poisons all else, a [`Device`] runs it, and
-//! [`judge`] holds every output to the accuracy bound. [`table`] lists the cases.
+//! [`judge`] holds every output to the accuracy bound. [`table`] lists the cases. [`formula`] does all that for
+//! operations that a text describes.
 
 mod buffers;
 mod case;
 pub mod data;
 mod device;
 pub mod family;
+pub mod formula;
 pub mod gradient;
 pub mod huge;
 mod judge;

@@ -20,6 +20,7 @@ pub fn read(dtype: DType, bytes: &[u8], offset: usize) -> f64 {
         DType::F64 => bytemuck::pod_read_unaligned(element),
         DType::F8E4M3 => F8E4M3::from_bits(element[0]).to_f64(),
         DType::F8E5M2 => F8E5M2::from_bits(element[0]).to_f64(),
+        DType::U8 => element[0].into(),
         _ => (element[0] as i8).into(),
     }
 }
@@ -31,12 +32,18 @@ pub fn write(dtype: DType, bytes: &mut [u8], offset: usize, value: f64) {
         DType::F16 => element.copy_from_slice(&f16::from_f32(value as f32).to_le_bytes()),
         DType::BF16 => element.copy_from_slice(&bf16::from_f32(value as f32).to_le_bytes()),
         DType::F32 => element.copy_from_slice(&(value as f32).to_le_bytes()),
+        DType::U8 => element[0] = value as u8,
         _ => element.copy_from_slice(&value.to_le_bytes()),
     }
 }
 
-/// What is left of `value` after it is stored.
+/// What is left of `value` after it is stored. The quantized types saturate, and i8 has 0 for NaN.
 pub fn round(dtype: DType, value: f64) -> f64 {
+    if QUANTIZED.contains(&dtype) {
+        let within = f64::from(value as f32).clamp(-largest(dtype), largest(dtype));
+        let rounded = (within / ulp(dtype, within)).round_ties_even() * ulp(dtype, within);
+        return if dtype == DType::I8 && value.is_nan() { 0.0 } else { rounded };
+    }
     let mut bytes = [0; 8];
     write(dtype, &mut bytes, 0, value);
     read(dtype, &bytes, 0)

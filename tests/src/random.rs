@@ -16,7 +16,7 @@ use crate::{Case, Route, Sets, Tensor};
 pub const SMALL: usize = 20_000;
 
 /// Enough elements for the planner to choose clusters, stashes and splits.
-const LARGE: usize = 1 << 22;
+pub const LARGE: usize = 1 << 22;
 
 /// More elements than any memory holds, for cases that are only planned.
 pub const VAST: usize = 1 << 36;
@@ -123,17 +123,6 @@ fn place(case: Case, role: Role, Placement { dtype, broadcast, gap, shift }: Pla
     if gap > 0 { case.padded(role, gap) } else { case }
 }
 
-/// Stores a tensor with its axes rotated by `turn`, and with its elements `spacing` apart.
-fn rearranged(case: Case, role: Role, turn: usize, spacing: usize) -> Case {
-    case.edit(role, |Tensor { shape, strides, .. }| {
-        let (strides, mut stride) = (strides.insert(vec![0; shape.len()]), spacing);
-        for axis in (0..shape.len()).rev().map(|place| (place + turn) % shape.len()) {
-            strides[axis] = stride;
-            stride *= shape[axis];
-        }
-    })
-}
-
 prop_compose! {
     fn tensors(most: usize)(
         shape in shape(most), grouped in any::<bool>(), pick in 0..1000usize,
@@ -151,7 +140,8 @@ prop_compose! {
         }
         if let Some((turn, spacing, chosen)) = order {
             let roles = [Role::X, Role::Y, Role::Scale, Role::Bias, Role::Residual, Role::Sum].into_iter().zip(chosen);
-            case = roles.filter(|&(_, chosen)| chosen).fold(case, |case, (role, _)| rearranged(case, role, turn, spacing));
+            let rearranged = |case: Case, (role, _)| case.edit(role, |tensor| tensor.rearrange(turn, spacing));
+            case = roles.filter(|&(_, chosen)| chosen).fold(case, rearranged);
         }
         for (input, wanted) in [Role::X, Role::Residual].into_iter().zip(in_place) {
             if wanted && case.tensors.get(&input).is_some_and(|tensor| tensor.shape == shape) {

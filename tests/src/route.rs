@@ -82,20 +82,24 @@ impl Case {
     /// The strategy that the call takes; `None` if it has no elements.
     pub fn strategy(&self, gpu: &Gpu) -> Result<Option<Strategy>, Error> {
         let problem = self.problem()?;
+        let shift = |role| self.tensors.get(&role).map_or(0, |tensor| (tensor.shift * tensor.dtype.bytes()) as u64);
+        self.strategy_for(&problem, &self.call(&problem, shift), gpu)
+    }
+
+    /// The same for any operation over the case's sets.
+    pub(crate) fn strategy_for(&self, problem: &Problem, call: &Call, gpu: &Gpu) -> Result<Option<Strategy>, Error> {
         if self.elements() == 0 {
             return Ok(None);
         }
-        let shift = |role| self.tensors.get(&role).map_or(0, |tensor| (tensor.shift * tensor.dtype.bytes()) as u64);
-        let call = self.call(&problem, shift);
         let count = match self.route {
             Route::AsForBatch(batch) => problem.sizes(batch, call.sizes.len as usize).count,
             _ => call.sizes.count,
         };
         let planned_for = if self.route == Route::SmallGpu { Gpu::new(gpu.sm, 2, gpu.shared_bytes) } else { *gpu };
-        for ((first, last), strategy) in Plan::strategies(&problem, &planned_for) {
-            let strategy = self.bend(strategy, problem.set_len(call.sizes), gpu);
+        for ((first, last), strategy) in Plan::strategies(problem, &planned_for) {
+            let strategy = self.bend(strategy, problem, problem.set_len(call.sizes), gpu);
             let grids = |strategy| -> Result<Vec<_>, SpecError> {
-                let launches = launches(&Plan::with_strategy(&problem, gpu, strategy)?, &call)?;
+                let launches = launches(&Plan::with_strategy(problem, gpu, strategy)?, call)?;
                 Ok(launches.into_iter().map(|(_, [blocks, _], _)| blocks).collect())
             };
             if (first..=last).contains(&count) && !grids(strategy)?.is_empty() {
@@ -109,7 +113,7 @@ impl Case {
     }
 
     /// Keeps the planner's vectors, which suit the strides, and changes how the blocks share a set.
-    fn bend(&self, planned: Strategy, set_len: u64, gpu: &Gpu) -> Strategy {
+    fn bend(&self, planned: Strategy, problem: &Problem, set_len: u64, gpu: &Gpu) -> Strategy {
         // The planner's last launch has a thousand threads for a few columns, which is slow to simulate.
         let adding =
             |schedule| Schedule { tiling: Tiling::Rows { team: 32, teams: 2, peeled: false }, vectors: 2, ..schedule };
@@ -131,8 +135,8 @@ impl Case {
         let mut schedule = Schedule { staged: false, ..planned.schedule };
         let (elements_per_turn, sets_per_block) = self.shrink(&mut schedule.tiling, schedule.width);
         // Given moments leave a cluster or a stash nothing to do.
-        let measures = self.problem().is_ok_and(|problem| problem.spec.phases.depth() > 0);
-        let revisits = measures && self.step != Step::Moments;
+        let (spec, measures) = (&problem.spec, problem.spec.phases.depth() > 0);
+        let revisits = measures && (spec.is_backward() || !spec.stored_by_element().is_empty());
         schedule.cluster = if gpu.sm >= 90 && measures { cluster } else { 1 };
         schedule.cooperative = self.route == Route::Cooperative && revisits;
         schedule.hints.steps_ahead = stash;
@@ -141,6 +145,8 @@ impl Case {
             Route::Cluster(blocks) => set_len.div_ceil(u64::from(blocks * elements_per_turn)).min(8) as u32,
             _ => 2,
         };
+        // A thread holds both partners of each rotation.
+        schedule.vectors = schedule.vectors.next_multiple_of(1 << spec.graph.partners(schedule.width.into()).len());
         // So few pieces that some take several steps.
         let blocks = (self.elements() as u64 / set_len).div_ceil(sets_per_block.into()) as u32;
         let split = Split { measure_blocks: 3 * blocks, apply_blocks: 2 * blocks };

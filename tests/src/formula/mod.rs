@@ -1,0 +1,25 @@
+//! Random formulas, and an oracle for them that shares nothing with the parser, the graph or the devices.
+//!
+//! A [`Tree`] is a formula as the tests see it. A [`FormulaCase`] gives it sets, tensors and a route, a [`Device`] runs
+//! its text, and [`judge`] holds every output between the [`Bounds`] that the manual allows.
+
+mod accuracy;
+mod bounds;
+mod buffers;
+mod case;
+mod device;
+mod draw;
+mod grow;
+mod judge;
+mod oracle;
+mod text;
+mod tree;
+
+pub use accuracy::{ACCURACY, COARSE_GATE};
+pub use bounds::Bounds;
+pub use buffers::{Memory, Region};
+pub use case::{Contents, FormulaCase, Input, Output};
+pub use device::{Device, batch_invariance, check};
+pub use draw::{cases, on_families};
+pub use judge::{Tightness, judge};
+pub use tree::{Comparison, Function, Node, Operator, Scope, Statistic, Tree};
