@@ -44,7 +44,7 @@ pub fn judge_set(case: &Case, walks: &Walks, set: usize, members: Range<usize>, 
         }
         Step::Moments => set.check_moments(set.measure().0, FINE),
         Step::Backward => set.check_stated(),
-        _ if walks[&Role::X].len == 0 => Ok(()),
+        _ if walks[&Role::X].len == 0 => set.check(Role::RowScale, |_| Exact::within(1.0, 0.0)),
         _ => {
             let (moments, overflows) = set.statistics();
             set.check_sum()?;

@@ -107,6 +107,14 @@ fn quantizing_rounds_to_even_and_saturates() {
 }
 
 #[test]
+fn the_computed_scale_of_an_empty_set_is_one() {
+    let norm = Norm::layer().prepare(&Cpu, &Layout::new(F32, &[3, 0]).y(DType::I8)).unwrap();
+    let mut scales = [9.0f32; 4];
+    norm.run(Args::new().x(&[0.0f32; 0]).y(&mut [0i8; 0]).row_scale(&mut scales)).unwrap();
+    assert_eq!(scales, [1.0, 1.0, 1.0, 9.0]);
+}
+
+#[test]
 fn a_computed_scale_is_one_for_zeros_and_nan_for_nan() {
     let norm = identity().prepare(&Cpu, &Layout::new(F32, &[3, 2]).y(DType::I8)).unwrap();
     let (mut y, mut scales) = ([9i8; 6], [9.0f32; 3]);

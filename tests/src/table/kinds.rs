@@ -62,6 +62,7 @@ fn shapes() -> Vec<Case> {
         Case::layer("empty", F32, &[2, 0, 512]).affine().statistics(),
         Case::layer("empty batch", F16, &[0, 512]).affine(),
         Case::layer("empty sets", F16, &[2, 0]).affine(),
+        Case::layer("empty quantized sets", F16, &[3, 0]).full(Role::Y, mvn_runtime::DType::I8),
         Case::interleaved("empty sets", F16, &[2, 0, 8], 2).affine(),
         Case::layer("after empty", F32, &[2, 3, 512]).affine().statistics(),
     ];
