@@ -8,6 +8,7 @@ use arrayvec::ArrayVec;
 use mvn_runtime::{DType, Role};
 use pyo3::exceptions::PyTypeError;
 use pyo3::ffi::{PyObject, PyType_IsSubtype};
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyType};
 
@@ -57,7 +58,7 @@ impl Form {
     }
 }
 
-fn dense_strides(shape: &[usize]) -> Sizes {
+pub fn dense_strides(shape: &[usize]) -> Sizes {
     (1..=shape.len()).map(|next| shape[next..].iter().product()).collect()
 }
 
@@ -115,7 +116,7 @@ struct DLPackExchangeAPI {
 
 type Describe = unsafe extern "C" fn(*mut PyObject, *mut DLTensor) -> c_int;
 
-/// Reads the arrays of one class without making a capsule, which takes several times as long.
+/// Reads PyTorch's tensors without making a capsule, which takes several times as long.
 pub struct Exchange {
     class: Py<PyType>,
     describe: Describe,
@@ -144,11 +145,30 @@ impl Exchange {
         }
         let mut tensor = MaybeUninit::uninit();
         // SAFETY: the array is of the table's class. Success fills the tensor, which holds until Python runs again.
-        match unsafe { (self.describe)(array.as_ptr(), tensor.as_mut_ptr()) } {
+        let (form, memory) = match unsafe { (self.describe)(array.as_ptr(), tensor.as_mut_ptr()) } {
             // SAFETY: as above.
-            0 => unsafe { tensor.assume_init_ref() }.read(role, array.clone()),
-            _ => Err(PyErr::fetch(array.py())),
+            0 => unsafe { tensor.assume_init_ref() }.read(role, array.clone())?,
+            _ => return Err(PyErr::fetch(array.py())),
+        };
+        // The package makes each output afresh.
+        if !role.is_output() && memory.bytes > 0 {
+            check_storage(array, &memory)?;
         }
+        Ok((form, memory))
+    }
+}
+
+/// PyTorch lets a storage shrink under its tensors, as FSDP does to free a weight, and DLPack does not tell.
+fn check_storage(tensor: &Bound<'_, PyAny>, &Memory { role, dtype, bytes, .. }: &Memory) -> PyResult<()> {
+    let python = tensor.py();
+    let offset: usize = tensor.call_method0(intern!(python, "storage_offset"))?.extract()?;
+    let storage = tensor.call_method0(intern!(python, "untyped_storage"))?;
+    let held: usize = storage.call_method0(intern!(python, "nbytes"))?.extract()?;
+    match offset * dtype.bytes() + bytes {
+        needed if needed > held => Err(error(format!(
+            "{role} needs {needed} bytes, but its storage has {held}; pass a tensor that holds its values"
+        ))),
+        _ => Ok(()),
     }
 }
 
