@@ -5,7 +5,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyTuple, PyType};
 
-use crate::dlpack::{Device, Form, Memory};
+use crate::dlpack::{Device, Form, Memory, dense_strides};
 use crate::library::Library;
 use crate::options::Options;
 use crate::tensors::Tensors;
@@ -15,6 +15,7 @@ type Tensor<'py> = Bound<'py, PyAny>;
 /// Normalizes contiguous rows of tensors whose class is exactly one of `classes`.
 ///
 /// `empty_on_cpu` and `empty_on_gpu` take a shape, strides and a type. The second allocates on `current_gpu()`.
+/// `has_kernels(ordinal)` tells whether mvn runs on a GPU.
 #[pyclass(frozen, module = "mvnorm._native")]
 pub struct Rows {
     library: Py<Library>,
@@ -23,6 +24,7 @@ pub struct Rows {
     empty_on_cpu: Py<PyAny>,
     empty_on_gpu: Py<PyAny>,
     current_gpu: Py<PyAny>,
+    has_kernels: Py<PyAny>,
 }
 
 #[pymethods]
@@ -35,8 +37,9 @@ impl Rows {
         empty_on_cpu: Py<PyAny>,
         empty_on_gpu: Py<PyAny>,
         current_gpu: Py<PyAny>,
+        has_kernels: Py<PyAny>,
     ) -> Self {
-        Self { library, classes, float32, empty_on_cpu, empty_on_gpu, current_gpu }
+        Self { library, classes, float32, empty_on_cpu, empty_on_gpu, current_gpu, has_kernels }
     }
 
     /// y, and the statistics if gradients are on and an input wants one. None unless x is rows of shape `sizes`, the
@@ -58,7 +61,8 @@ impl Rows {
         let Some(empty) = self.allocator(python, tensors.memory[0].device)? else { return Ok(None) };
         let options = Options::read(options, Step::Normalize)?;
 
-        let Form { shape, strides, .. } = &tensors.forms[0];
+        // x's own stride on an axis of size 1 could make PyTorch take y for channels_last.
+        let (shape, strides) = (&tensors.forms[0].shape, dense_strides(&tensors.forms[0].shape));
         let dtype = dtype.map_or_else(|| x.getattr(intern!(python, "dtype")), Ok)?;
         let y = empty.call1((PyTuple::new(python, shape)?, PyTuple::new(python, strides)?, dtype))?;
         tensors.add(&[Role::Y], library.view(Role::Y, &y)?)?;
@@ -107,7 +111,8 @@ impl Rows {
             Device::Cpu => Some(self.empty_on_cpu.bind(python)),
             Device::Cuda(ordinal) => {
                 let current: usize = self.current_gpu.bind(python).call0()?.extract()?;
-                (ordinal == current).then(|| self.empty_on_gpu.bind(python))
+                let is_usable = ordinal == current && self.has_kernels.bind(python).call1((ordinal,))?.is_truthy()?;
+                is_usable.then(|| self.empty_on_gpu.bind(python))
             }
         })
     }

@@ -9,7 +9,17 @@ from torch.nn import functional
 
 # The promised L2 errors of gradients, which results meet too.
 ERRORS = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
-ACTIVATIONS = {None: lambda v: v, "silu": functional.silu, "gelu": functional.gelu, "leaky-relu": functional.leaky_relu}
+ACTIVATIONS = {
+    None: lambda v: v,
+    "relu": lambda v: v.clamp(min=0),
+    "leaky-relu": functional.leaky_relu,
+    "elu": functional.elu,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu-tanh": lambda v: v / 2 * (1 + ((2 / torch.pi) ** 0.5 * (v + 0.044715 * v**3)).tanh()),
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
 
 
 def normalize(

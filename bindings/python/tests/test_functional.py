@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import functional
 
-import mvnorm
 import mvnorm.torch as ours
 
 # Each takes the module of norms, x of shape [N, 8, H, 8], and a weight of 8.
@@ -86,11 +85,26 @@ def test_f64_goes_to_pytorch(norm: Any) -> None:
 
 
 @each_norm
-def test_a_second_derivative_raises(norm: Any, device: str) -> None:
-    x, w = tensors(device)
-    (dx,) = torch.autograd.grad(norm(ours, x, w), x, torch.randn_like(x), create_graph=True)
-    with pytest.raises(mvnorm.Error, match="second derivative"):
-        (dx.square().sum() + x.sum()).backward()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_gradient_penalty(norm: Any, dtype: torch.dtype, device: str) -> None:
+    x, w = tensors(device, dtype)
+    dy = leaf(*x.shape, device=device, dtype=dtype)
+
+    def gradients(module: Any, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(norm(module, x.to(dtype), w.to(dtype)), (x, w), dy.to(dtype), create_graph=True)
+
+    assert_same_function(lambda: gradients(ours, dtype), lambda: gradients(functional, torch.float64), [x, w, dy])
+
+
+@pytest.mark.parametrize("vectorize", [False, True])
+def test_a_hessian(vectorize: bool) -> None:
+    x, w = torch.randn(2, 8)
+
+    def hessian(module: Any, x: Tensor) -> Tensor:
+        loss = lambda x: module.layer_norm(x, (8,), w.to(x.dtype)).pow(3).sum()  # noqa: E731
+        return torch.autograd.functional.hessian(loss, x, vectorize=vectorize)
+
+    assert_near(hessian(ours, x), hessian(functional, x.double()))
 
 
 def test_transforms_go_to_pytorch() -> None:

@@ -1,5 +1,6 @@
 """The fused forms, and the steps for sharded sets."""
 
+from functools import partial
 from typing import Any
 
 import exact
@@ -35,6 +36,55 @@ def test_forms(options: dict[str, Any], shapes: dict[str, tuple[int, ...]], comp
     tensors = {name: leaf(*shape, device=device) for name, shape in ({"x": SHAPE} | shapes).items()}
     call = tensors | options
     assert_same_function(lambda: ours(**call), lambda: exact.normalize(**call), list(tensors.values()))
+
+
+def derivatives(function: Any, call: dict[str, Any], order: int) -> tuple[torch.Tensor, ...]:
+    """Of a loss whose own gradient depends on the results, for the call's tensors."""
+    outputs = function(**call)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    leaves = [value for value in call.values() if isinstance(value, torch.Tensor)]
+    for _ in range(order):
+        # Each element has its own phase, since a loss that treats them alike has gradients that cancel.
+        loss = sum((t.double().flatten() / 8 + torch.arange(t.numel(), device=t.device)).sin().sum() for t in outputs)
+        outputs = torch.autograd.grad(loss, leaves, create_graph=True)
+    return outputs
+
+
+ACTIVATED = {name: ({"activation": name}, {"scale": (16,), "bias": (16,)}) for name in exact.ACTIVATIONS if name}
+
+
+@pytest.mark.parametrize("order", [2, 3])
+@pytest.mark.parametrize(("options", "shapes"), (FORMS | ACTIVATED).values(), ids=FORMS | ACTIVATED)
+def test_higher_derivatives(
+    options: dict[str, Any], shapes: dict[str, tuple[int, ...]], order: int, device: str
+) -> None:
+    call = {name: leaf(*shape, device=device) for name, shape in ({"x": SHAPE} | shapes).items()} | options
+    for pair in zip(derivatives(normalize, call, order), derivatives(exact.normalize, call, order), strict=True):
+        assert_near(*pair)
+
+
+def test_second_derivatives_along_another_channel_axis(device: str) -> None:
+    call = {"x": leaf(*SHAPE, device=device), "scale": leaf(16, device=device)}
+    actual = derivatives(partial(normalize, groups=2, channel_axis=-1), call, 2)
+    wanted = derivatives(lambda x, scale: exact.normalize(x.mT, groups=2, scale=scale).mT, call, 2)
+    for pair in zip(actual, wanted, strict=True):
+        assert_near(*pair)
+
+
+def test_second_derivatives_of_a_constant_set_with_eps_outside(device: str) -> None:
+    call = {"x": torch.ones(SHAPE, device=device, requires_grad=True), "scale": leaf(16, device=device)}
+    actual = derivatives(partial(normalize, eps=0.5, eps_outside=True), call, 2)
+    wanted = derivatives(lambda x, scale: exact.normalize(x, scale=2 * scale, variance=False), call, 2)
+    for pair in zip(actual, wanted, strict=True):
+        assert_near(*pair)
+
+
+def test_second_derivatives_with_a_wider_sum_and_rounding(device: str) -> None:
+    x, residual = leaf(*SHAPE, device=device, dtype=torch.bfloat16), leaf(*SHAPE, device=device)
+    call = {"x": x, "residual": residual, "scale": leaf(16, device=device)}
+    actual = derivatives(partial(normalize, round_before_scale=True, out_dtype=torch.float32), call, 2)
+    for pair in zip(actual, derivatives(exact.normalize, call, 2), strict=True):
+        assert_near(*pair, exact.ERRORS[torch.bfloat16])
 
 
 @pytest.mark.parametrize("rounds", [False, True])

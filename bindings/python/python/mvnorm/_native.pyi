@@ -45,6 +45,7 @@ class Rows:
         empty_on_cpu: Callable[..., object],
         empty_on_gpu: Callable[..., object],
         current_gpu: Callable[[], int],
+        has_kernels: Callable[[int], bool],
     ) -> Rows: ...
     def normalize(
         self,

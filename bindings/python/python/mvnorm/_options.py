@@ -1,11 +1,13 @@
 """What to compute, apart from the arrays."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple, SupportsIndex
 
 from mvnorm._native import Error
 
-Axes = int | Sequence[int] | None
+Axes = SupportsIndex | Iterable[SupportsIndex] | None
+Layout = Literal["kept", "contiguous", "suggested", "elementwise"]
 
 
 class Options(NamedTuple):
@@ -24,6 +26,8 @@ class Options(NamedTuple):
     alpha: float | None = None
     nan_to_zero: bool = False
     batch_invariant: bool = False
+    layout: Layout = "kept"
+    """Of the tensors that `mvnorm.torch` allocates; see its `_layouts`."""
 
     def sets(self, shape: Sequence[int], *, keep_axes: bool = False) -> tuple[int, ...]:
         """The shape of an array with a value for each set. Bad axes and groups are the runtime's to report."""
@@ -37,11 +41,30 @@ class Options(NamedTuple):
         return tuple([size for axis, size in enumerate(shape) if axis not in reduced])
 
 
+_UNFUSED = tuple(Options())[6:-1]
+
+
+def plain_options(axes: Sequence[int] | None, groups: int | None, mean: bool, eps: float, layout: Layout) -> Options:
+    """Those of a norm with nothing fused, in half the time that `Options` takes to fill in its defaults."""
+    return tuple.__new__(Options, (axes, groups, 1, mean, True, eps, *_UNFUSED, layout))
+
+
 def chosen_axes(axes: Axes, groups: int | None) -> tuple[int, ...] | None:
     """The last axis, unless axes or groups are given."""
     if axes is None:
         return (-1,) if groups is None else None
-    return (axes,) if isinstance(axes, int) else tuple(axes)
+    if isinstance(axes, int):
+        return (axes,)
+    # An array can be iterated unless it has no axes of its own.
+    several: Any = axes if isinstance(axes, Iterable) and getattr(axes, "ndim", None) != 0 else [axes]
+    try:
+        return tuple([operator.index(axis) for axis in several])
+    except TypeError:
+        raise TypeError(f"axes is {axes!r}; pass an integer, or several") from None
+
+
+def wrong_dtype(keyword: str, given: object, library: str) -> Error:
+    return Error(f"{keyword} is {given!r}; pass one of {library}'s own float16, bfloat16, float32, int8 or fp8 types")
 
 
 def check_fused(residual: object, sum_dtype: object, out_scale_shape: Sequence[int] | None) -> None:

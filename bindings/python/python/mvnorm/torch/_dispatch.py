@@ -5,15 +5,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C import (
+    _are_functorch_transforms_active,
+    _dispatch_tls_is_dispatch_key_included,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    _len_torch_function_stack,
+)
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+from torch.utils import _python_dispatch
+from torch.utils._device import DeviceContext
 
 from mvnorm._options import Options
 from mvnorm.torch import _gradients, _ops, _steps
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _backward = partial(_steps.backward, _steps.launch)
 
 
@@ -23,8 +32,20 @@ def is_transformed() -> bool:
 
 
 def is_watched() -> bool:
-    """Whether a compiler, a tracer or a dispatch mode needs to see the call."""
-    return is_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()
+    """Whether a compiler, a tracer or a mode needs to see the call."""
+    return (
+        is_compiling()
+        or _len_torch_dispatch_stack() > 0
+        or _is_tracing()
+        or (_len_torch_function_stack() > 0 and not _has_only_a_default_device())
+        # Modes that come before dispatch have their own stack. The flag, which all threads share, is quicker to read.
+        or (_python_dispatch._is_in_torch_dispatch_mode and _dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH))
+    )
+
+
+def _has_only_a_default_device() -> bool:
+    """`torch.set_default_device` is a function mode that whole programs run under, and that watches nothing."""
+    return _len_torch_function_stack() == 1 and type(torch._C._get_function_stack_at(0)) is DeviceContext
 
 
 def is_direct(*tensors: Tensor | None) -> bool:
@@ -55,7 +76,7 @@ class Mvnorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, dsum: Tensor | None = None, *_: object) -> _gradients.Gradients:
-        # Under `create_graph`, the operator leaves a node that refuses a second derivative.
+        # Under `create_graph`, the operator leaves a node for the second derivative.
         is_plain = not torch.is_grad_enabled() and is_direct(dy, dsum) and _has_memory(dy) and _has_memory(dsum)
         step = _backward if is_plain else _ops.backward
         return (*_gradients.gradients(ctx, step, dy, dsum), None)
@@ -84,8 +105,9 @@ def forward(
         or (bias is not None and bias.requires_grad)
         or (residual is not None and residual.requires_grad)
     )
-    saves_statistics = is_recorded and moments is None and (out_dtype is None or out_dtype.itemsize > 1)
+    saves_statistics = is_recorded and _gradients.exist(moments, out_dtype)
     if not is_direct(x, residual, scale, bias, out_scale, moments):
-        return torch.ops.mvnorm.normalize(*inputs, saves_statistics, *options)
+        # `torch.jit.trace` checks that it gets the same graph with gradients off.
+        return torch.ops.mvnorm.normalize(*inputs, saves_statistics and not torch.jit.is_tracing(), *options)
     outputs = _steps.forward(_steps.launch, *inputs, saves_statistics, options)
     return record(x, residual, scale, bias, (*outputs, options)) if is_recorded else outputs

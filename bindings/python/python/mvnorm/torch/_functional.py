@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mvnorm._options import Options
+from mvnorm._options import Layout, plain_options
 from mvnorm.torch._dispatch import PLAIN_TYPES
 from mvnorm.torch._plain import MAX_RANK, is_plain, over_groups, over_last_axes
 
@@ -30,7 +30,7 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Like `torch.nn.functional.layer_norm`."""
-    y = _over_shape("layer_norm", input, normalized_shape, weight, bias, True, eps)
+    y = try_layer_norm(input, normalized_shape, weight, bias, eps, "kept")
     return functional.layer_norm(input, normalized_shape, weight, bias, eps) if y is None else y
 
 
@@ -38,7 +38,7 @@ def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
     """Like `torch.nn.functional.rms_norm`."""
-    y = _over_shape("rms_norm", input, normalized_shape, weight, None, False, _DEFAULT_RMS_EPS if eps is None else eps)
+    y = try_rms_norm(input, normalized_shape, weight, eps, "kept")
     return functional.rms_norm(input, normalized_shape, weight, eps) if y is None else y
 
 
@@ -46,7 +46,7 @@ def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     """Like `torch.nn.functional.group_norm`."""
-    y = over_groups(input, num_groups, weight, bias, _autocast_dtype("group_norm", input), eps)
+    y = try_group_norm(input, num_groups, weight, bias, eps, "kept")
     return functional.group_norm(input, num_groups, weight, bias, eps) if y is None else y
 
 
@@ -62,22 +62,44 @@ def instance_norm(
 ) -> Tensor:
     """Like `torch.nn.functional.instance_norm`. Running statistics are left to PyTorch."""
     has_own_statistics = use_input_stats and running_mean is None and running_var is None
-    # PyTorch refuses sets of one element.
-    if has_own_statistics and is_plain(input) and input.shape[2:].numel() > 1:
-        y = over_groups(input, input.shape[1], weight, bias, _autocast_dtype("instance_norm", input), eps)
-        if y is not None:
-            return y
+    if has_own_statistics and (y := try_instance_norm(input, weight, bias, eps, "kept")) is not None:
+        return y
     return functional.instance_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
 
 
-def _over_shape(
-    name: str, x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, mean: bool, eps: float
+def try_layer_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float, layout: Layout
 ) -> Tensor | None:
+    """This and the next three give None for a call that is PyTorch's."""
     # Beside one of `torch.fx`'s proxies, the shape may be one too.
     if type(x) not in PLAIN_TYPES or len(shape) not in _LAST_AXES:
         return None
-    options = Options(_LAST_AXES[len(shape)], None, 1, mean, True, eps)
-    return over_last_axes(x, tuple(shape), weight, bias, _autocast_dtype(name, x), options)
+    options = plain_options(_LAST_AXES[len(shape)], None, True, eps, layout)
+    return over_last_axes(x, tuple(shape), weight, bias, _autocast_dtype("layer_norm", x), options)
+
+
+def try_rms_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None, layout: Layout
+) -> Tensor | None:
+    if type(x) not in PLAIN_TYPES or len(shape) not in _LAST_AXES:
+        return None
+    options = plain_options(_LAST_AXES[len(shape)], None, False, _DEFAULT_RMS_EPS if eps is None else eps, layout)
+    return over_last_axes(x, tuple(shape), weight, None, _autocast_dtype("rms_norm", x), options)
+
+
+def try_group_norm(
+    x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, layout: Layout
+) -> Tensor | None:
+    return over_groups(x, groups, weight, bias, _autocast_dtype("group_norm", x), eps, layout)
+
+
+def try_instance_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, layout: Layout
+) -> Tensor | None:
+    # PyTorch refuses sets of one element.
+    if not is_plain(x) or x.shape[2:].numel() <= 1:
+        return None
+    return over_groups(x, x.shape[1], weight, bias, _autocast_dtype("instance_norm", x), eps, layout)
 
 
 def _autocast_dtype(name: str, x: Tensor) -> torch.dtype | None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mvnorm._native import Error
-from mvnorm._options import Axes, Options, check_fused, chosen_axes, results
+from mvnorm._options import Axes, Options, check_fused, chosen_axes, results, wrong_dtype
 from mvnorm.torch import _dispatch, _steps
 
 
@@ -36,6 +36,9 @@ def normalize(
 ) -> Any:
     """Like `mvnorm.normalize`, and differentiable unless y is quantized or `moments` stand in for x's own."""
     _check_tensors(x, scale, bias, residual, out_scale, moments)
+    for keyword, dtype in ("out_dtype", out_dtype), ("sum_dtype", sum_dtype):
+        if dtype is not None and not isinstance(dtype, torch.dtype):
+            raise wrong_dtype(keyword, dtype, "torch")
     check_fused(residual, sum_dtype, None if out_scale is None else out_scale.shape)
     options = Options(
         chosen_axes(axes, groups), groups, channel_axis, mean, variance, eps, eps_outside, scale_offset,

@@ -12,6 +12,10 @@ from mvnorm._options import Options
 Gradients = Sequence[Tensor | None]
 
 
+def exist(moments: Tensor | None, out_dtype: torch.dtype | None) -> bool:
+    return moments is None and (out_dtype is None or out_dtype.itemsize > 1)
+
+
 def save(
     ctx: Any,
     x: Tensor,
@@ -33,10 +37,16 @@ def save(
     ctx.save_for_backward(x, residual, total, scale, bias, statistics)
 
 
-def gradients(ctx: Any, backward: Callable[..., Gradients], dy: Tensor | None, dsum: Tensor | None) -> Gradients:
+def gradients(
+    ctx: Any,
+    backward: Callable[..., Gradients],
+    dy: Tensor | None,
+    dsum: Tensor | None,
+    finds_statistics: bool = False,
+) -> Gradients:
     """Of x, the residual, the scale and the bias. `backward` takes what `_steps.backward` takes after `run`."""
     saved = ctx.saved_tensors
-    if saved[-1] is None:
+    if saved[-1] is None and not finds_statistics:
         raise Error("a call with given moments or a quantized y has no gradient; run it under torch.no_grad()")
     for_x, for_residual, for_scale, for_bias = ctx.needs_input_grad[:4]
     wanted = (for_x or for_residual, for_scale, for_bias)

@@ -44,7 +44,7 @@ class LlamaStyle(nn.Module):
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         x, weight = hidden_states, self.weight
-        options = Options((-1,), mean=False, eps=self.variance_epsilon, round_before_scale=True)
+        options = Options((-1,), mean=False, eps=self.variance_epsilon, round_before_scale=True, layout="elementwise")
         y = _over_last_axis(x, weight, None if x.dtype is weight.dtype else torch.float32, options)
         return _Llama.forward(self, x) if y is None else y
 
@@ -56,7 +56,8 @@ class GemmaStyle(nn.Module):
     eps: float
 
     def forward(self, x: Tensor) -> Tensor:
-        y = _over_last_axis(x, self.weight, None, Options((-1,), mean=False, eps=self.eps, scale_offset=1.0))
+        options = Options((-1,), mean=False, eps=self.eps, scale_offset=1.0, layout="elementwise")
+        y = _over_last_axis(x, self.weight, None, options)
         return _Gemma.forward(self, x) if y is None else y
 
 

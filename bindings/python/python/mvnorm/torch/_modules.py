@@ -3,40 +3,63 @@
 Pickled models name this module and its classes.
 """
 
+import torch
 from torch import Tensor, nn
 
-from mvnorm.torch._functional import group_norm, instance_norm, layer_norm, rms_norm
+from mvnorm._options import Layout
+from mvnorm.torch._functional import try_group_norm, try_instance_norm, try_layer_norm, try_rms_norm
+from mvnorm.torch._plain import is_plain
+
+
+class KeepsChannelsLast:
+    """A norm that keeps channels_last where PyTorch's does not, unless `patch` set this on the instance."""
+
+    _has_exact_layout = False
 
 
 class LayerNorm(nn.LayerNorm):
     """Stands in for `torch.nn.LayerNorm`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+        y = try_layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps, "contiguous")
+        return super().forward(input) if y is None else y
 
 
 class RMSNorm(nn.RMSNorm):
     """Stands in for `torch.nn.RMSNorm`."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.normalized_shape, self.weight, self.eps)
+        y = try_rms_norm(x, self.normalized_shape, self.weight, self.eps, "suggested")
+        return super().forward(x) if y is None else y
 
 
-class GroupNorm(nn.GroupNorm):
+class GroupNorm(KeepsChannelsLast, nn.GroupNorm):
     """Stands in for `torch.nn.GroupNorm`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+        layout: Layout = "kept"
+        if self._has_exact_layout and is_plain(input):
+            layout = "suggested" if input.is_cpu else "contiguous"
+        y = try_group_norm(input, self.num_groups, self.weight, self.bias, self.eps, layout)
+        return super().forward(input) if y is None else y
 
 
-class _InstanceNorm(nn.modules.instancenorm._InstanceNorm):
-    """PyTorch's `forward` checks the input and gives it a batch axis, then calls this."""
+class _InstanceNorm(KeepsChannelsLast, nn.modules.instancenorm._InstanceNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        if not isinstance(input, torch.fx.Proxy):
+            return super().forward(input)
+        # PyTorch's `forward` branches on the rank, which a symbolic trace does not know.
+        rank = self._get_no_batch_dim()
+        torch._assert((input.dim() == rank) | (input.dim() == rank + 1), f"expected {rank}D or {rank + 1}D input")
+        return self._apply_instance_norm(input.unsqueeze(0).flatten(0, -rank - 1)).view_as(input)
 
     def _apply_instance_norm(self, input: Tensor) -> Tensor:
-        if self.track_running_stats or self.running_mean is not None:
-            with_running_statistics: Tensor = super()._apply_instance_norm(input)
-            return with_running_statistics
-        return instance_norm(input, weight=self.weight, bias=self.bias, eps=self.eps)
+        """PyTorch's `forward` checks the input and gives it a batch axis, then calls this."""
+        y = None
+        if not self.track_running_stats and self.running_mean is None:
+            layout: Layout = "contiguous" if self._has_exact_layout else "kept"
+            y = try_instance_norm(input, self.weight, self.bias, self.eps, layout)
+        return super()._apply_instance_norm(input) if y is None else y
 
 
 class InstanceNorm1d(_InstanceNorm, nn.InstanceNorm1d):

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor, is_grad_enabled
 from torch._C._dynamo import guards
+from torch.jit import is_tracing
 
 from mvnorm import _native
-from mvnorm._options import Options
+from mvnorm._options import Layout, Options, plain_options
 from mvnorm.torch import _steps
 from mvnorm.torch._dispatch import PLAIN_TYPES, forward, is_transformed, is_watched, record
+from mvnorm.torch._gpus import has_kernels
 
 MAX_RANK = 8
 _DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32})
@@ -21,6 +23,7 @@ _normalize_rows = _native.Rows(
     guards._empty_strided_cpu,
     guards._empty_strided_cuda,
     getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device),
+    has_kernels,
 ).normalize
 
 
@@ -43,7 +46,13 @@ def over_last_axes(
 
 
 def over_groups(
-    x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype | None, eps: float
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    dtype: torch.dtype | None,
+    eps: float,
+    layout: Layout,
 ) -> Tensor | None:
     """The weight and the bias must have a value for each channel."""
     if not is_plain(x) or not 0 <= eps <= _MAX_EPS or is_transformed():
@@ -51,18 +60,24 @@ def over_groups(
     shape = x.shape
     if len(shape) < 2 or groups <= 0 or shape[1] % groups or not _takes(x, weight, bias, (shape[1],)):
         return None
-    return forward(x, None, weight, bias, None, None, dtype, None, Options(None, groups, 1, True, True, eps))[0]
+    if layout == "contiguous":
+        # The fast kernels need x and y laid out alike, so x is copied as PyTorch copies it.
+        x = x.contiguous()
+    return forward(x, None, weight, bias, None, None, dtype, None, plain_options(None, groups, True, eps, layout))[0]
 
 
 def is_plain(x: Tensor) -> bool:
-    """Whether x is an ordinary tensor, whose shape may be asked for."""
-    return type(x) in PLAIN_TYPES and not x.is_nested
+    """Whether x is an ordinary tensor, whose shape may be asked for.
+
+    None is under `torch.jit.trace`, whose graphs go on to ONNX and C++, which know only PyTorch's operators.
+    """
+    return type(x) in PLAIN_TYPES and not x.is_nested and not is_tracing()
 
 
 def _takes(x: Tensor, weight: Tensor | None, bias: Tensor | None, sizes: tuple[int, ...]) -> bool:
     return (
         x.dtype in _DTYPES
-        and (x.is_cuda or x.is_cpu)
+        and (has_kernels(x.get_device()) if x.is_cuda else x.is_cpu)
         and x.dim() <= MAX_RANK
         and _fits(weight, sizes)
         and _fits(bias, sizes)

@@ -11,12 +11,11 @@ from torch import Tensor
 
 from mvnorm import _native
 from mvnorm._options import Options
+from mvnorm.torch._layouts import empty_like
 
 Run = Callable[..., None]
 # y, sum, row_scale, and the statistics: every set's mean, unless it is off, and then every set's rstd.
 Outputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
-
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 LIBRARY = _native.Library(
     Tensor,
@@ -38,15 +37,6 @@ def launch(step: str, options: Options, arrays: dict[str, Tensor | None], shards
         LIBRARY.run(step, options, arrays | copies, shards)
 
 
-def _like(x: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """Contiguous, so that it can be viewed as PyTorch's results can, unless x has its channels last."""
-    if x.is_contiguous():
-        return torch.empty_like(x) if dtype is None else torch.empty_like(x, dtype=dtype)
-    has_channels_last = x.dim() in _CHANNELS_LAST and x.stride(1) == 1
-    memory_format = _CHANNELS_LAST[x.dim()] if has_channels_last else torch.contiguous_format
-    return torch.empty_like(x, dtype=dtype, memory_format=memory_format)
-
-
 def forward(
     run: Run,
     x: Tensor,
@@ -60,12 +50,12 @@ def forward(
     saves_statistics: bool,
     options: Options,
 ) -> Outputs:
-    y = _like(x, out_dtype)
+    y = empty_like(x, out_dtype, options.layout)
     arrays = {"x": x, "scale": scale, "bias": bias, "y": y}
     total = row_scale = statistics = None
     if residual is not None:
         arrays["residual"] = residual
-        arrays["sum"] = total = _like(x, sum_dtype or residual.dtype)
+        arrays["sum"] = total = empty_like(x, sum_dtype or residual.dtype, options.layout)
     if out_scale is not None:
         arrays["out_scale"] = out_scale
     elif out_dtype is not None and out_dtype.itemsize == 1:
@@ -94,7 +84,7 @@ def backward(
     options: Options,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """dx, dscale and dbias, each if it is `wanted`. Of `total`, only the type matters."""
-    dx = _like(x, dx_dtype) if wanted[0] else None
+    dx = empty_like(x, dx_dtype, options.layout) if wanted[0] else None
     dscale = scale.new_empty(scale.shape) if scale is not None and wanted[1] else None
     dbias = bias.new_empty(bias.shape) if bias is not None and wanted[2] else None
     arrays = {
