@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mvnorm._libraries import is_instance, library_of
+from mvnorm._libraries import check_array, is_instance, library_of
 from mvnorm._options import Axes, Options, check_fused, chosen_axes, results
 
 
@@ -48,17 +48,18 @@ def normalize(
         round_before_scale, activation, alpha, nan_to_zero, batch_invariant,
     )  # fmt: skip
     library = library_of(x)
-    for array in (residual, scale, bias, out_scale):
-        if array is not None and not hasattr(array, "shape"):
-            raise TypeError(f"expected an array, not {type(array).__name__}")
+    inputs = {"x": x, "residual": residual, "scale": scale, "bias": bias, "out_scale": out_scale}
+    for name, array in inputs.items():
+        if array is not None:
+            check_array(name, array)
     check_fused(residual, sum_dtype, None if out_scale is None else out_scale.shape)
     with library.on_device():
-        y = library.empty(x.shape, x.dtype if out_dtype is None else out_dtype)
+        y = library.empty(x.shape, x.dtype if out_dtype is None else library.dtype("out_dtype", out_dtype))
         total = row_scale = None
         if residual is not None:
-            total = library.empty(x.shape, residual.dtype if sum_dtype is None else sum_dtype)
-        if y.dtype.itemsize == 1 and out_scale is None:
-            row_scale = library.empty(options.sets(x.shape, keep_axes=True), "float32")
-        inputs = {"x": x, "residual": residual, "scale": scale, "bias": bias, "out_scale": out_scale}
+            dtype = residual.dtype if sum_dtype is None else library.dtype("sum_dtype", sum_dtype)
+            total = library.empty(x.shape, dtype)
+        if library.is_quantized(y.dtype) and out_scale is None:
+            row_scale = library.empty(options.sets(x.shape, keep_axes=True), library.namespace.float32)
         library.native().run("normalize", options, inputs | {"y": y, "sum": total, "row_scale": row_scale})
     return results(y, total, row_scale)

@@ -6,10 +6,13 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from mvnorm import _native
+from mvnorm._options import wrong_dtype
 
 # DLPack's numbers for the CPU and for CUDA's default stream.
 _CPU = 1
 _DEFAULT_STREAM = 1
+
+_RESULT_TYPES = ("float16", "bfloat16", "float32", "int8", "float8_e4m3fn", "float8_e5m2")
 
 
 class Standard:
@@ -17,14 +20,33 @@ class Standard:
 
     waits = True
 
-    def __init__(self, x: Any) -> None:
-        self.x = x
+    def __init__(self, x: Any, namespace: Any) -> None:
+        self.x, self.namespace = x, namespace
+
+    def dtype(self, keyword: str, given: object) -> object:
+        """The type that a keyword asks for. Libraries that have `dtype` take many spellings, and the rest a name."""
+        try:
+            name = self.namespace.dtype(given).name if hasattr(self.namespace, "dtype") else None
+        except TypeError:
+            raise wrong_dtype(keyword, given, self.namespace.__name__) from None
+        if name in _RESULT_TYPES:
+            return given
+        if name is None:
+            for known in _RESULT_TYPES:
+                dtype = getattr(self.namespace, known, None)
+                if dtype is not None and (given == known if isinstance(given, str) else given == dtype):
+                    return dtype
+        raise wrong_dtype(keyword, given, self.namespace.__name__)
+
+    def is_quantized(self, dtype: Any) -> bool:
+        """The standard gives types no size, and has no fp8."""
+        return bool(dtype.itemsize == 1 if hasattr(dtype, "itemsize") else dtype == self.namespace.int8)
 
     def on_device(self) -> AbstractContextManager[object]:
         return nullcontext()
 
     def empty(self, shape: Sequence[int], dtype: object) -> Any:
-        return self.x.__array_namespace__().empty(shape, dtype=dtype, device=self.x.device)
+        return self.namespace.empty(shape, dtype=dtype, device=self.x.device)
 
     def stream(self) -> int:
         return _DEFAULT_STREAM
@@ -33,30 +55,38 @@ class Standard:
         if not hasattr(array, "__dlpack__"):
             raise TypeError(f"expected an array that supports DLPack, not {type(array).__name__}")
         stream = None if array.__dlpack_device__()[0] == _CPU else self.stream()
-        return array.__dlpack__(stream=stream, max_version=(1, 0))
+        try:
+            return array.__dlpack__(stream=stream, max_version=(1, 0))
+        except (TypeError, ValueError):
+            # A library from before DLPack 1.0 refuses the keyword.
+            return array.__dlpack__(stream=stream)
 
     def native(self) -> _native.Library:
-        return _native.Library(
-            self.export, lambda _: self.stream(), lambda _, size: self.empty((size,), "uint8"), waits=self.waits
-        )
+        def workspace(_x: object, size: int) -> object:
+            return self.empty((size,), self.namespace.uint8)
+
+        return _native.Library(self.export, lambda _: self.stream(), workspace, waits=self.waits)
 
 
 class NumPy(Standard):
     """An input that the runtime cannot address is copied. Outputs are made so that none is."""
 
     def empty(self, shape: Sequence[int], dtype: object) -> Any:
-        numpy = sys.modules["numpy"]
-        return numpy.empty(shape, numpy.dtype(dtype).newbyteorder("="))
+        return self.namespace.empty(shape, self.namespace.dtype(dtype).newbyteorder("="))
 
     def export(self, array: Any) -> object:
-        numpy = sys.modules["numpy"]
+        numpy = self.namespace
         if isinstance(array, numpy.generic):
             array = numpy.asarray(array)
         if isinstance(array, numpy.ndarray) and not (
             array.flags.aligned and array.dtype.isnative and min(array.strides, default=0) >= 0
         ):
             array = array.astype(array.dtype.newbyteorder("="), order="C")
-        return super().export(array)
+        try:
+            return super().export(array)
+        except BufferError as refusal:
+            message = f"NumPy {numpy.__version__} cannot export an array of {array.dtype}: {refusal}"
+            raise _native.Error(f"{message}; use f16 or f32, and NumPy 2.1 or later") from None
 
 
 class CuPy(Standard):
@@ -65,28 +95,39 @@ class CuPy(Standard):
     waits = False
 
     def on_device(self) -> AbstractContextManager[object]:
-        device: AbstractContextManager[object] = sys.modules["cupy"].cuda.Device(self.x.device.id)
+        device: AbstractContextManager[object] = self.namespace.cuda.Device(self.x.device.id)
         # Leaving a device makes a primary context current, in place of a green one.
-        return nullcontext() if device == sys.modules["cupy"].cuda.Device() else device
+        return nullcontext() if device == self.namespace.cuda.Device() else device
 
     def empty(self, shape: Sequence[int], dtype: object) -> Any:
-        return sys.modules["cupy"].empty(shape, dtype)
+        return self.namespace.empty(shape, dtype)
 
     def stream(self) -> int:
-        return int(sys.modules["cupy"].cuda.get_current_stream().ptr) or _DEFAULT_STREAM
+        return int(self.namespace.cuda.get_current_stream().ptr) or _DEFAULT_STREAM
 
 
 def is_instance(x: object, module: str, name: str) -> bool:
     return isinstance(x, getattr(sys.modules.get(module), name, ()))
 
 
-def library_of(x: object) -> Standard:
-    if is_instance(x, "numpy.ma", "MaskedArray"):
-        raise TypeError("x is a masked array, whose mask would be ignored; fill it first")
+def check_array(name: str, array: Any) -> None:
+    """Refuses what DLPack would describe wrongly."""
+    if not hasattr(array, "shape"):
+        raise TypeError(f"{name} is a {type(array).__name__}; pass an array")
+    if is_instance(array, "numpy.ma", "MaskedArray"):
+        raise TypeError(f"{name} is a masked array, whose mask would be ignored; fill it first")
+    if is_instance(array, "torch", "Tensor") and array.numel():
+        last = sum((size - 1) * stride for size, stride in zip(array.shape, array.stride(), strict=True))
+        is_freed = (array.storage_offset() + last + 1) * array.element_size() > array.untyped_storage().nbytes()
+        if is_freed or array.is_neg():
+            raise _native.Error(f"{name}'s storage is freed or negated lazily; pass a tensor that holds its values")
+
+
+def library_of(x: Any) -> Standard:
     if is_instance(x, "numpy", "ndarray"):
-        return NumPy(x)
+        return NumPy(x, sys.modules["numpy"])
     if is_instance(x, "cupy", "ndarray"):
-        return CuPy(x)
+        return CuPy(x, sys.modules["cupy"])
     if hasattr(x, "__dlpack_device__") and hasattr(x, "__array_namespace__"):
-        return Standard(x)
+        return Standard(x, x.__array_namespace__())
     raise TypeError(f"x is a {type(x).__name__}; pass an array of NumPy, CuPy, JAX (outside jit) or PyTorch")

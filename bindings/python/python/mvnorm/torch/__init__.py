@@ -1,5 +1,8 @@
 """Stand-ins for PyTorch's norms, and their fused forms."""
 
+from mvnorm.torch import _requirement  # noqa: F401
+
+# isort: split
 from mvnorm.torch import distributed
 from mvnorm.torch._functional import group_norm, instance_norm, layer_norm, rms_norm
 from mvnorm.torch._fused import merge_moments, moments, normalize

@@ -1,0 +1,6 @@
+"""Importing this refuses an old PyTorch, before another module trips over something that it lacks."""
+
+import torch
+
+if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
+    raise ImportError(f"mvnorm.torch needs PyTorch 2.11 or later, and this is {torch.__version__}; upgrade it")
