@@ -15,7 +15,7 @@ from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import mvnorm.torch
-from mvnorm.torch import patch
+from mvnorm.torch import patch, unpatch
 
 TINY = {
     "vocab_size": 50,
@@ -191,6 +191,38 @@ def test_the_report_reads_well() -> None:
     ]
 
 
-def test_only_a_module_is_patched() -> None:
+@pytest.mark.parametrize("make", KNOWN)
+def test_unpatch_gives_the_original_back(make: Callable[[], nn.Module]) -> None:
+    norm, x = perturbed(make()), torch.randn(2, 8, 8)
+    kind, attributes, want = type(norm), dict(vars(norm)), norm(x)
+    patch(norm, exact_layouts=True)
+    assert unpatch(norm).swapped == {"": kind.__name__}
+    assert type(norm) is kind and vars(norm) == attributes
+    assert torch.equal(norm(x), want)
+    assert b"mvnorm" not in pickle.dumps(norm)
+    assert unpatch(norm) == mvnorm.torch.PatchReport()
+
+
+def test_unpatch_leaves_what_patch_did_not_make() -> None:
+    model = nn.Sequential(nn.LayerNorm(8), mvnorm.torch.RMSNorm(8))
+    patch(model)
+    parametrize.register_parametrization(model[0], "weight", nn.Tanh())
+    assert unpatch(model).left == {"0": "ParametrizedLayerNorm is a subclass of mvn's that patch did not make"}
+    assert type(model[1]) is nn.RMSNorm
+
+
+def test_modules_are_selected() -> None:
+    model = nn.Sequential(nn.LayerNorm(8), nn.Tanh(), nn.GroupNorm(2, 8), nn.LayerNorm(8))
+    report = patch(model, select=lambda _, module: isinstance(module, nn.LayerNorm))
+    assert (list(report.swapped), report.left) == (["0", "3"], {"2": "GroupNorm was not selected"})
+    assert unpatch(model, select=lambda name, _: name == "3").left == {"0": "LayerNorm was not selected"}
+    assert [type(module) for module in model] == [mvnorm.torch.LayerNorm, nn.Tanh, nn.GroupNorm, nn.LayerNorm]
+
+
+@pytest.mark.parametrize("swap", [patch, unpatch])
+def test_mistakes(swap: Callable[..., object]) -> None:
     with pytest.raises(TypeError, match="not dict"):
-        patch({})
+        swap({})
+    for select in nn.LayerNorm, ["0"]:
+        with pytest.raises(TypeError, match="a function of a name and a module"):
+            swap(nn.LayerNorm(8), select=select)

@@ -17,6 +17,8 @@ def test_a_pickled_model() -> None:
     assert not pytorch_normalizes(saved, x)
     mvnorm.torch.patch(original)
     assert [type(norm) for norm in saved] == [type(norm) for norm in original]
+    mvnorm.torch.unpatch(saved)
+    assert [type(norm) for norm in saved] == [type(norm) for norm in Norms()]
 
 
 def test_an_exported_program() -> None:

@@ -7,7 +7,7 @@ from mvnorm.torch import distributed
 from mvnorm.torch._functional import group_norm, instance_norm, layer_norm, rms_norm
 from mvnorm.torch._fused import merge_moments, moments, normalize
 from mvnorm.torch._modules import GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d, LayerNorm, RMSNorm
-from mvnorm.torch._patch import PatchReport, patch
+from mvnorm.torch._patch import PatchReport, patch, unpatch
 
 __all__ = [
     "GroupNorm",
@@ -26,4 +26,5 @@ __all__ = [
     "normalize",
     "patch",
     "rms_norm",
+    "unpatch",
 ]

@@ -1,5 +1,6 @@
-"""Swaps the norms of an existing model for mvn's."""
+"""Swaps the norms of an existing model for mvn's, and back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,12 +20,14 @@ _STAND_INS: dict[type[nn.Module], type[nn.Module]] = {
 _OURS = (*_STAND_INS.values(), _hugging_face.LlamaStyle, _hugging_face.GemmaStyle)
 _REPLACED_METHODS = ("forward", "_apply_instance_norm")
 
+Selector = Callable[[str, nn.Module], bool]
+
 _subclasses: dict[tuple[type, type], type[nn.Module]] = {}
 
 
 @dataclass(frozen=True)
 class PatchReport:
-    """What `patch` did, by the names of `named_modules`. Printing it gives a summary."""
+    """What `patch` or `unpatch` did, by the names of `named_modules`. Printing it gives a summary."""
 
     swapped: dict[str, str] = field(default_factory=dict)
     """The class that each swapped module had."""
@@ -40,27 +43,64 @@ class PatchReport:
         return "\n".join(lines)
 
 
-def patch(model: nn.Module) -> PatchReport:
+def patch(model: nn.Module, *, select: Selector | None = None, exact_layouts: bool = False) -> PatchReport:
     """Makes mvn compute the norms of `model`, in place, and reports which it swapped and which it left.
 
     A swapped module is the same object with a subclass of its class, so its parameters, hooks, mode and every
     reference to it stay. A module is swapped only if its code is known; any other that looks like a norm is reported.
+
+    `select(name, module)` is asked of each norm, and those that it refuses are left. With `exact_layouts`, GroupNorm
+    and InstanceNorm lay out their results as PyTorch's do, and do not keep channels_last where those drop it.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"patch takes a torch.nn.Module, not {type(model).__name__}")
     report = PatchReport()
-    for name, module in model.named_modules():
-        kind = _class_name(module)
-        ours = _stand_in(module)
-        if ours is None and not _looks_like_a_norm(module):
-            continue
-        obstacle = _obstacle(module)
+    for name, module in _selected("patch", model, _is_a_norm, select, report):
+        kind, ours, obstacle = _class_name(module), _stand_in(module), _obstacle(module)
         if ours is None or obstacle:
             report.left[name] = f"{kind} {obstacle or 'has code that mvn does not recognize'}"
         else:
             module.__class__ = _swapped_class(ours, type(module))
+            if exact_layouts and isinstance(module, _modules.KeepsChannelsLast):
+                module._has_exact_layout = True
             report.swapped[name] = kind
     return report
+
+
+def unpatch(model: nn.Module, *, select: Selector | None = None) -> PatchReport:
+    """Gives each patched module of `model` its class back, in place. `select` is as for `patch`.
+
+    A module that was made as one of mvn's becomes its namesake in `torch.nn`.
+    """
+    originals = {ours: theirs for theirs, ours in _STAND_INS.items()}
+    originals |= {swapped: theirs for (_, theirs), swapped in _subclasses.items()}
+    report = PatchReport()
+    for name, module in _selected("unpatch", model, lambda module: isinstance(module, _OURS), select, report):
+        kind = _class_name(module)
+        if type(module) in originals:
+            module.__class__ = originals[type(module)]
+            vars(module).pop("_has_exact_layout", None)
+            report.swapped[name] = kind
+        else:
+            report.left[name] = f"{kind} is a subclass of mvn's that patch did not make"
+    return report
+
+
+def _selected(
+    caller: str, model: nn.Module, matters: Callable[[nn.Module], bool], select: Selector | None, report: PatchReport
+) -> list[tuple[str, nn.Module]]:
+    """Reports the others that matter as left. All are asked about first, so a `select` that raises changes nothing."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{caller} takes a torch.nn.Module, not {type(model).__name__}")
+    if select is not None and (isinstance(select, type) or not callable(select)):
+        raise TypeError(f"select is {select!r}; pass a function of a name and a module")
+    selected = []
+    for name, module in model.named_modules():
+        if not matters(module):
+            continue
+        if select is None or select(name, module):
+            selected.append((name, module))
+        else:
+            report.left[name] = f"{_class_name(module)} was not selected"
+    return selected
 
 
 def _class_name(module: nn.Module) -> str:
@@ -81,10 +121,10 @@ def _is_defined_beside(method: object, original: type) -> bool:
     return getattr(method, "__globals__", {}).get("__name__") == original.__module__
 
 
-def _looks_like_a_norm(module: nn.Module) -> bool:
-    """Decides only what is reported, never what is swapped."""
+def _is_a_norm(module: nn.Module) -> bool:
+    """A name decides only what is reported, never what is swapped."""
     names = [_class_name(module), *(base.__name__ for base in type(module).__mro__)]
-    return any("Norm" in name for name in names)
+    return any("Norm" in name for name in names) or _stand_in(module) is not None
 
 
 def _obstacle(module: nn.Module) -> str | None:
