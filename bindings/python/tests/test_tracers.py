@@ -7,7 +7,6 @@ from typing import Any
 from unittest import mock
 
 import exact
-import onnx.reference
 import pytest
 import torch
 from exact import assert_near, assert_same_function, leaf
@@ -130,6 +129,9 @@ def test_a_symbolic_trace_of_instance_norm_takes_either_rank() -> None:
 
 
 def test_onnx_gets_the_graph_of_the_original() -> None:
+    # Imported here, so that the GPU tests of this file run without it.
+    import onnx.reference
+
     def exported(model: nn.Module) -> Any:
         torch.onnx.export(model, (torch.randn(SHAPE),), file := io.BytesIO(), dynamo=False)
         return onnx.load_from_string(file.getvalue())
