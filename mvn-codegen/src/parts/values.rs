@@ -163,7 +163,12 @@ impl<'k> Values<'k> {
         cx.k.section("store");
         let stored = cx.spec.stored_by_element();
         for &(output, id) in cx.graph.results().iter().filter(|result| stored.has(result.0)) {
-            let values: Vec<_> = spots.clone().map(|spot| self.packed(id, spot)).collect();
+            // `as f32` leaves no node behind, so the value may still have a narrower type.
+            let at = |spot| match cx.dtype(output) {
+                DType::F32 => Packed::round(DType::F32, self.floats(id, spot)),
+                _ => self.packed(id, spot),
+            };
+            let values: Vec<_> = spots.clone().map(at).collect();
             match cx.spec.tensor(output).scope {
                 Scope::Block(Reverse(len)) => self.tile.store_blocks(output, len, &values),
                 _ => self.tile.store(output, &values),
