@@ -53,8 +53,9 @@ impl Step<'_, '_> {
 
     pub fn access(&self, lane: usize, action: Action, width: u32) -> Access {
         let origin = self.origin(lane);
-        let completed = self.cluster.blocks[self.warp.rank].completed[origin.thread as usize];
-        Access { origin, action, width, first_running: self.cluster.first_block, completed }
+        let (block, thread) = (&self.cluster.blocks[self.warp.rank], origin.thread as usize);
+        let (completed, grid_phases) = (block.completed[thread], block.grid_phases[thread]);
+        Access { origin, action, width, first_running: self.cluster.first_block, completed, grid_phases }
     }
 
     fn reach(&mut self, space: Space, address: Address, lane: usize, action: Action, width: u32) -> Checked<&mut [u8]> {

@@ -30,6 +30,8 @@ pub(crate) struct Block {
     pub mbarriers: Vec<Mbarrier>,
     /// For each thread, one bit for each of the `mbarriers` that it knows to be complete.
     pub completed: Vec<u32>,
+    /// For each thread, how many times it knows the grid's barrier to have opened.
+    pub grid_phases: Vec<u16>,
     shared: Cells,
 }
 
@@ -44,6 +46,7 @@ impl Block {
             fuel,
             mbarriers: Vec::new(),
             completed: vec![0; kernel.threads as usize],
+            grid_phases: vec![0; kernel.threads as usize],
             shared: Cells::unwritten(kernel.shared_bytes as usize),
         }
     }
@@ -67,5 +70,7 @@ impl Block {
         self.epoch += 1;
         let completed = self.completed_for_any();
         self.completed.fill(completed);
+        let phases = self.grid_phases.iter().copied().fold(0, u16::max);
+        self.grid_phases.fill(phases);
     }
 }

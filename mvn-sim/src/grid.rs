@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use mvn_codegen::ptx::{Address, Reg};
 
 use crate::fault::{Checked, FaultKind};
-use crate::race::{GRID_BARRIER, Origin};
+use crate::race::Origin;
 use crate::step::{Flow, Step};
 use crate::warp::each_lane;
 
@@ -13,14 +13,17 @@ use crate::warp::each_lane;
 pub(crate) const WORKSPACE: u64 = 0x7_8000_0100;
 const COUNTER: u64 = WORKSPACE + 4;
 
-/// The barrier is complete once the arrivals set this bit.
-const COMPLETE: u32 = 1 << 31;
+/// The barrier opens each time that the arrivals flip this bit.
+const PHASE: u32 = 1 << 31;
 
 #[derive(Default)]
 pub(crate) struct GridBarrier {
     counter: u32,
+    /// How many times it has opened.
+    phases: u16,
+    /// Those since then.
     arrivals: Vec<Origin>,
-    /// The blocks and threads that have read the counter.
+    /// The blocks and threads that have read the counter since then.
     polling: HashSet<(u32, u32)>,
 }
 
@@ -29,8 +32,8 @@ impl GridBarrier {
         self.arrivals.len()
     }
 
-    fn is_complete(&self) -> bool {
-        self.counter & COMPLETE != 0
+    fn has_flipped(&self) -> bool {
+        (self.counter & PHASE != 0) != (self.phases % 2 == 1)
     }
 }
 
@@ -38,20 +41,22 @@ impl Step<'_, '_> {
     pub fn add_release(&mut self, dst: Reg, address: Address, amount: Reg) -> Checked {
         for lane in each_lane(self.lanes) {
             self.require_counter(address, lane)?;
-            if self.cluster.grid_barrier.is_complete() {
+            let (origin, amount) = (self.origin(lane), self.get(amount, lane) as u32);
+            if self.is_behind_the_barrier(origin.thread) {
                 return Err(self.violation(
                     FaultKind::MissedBarrier,
                     1 << lane,
                     "the grid's barrier opened before this arrival",
                 ));
             }
-            let (origin, amount) = (self.origin(lane), self.get(amount, lane) as u32);
             let grid = &mut self.cluster.grid_barrier;
             self.warp.registers.set_lane(dst, lane, grid.counter.into());
             grid.counter = grid.counter.wrapping_add(amount);
             grid.arrivals.push(origin);
-            if grid.is_complete() {
-                self.cluster.memory.release(&|access| grid.arrivals.iter().any(|&arrival| access.precedes(arrival)));
+            if grid.has_flipped() {
+                let is_before_arrival = |access: Origin| grid.arrivals.iter().any(|&arrival| access.precedes(arrival));
+                self.cluster.memory.release(grid.phases, &is_before_arrival);
+                *grid = GridBarrier { counter: grid.counter, phases: grid.phases + 1, ..GridBarrier::default() };
             }
         }
         Ok(())
@@ -62,16 +67,20 @@ impl Step<'_, '_> {
         for lane in each_lane(self.lanes) {
             self.require_counter(address, lane)?;
             let Origin { block, thread, .. } = self.origin(lane);
+            let is_open = self.is_behind_the_barrier(thread);
             let grid = &mut self.cluster.grid_barrier;
-            if !grid.polling.insert((block, thread)) && !grid.is_complete() {
+            if !is_open && !grid.polling.insert((block, thread)) {
                 return Ok(Flow::Wait);
             }
             self.warp.registers.set_lane(dst, lane, grid.counter.into());
-            if grid.is_complete() {
-                self.block().completed[thread as usize] |= GRID_BARRIER;
-            }
+            self.cluster.blocks[self.warp.rank].grid_phases[thread as usize] = grid.phases;
         }
         Ok(Flow::Continue)
+    }
+
+    /// Whether the barrier has opened since a thread of this block last knew of it.
+    fn is_behind_the_barrier(&self, thread: u32) -> bool {
+        self.cluster.blocks[self.warp.rank].grid_phases[thread as usize] < self.cluster.grid_barrier.phases
     }
 
     fn require_counter(&self, address: Address, lane: usize) -> Checked {

@@ -7,7 +7,7 @@ use mvn_codegen::ptx::{Address, Reg, WARP};
 use crate::block::SHARED_BASE;
 use crate::cluster::Cluster;
 use crate::fault::{Checked, FaultKind, Violation};
-use crate::race::{Action, GRID_BARRIER, Origin};
+use crate::race::{Action, Origin};
 use crate::step::{Flow, Step};
 use crate::warp::{Mask, Warp, each_lane};
 
@@ -73,8 +73,8 @@ impl Step<'_, '_> {
             let (address, access) = (self.resolve(mbarrier, lane) as u32, self.access(lane, Action::Reserve, 8));
             let block = self.block();
             block.access(address, &access)?;
-            if block.mbarriers.len() == GRID_BARRIER.ilog2() as usize {
-                return Err(misuse(access.origin, "the simulator follows at most 31 mbarriers in a block"));
+            if block.mbarriers.len() == u32::BITS as usize {
+                return Err(misuse(access.origin, "the simulator follows at most 32 mbarriers in a block"));
             }
             block.mbarriers.push(Mbarrier::new(address, access.origin));
         }

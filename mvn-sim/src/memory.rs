@@ -161,9 +161,9 @@ impl Memory {
         self.histories().for_each(|history| *history = History::default());
     }
 
-    /// Marks the accesses that the grid's barrier orders.
-    pub(crate) fn release(&mut self, is_before_arrival: &impl Fn(Origin) -> bool) {
-        self.histories().for_each(|history| history.release(is_before_arrival));
+    /// Marks the accesses that this `phase` of the grid's barrier orders.
+    pub(crate) fn release(&mut self, phase: u16, is_before_arrival: &impl Fn(Origin) -> bool) {
+        self.histories().for_each(|history| history.release(phase, is_before_arrival));
     }
 
     fn histories(&mut self) -> impl Iterator<Item = &mut History> {

@@ -5,9 +5,6 @@ use crate::fault::{Checked, FaultKind, Violation};
 /// Accesses are aligned and at most this wide, so each lies in one granule and its bytes are a 16-bit mask.
 pub(crate) const GRANULE: usize = 16;
 
-/// The bit of [`Access::completed`] for the grid's barrier. Mbarriers have the lower ones.
-pub(crate) const GRID_BARRIER: u32 = 1 << 31;
-
 /// Who executed which instruction, and when.
 #[derive(Clone, Copy)]
 pub(crate) struct Origin {
@@ -48,6 +45,8 @@ pub(crate) struct Access {
     pub first_running: u32,
     /// One bit for each mbarrier of the accessed memory that the thread knows to be complete.
     pub completed: u32,
+    /// How many times the thread knows the grid's barrier to have opened.
+    pub grid_phases: u16,
 }
 
 struct Record {
@@ -55,8 +54,8 @@ struct Record {
     action: Action,
     /// The bytes for which this access still matters. With none, the record is free.
     bytes: u16,
-    /// Whether it came before its block's arrival at the grid's barrier.
-    released: bool,
+    /// The first phase of the grid's barrier at which its block arrived after it.
+    released_in: u16,
     next: u32,
 }
 
@@ -64,7 +63,7 @@ impl Record {
     fn precedes(&self, access: &Access) -> bool {
         match self.action {
             Action::Read | Action::Write => {
-                self.origin.precedes(access.origin) || (self.released && access.completed & GRID_BARRIER != 0)
+                self.origin.precedes(access.origin) || self.released_in < access.grid_phases
             }
             Action::Send { mbarrier } => access.completed >> mbarrier & 1 == 1,
             Action::Reserve => false,
@@ -93,6 +92,9 @@ pub(crate) struct History {
 
 /// Past every record, so it ends a list.
 const END: u32 = u32::MAX;
+
+/// Past every phase of the grid's barrier.
+const NEVER: u16 = u16::MAX;
 
 impl History {
     /// Checks an access to `bytes` of `granule` against the earlier ones, and remembers it.
@@ -133,13 +135,14 @@ impl History {
         Ok(())
     }
 
-    /// Marks the accesses that the grid's barrier orders.
-    pub fn release(&mut self, is_before_arrival: &impl Fn(Origin) -> bool) {
-        self.records.iter_mut().for_each(|record| record.released = is_before_arrival(record.origin));
+    /// Marks the accesses that this `phase` of the grid's barrier orders.
+    pub fn release(&mut self, phase: u16, is_before_arrival: &impl Fn(Origin) -> bool) {
+        let is_new = |record: &&mut Record| record.released_in == NEVER && is_before_arrival(record.origin);
+        self.records.iter_mut().filter(is_new).for_each(|record| record.released_in = phase);
     }
 
     fn remember(&mut self, granule: usize, bytes: u16, access: &Access, free: Option<usize>) {
-        let record = |next| Record { origin: access.origin, action: access.action, bytes, released: false, next };
+        let record = |next| Record { origin: access.origin, action: access.action, bytes, released_in: NEVER, next };
         match free {
             Some(free) => self.records[free] = record(self.records[free].next),
             None => {
