@@ -1,38 +1,62 @@
 //! Takes the batch out of a call's tensors, so that calls which differ only in it share a prepared operation.
 
-use mvn_runtime::{ANY, Role};
+use std::iter::repeat_n;
 
-use crate::dlpack::Form;
+use mvn_runtime::ANY;
 
-/// Moves as many as it can of x's first `axes` axes onto axis 0, leaves that axis open, and returns its size.
+use crate::dlpack::{Form, Sizes};
+use crate::name::Fit;
+
+/// Moves as many as it can of the first `axes` axes of the `whole` shape onto axis 0, leaves that axis open, and
+/// returns its size.
 ///
-/// `forms` starts with x. Forms that do not fit x stay unfit, for the runtime to refuse.
-pub fn open(forms: &mut [Form], axes: usize) -> Option<usize> {
-    let x = forms.first().filter(|_| axes > 0)?.shape.clone();
-    let is_like_x = |form: &Form| form.role.is_elementwise() && !is_parameter(form.role) && form.shape == x;
-    let is_constant = |form: &Form, axes: usize| {
-        let leading = (form.shape.len() + axes).saturating_sub(x.len());
-        !form.role.is_elementwise() || form.shape[..leading].iter().all(|&size| size == 1)
-    };
+/// Forms that do not fit the whole shape stay unfit, and so never meet an operation that was prepared for others.
+pub fn open(forms: &mut [Form], whole: &[usize], axes: usize) -> Option<usize> {
+    if axes == 0 {
+        return None;
+    }
     let merges = |&axes: &usize| {
-        forms.iter().all(|form| if is_like_x(form) { step(form, axes).is_some() } else { is_constant(form, axes) })
+        forms.iter().all(|form| {
+            let own_axes = axes.saturating_sub(missing_axes(form, whole));
+            match follows(form, whole, axes) {
+                true => step(form, own_axes).is_some(),
+                false => form.shape.iter().take(own_axes).all(|&size| size == 1),
+            }
+        })
     };
     let axes = (2..=axes).rev().find(merges).unwrap_or(1);
 
-    for form in forms.iter_mut().filter(|form| form.role.is_elementwise()) {
-        let has_samples = form.shape.len() == x.len() && form.shape[0] == x[0] && x[0] != 1;
-        if is_like_x(form) || has_samples {
-            let stride = step(form, axes)?;
-            form.shape[..axes].fill(1);
-            form.strides[..axes].fill(0);
-            (form.shape[0], form.strides[0]) = (ANY, stride);
+    for form in forms.iter_mut().filter(|form| follows(form, whole, axes)) {
+        if let missing @ 1.. = missing_axes(form, whole) {
+            let padded = |sizes: &Sizes| repeat_n(1, missing).chain(sizes.iter().copied()).collect();
+            (form.shape, form.strides) = (padded(&form.shape), padded(&form.strides));
         }
+        let stride = step(form, axes)?;
+        form.shape[..axes].fill(1);
+        form.strides[..axes].fill(0);
+        (form.shape[0], form.strides[0]) = (ANY, stride);
     }
-    Some(x[..axes].iter().product())
+    Some(whole[..axes].iter().product())
 }
 
-fn is_parameter(role: Role) -> bool {
-    matches!(role, Role::Scale | Role::Bias | Role::Dscale | Role::Dbias)
+/// Those that broadcasting puts in front of its own.
+fn missing_axes(form: &Form, whole: &[usize]) -> usize {
+    if form.fit == Fit::Output { 0 } else { whole.len().saturating_sub(form.shape.len()) }
+}
+
+/// Whether a tensor has values of its own for each sample of a batch that is the first `axes` axes.
+fn follows(form: &Form, whole: &[usize], axes: usize) -> bool {
+    let (batch, missing) = (&whole[..axes], missing_axes(form, whole));
+    let are_ones = |sizes: &[usize]| sizes.iter().all(|&size| size == 1);
+    match form.fit {
+        Fit::Flat => false,
+        Fit::Output => form.shape.starts_with(batch),
+        Fit::Input if *form.shape == *whole => true,
+        _ if missing >= axes || are_ones(batch) => false,
+        // More axes would give it the whole shape, and with that a say in the types of a formula's outputs.
+        _ if missing > 0 && *form.shape == whole[missing..] => false,
+        _ => are_ones(&batch[..missing]) && form.shape.starts_with(&batch[missing..]),
+    }
 }
 
 /// The one stride that walks the first `axes` axes in order, if there is one.

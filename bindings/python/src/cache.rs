@@ -5,7 +5,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use lru::LruCache;
-use mvn_runtime::{ANY, Cpu, Layout, Norm, Role, cpu, cuda};
+use mvn_codegen::Problem;
+use mvn_runtime::{Cpu, Formula, Norm, cpu, cuda};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
@@ -20,14 +21,13 @@ pub struct Key {
     pub norm: Norm,
     /// The id of the CUDA context; `None` on the CPU.
     pub context: Option<u64>,
-    /// x comes first.
+    /// The inputs of a formula that are not among them are scalars.
     pub forms: Vec<Form>,
 }
 
 pub struct Entry {
     pub prepared: Prepared,
-    /// The tensors that the step uses. The others only describe the operation.
-    pub roles: Vec<Role>,
+    pub problem: Problem,
     /// Whether a CUDA graph holds one of its launches.
     pub is_captured: AtomicBool,
     /// Whether it is portable, if that makes a difference. Other operations spare each call the question.
@@ -58,11 +58,17 @@ pub fn clear_cache() {
 }
 
 /// The operation that is kept, or a new one. There is a `target` unless the call is on the CPU.
-pub fn entry(python: Python<'_>, key: Key, stated: &[Form], target: Option<&Target>) -> PyResult<Arc<Entry>> {
+pub fn entry(
+    python: Python<'_>,
+    key: Key,
+    formula: Option<&Formula>,
+    stated: &[Form],
+    target: Option<&Target>,
+) -> PyResult<Arc<Entry>> {
     let kept = cache().get(&key).cloned();
     match kept {
         Some(entry) if entry.portable.is_none() || entry.portable == Some(is_portable(python)?) => Ok(entry),
-        _ => prepare(python, key, stated, target),
+        _ => prepare(python, key, formula, stated, target),
     }
 }
 
@@ -72,9 +78,16 @@ fn is_portable(python: Python<'_>) -> PyResult<bool> {
 }
 
 /// `stated` has the shapes that the caller knows, so it is checked first, for the sake of the message.
-fn prepare(python: Python<'_>, key: Key, stated: &[Form], target: Option<&Target>) -> PyResult<Arc<Entry>> {
-    let roles = key.norm.problem(&layout_of(stated)?).map_err(error)?.spec.roles().map(|(role, _)| role).collect();
-    let layout = layout_of(&key.forms)?;
+fn prepare(
+    python: Python<'_>,
+    key: Key,
+    formula: Option<&Formula>,
+    stated: &[Form],
+    target: Option<&Target>,
+) -> PyResult<Arc<Entry>> {
+    layout::check(&key.norm, formula, stated)?;
+    let layout = layout::of_forms(formula, &key.forms)?;
+    let problem = key.norm.problem(&layout).map_err(error)?;
     let (prepared, portable) = match target {
         None => (Prepared::Cpu(key.norm.prepare(&Cpu, &layout).map_err(error)?), None),
         Some(target) => {
@@ -88,29 +101,7 @@ fn prepare(python: Python<'_>, key: Key, stated: &[Form], target: Option<&Target
             prepared.map_err(error)?
         }
     };
-    let entry = Arc::new(Entry { prepared, roles, is_captured: AtomicBool::new(false), portable });
+    let entry = Arc::new(Entry { prepared, problem, is_captured: AtomicBool::new(false), portable });
     let _evicted = cache().push(key, entry.clone());
     Ok(entry)
-}
-
-fn layout_of(forms: &[Form]) -> PyResult<Layout> {
-    let x = forms.first().filter(|form| form.role == Role::X).ok_or_else(|| error("x is missing; pass an array"))?;
-    forms.iter().try_fold(Layout::new(x.dtype, &x.shape), |layout, form| {
-        let layout = match form.role {
-            role if role.is_elementwise() || matches!(role, Role::OutScale | Role::Mean | Role::Rstd) => {
-                layout::add(layout, role, form.dtype, &form.shape)?
-            }
-            _ => layout,
-        };
-        Ok(if needs_strides(form) { layout.strides(form.role, &form.strides) } else { layout })
-    })
-}
-
-/// A launch has less to check where the layout names no strides.
-fn needs_strides(form: &Form) -> bool {
-    let mut form = form.clone();
-    if let Some(batch @ &mut ANY) = form.shape.first_mut() {
-        *batch = 2;
-    }
-    form.role.is_elementwise() && !form.is_dense()
 }

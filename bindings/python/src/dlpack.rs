@@ -5,7 +5,8 @@ use std::fmt;
 use std::mem::MaybeUninit;
 
 use arrayvec::ArrayVec;
-use mvn_runtime::{DType, Role};
+use mvn_codegen::Operand;
+use mvn_runtime::DType;
 use pyo3::exceptions::PyTypeError;
 use pyo3::ffi::{PyObject, PyType_IsSubtype};
 use pyo3::intern;
@@ -13,10 +14,11 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyType};
 
 use crate::error;
+use crate::name::{Access, Fit, Name};
 
 const MAX_RANK: usize = 8;
 
-type Sizes = ArrayVec<usize, MAX_RANK>;
+pub type Sizes = ArrayVec<usize, MAX_RANK>;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Device {
@@ -36,7 +38,8 @@ impl fmt::Display for Device {
 /// A tensor, apart from its memory.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Form {
-    pub role: Role,
+    pub operand: Operand,
+    pub fit: Fit,
     pub dtype: DType,
     pub shape: Sizes,
     pub strides: Sizes,
@@ -65,7 +68,7 @@ pub fn dense_strides(shape: &[usize]) -> Sizes {
 /// A tensor's memory, which stays valid for as long as this does.
 #[derive(Clone)]
 pub struct Memory<'py> {
-    pub role: Role,
+    pub name: Name<'py>,
     pub dtype: DType,
     pub device: Device,
     pub address: usize,
@@ -73,11 +76,11 @@ pub struct Memory<'py> {
     _owner: Bound<'py, PyAny>,
 }
 
-impl Memory<'_> {
+impl<'py> Memory<'py> {
     /// One of `count` equal parts.
-    pub fn part(&self, role: Role, position: usize, count: usize) -> Self {
+    pub fn part(&self, name: Name<'py>, position: usize, count: usize) -> Self {
         let bytes = self.bytes / count;
-        Self { role, address: self.address + position * bytes, bytes, ..self.clone() }
+        Self { name, address: self.address + position * bytes, bytes, ..self.clone() }
     }
 }
 
@@ -137,21 +140,20 @@ impl Exchange {
         Ok(Self { class: class.clone().unbind(), describe })
     }
 
-    pub fn read<'py>(&self, role: Role, array: &Bound<'py, PyAny>) -> PyResult<(Form, Memory<'py>)> {
+    pub fn read<'py>(&self, name: Name<'py>, array: &Bound<'py, PyAny>) -> PyResult<(Form, Memory<'py>)> {
         let class = self.class.bind(array.py());
         // SAFETY: both are live classes. Unlike `isinstance`, this runs no Python, which could be slow or lie.
         if unsafe { PyType_IsSubtype(array.get_type_ptr(), class.as_type_ptr()) } == 0 {
-            return Err(PyTypeError::new_err(format!("{role} is a {}; pass a {class}", array.get_type())));
+            return Err(PyTypeError::new_err(format!("{name} is a {}; pass a {class}", array.get_type())));
         }
         let mut tensor = MaybeUninit::uninit();
         // SAFETY: the array is of the table's class. Success fills the tensor, which holds until Python runs again.
         let (form, memory) = match unsafe { (self.describe)(array.as_ptr(), tensor.as_mut_ptr()) } {
             // SAFETY: as above.
-            0 => unsafe { tensor.assume_init_ref() }.read(role, array.clone())?,
+            0 => unsafe { tensor.assume_init_ref() }.read(name, array.clone())?,
             _ => return Err(PyErr::fetch(array.py())),
         };
-        // The package makes each output afresh.
-        if !role.is_output() && memory.bytes > 0 {
+        if name.access != Access::Fresh && memory.bytes > 0 {
             check_storage(array, &memory)?;
         }
         Ok((form, memory))
@@ -159,69 +161,80 @@ impl Exchange {
 }
 
 /// PyTorch lets a storage shrink under its tensors, as FSDP does to free a weight, and DLPack does not tell.
-fn check_storage(tensor: &Bound<'_, PyAny>, &Memory { role, dtype, bytes, .. }: &Memory) -> PyResult<()> {
+fn check_storage(tensor: &Bound<'_, PyAny>, &Memory { name, dtype, bytes, .. }: &Memory) -> PyResult<()> {
     let python = tensor.py();
     let offset: usize = tensor.call_method0(intern!(python, "storage_offset"))?.extract()?;
     let storage = tensor.call_method0(intern!(python, "untyped_storage"))?;
     let held: usize = storage.call_method0(intern!(python, "nbytes"))?.extract()?;
     match offset * dtype.bytes() + bytes {
         needed if needed > held => Err(error(format!(
-            "{role} needs {needed} bytes, but its storage has {held}; pass a tensor that holds its values"
+            "{name} needs {needed} bytes, but its storage has {held}; pass a tensor that holds its values"
         ))),
         _ => Ok(()),
     }
 }
 
 /// The capsule is not consumed, so it keeps the memory alive and frees it.
-pub fn read_capsule(role: Role, capsule: Bound<'_, PyAny>) -> PyResult<(Form, Memory<'_>)> {
-    contents(capsule.cast()?)?.read(role, capsule.clone())
+pub fn read_capsule<'py>(name: Name<'py>, capsule: Bound<'py, PyAny>) -> PyResult<(Form, Memory<'py>)> {
+    const READ_ONLY: u64 = 1;
+    const COPIED: u64 = 2;
+    let (tensor, flags) = contents(capsule.cast()?)?;
+    if name.access == Access::Given && flags & (READ_ONLY | COPIED) != 0 {
+        return Err(error(format!("{name} is read-only; pass an array that can be written, or leave it out")));
+    }
+    tensor.read(name, capsule.clone())
 }
 
-fn contents<'a>(capsule: &'a Bound<'_, PyCapsule>) -> PyResult<&'a DLTensor> {
+/// The tensor and its flags.
+fn contents<'a>(capsule: &'a Bound<'_, PyCapsule>) -> PyResult<(&'a DLTensor, u64)> {
     if capsule.is_valid_checked(Some(c"dltensor")) {
         // SAFETY: a capsule of this name owns a `DLManagedTensor`, which starts with the tensor.
-        return Ok(unsafe { capsule.pointer_checked(Some(c"dltensor"))?.cast().as_ref() });
+        return Ok((unsafe { capsule.pointer_checked(Some(c"dltensor"))?.cast().as_ref() }, 0));
     }
     let managed = capsule.pointer_checked(Some(c"dltensor_versioned"))?;
     // SAFETY: a capsule of this name owns a struct that starts with its version, and version 1 is declared above.
     unsafe {
         match managed.cast::<u32>().read() {
-            1 => Ok(&managed.cast::<DLManagedTensorVersioned>().as_ref().tensor),
+            1 => {
+                let DLManagedTensorVersioned { tensor, flags, .. } = managed.cast().as_ref();
+                Ok((tensor, *flags))
+            }
             major => Err(error(format!("the array speaks DLPack {major}; only version 1 is known"))),
         }
     }
 }
 
 impl DLTensor {
-    fn read<'py>(&self, role: Role, owner: Bound<'py, PyAny>) -> PyResult<(Form, Memory<'py>)> {
-        let (dtype, device) = (self.dtype(role)?, self.device(role)?);
-        let shape = self.sizes(role, self.shape)?;
+    fn read<'py>(&self, name: Name<'py>, owner: Bound<'py, PyAny>) -> PyResult<(Form, Memory<'py>)> {
+        let (dtype, device) = (self.dtype(name)?, self.device(name)?);
+        let shape = self.sizes(name, self.shape)?;
         // Libraries give an empty tensor any strides.
         let is_dense = self.strides.is_null() || shape.contains(&0);
-        let strides = if is_dense { dense_strides(&shape) } else { self.sizes(role, self.strides)? };
-        let form = Form { role, dtype, shape, strides };
+        let strides = if is_dense { dense_strides(&shape) } else { self.sizes(name, self.strides)? };
+        let form = Form { operand: name.operand, fit: name.fit, dtype, shape, strides };
         let (address, bytes) = (self.data.expose_provenance() + self.byte_offset as usize, form.bytes());
         if self.data.is_null() && bytes > 0 {
-            return Err(error(format!("{role} has no memory; pass a tensor that holds its values")));
+            return Err(error(format!("{name} has no memory; pass a tensor that holds its values")));
         }
-        Ok((form, Memory { role, dtype, device, address, bytes, _owner: owner }))
+        Ok((form, Memory { name, dtype, device, address, bytes, _owner: owner }))
     }
 
-    fn dtype(&self, role: Role) -> PyResult<DType> {
+    fn dtype(&self, name: Name) -> PyResult<DType> {
         Ok(match (self.code, self.bits, self.lanes) {
             (0, 8, 1) => DType::I8,
-            (1, 8, 1) => DType::U8,
+            // The second is bool.
+            (1 | 6, 8, 1) => DType::U8,
             (2, 16, 1) => DType::F16,
             (2, 32, 1) => DType::F32,
             (2, 64, 1) => DType::F64,
             (4, 16, 1) => DType::BF16,
             (10, 8, 1) => DType::F8E4M3,
             (12, 8, 1) => DType::F8E5M2,
-            _ => return Err(error(format!("{role} has a type that mvn does not take; use f16, bf16 or f32"))),
+            _ => return Err(error(format!("{name} has a type that mvn does not take; use f16, bf16 or f32"))),
         })
     }
 
-    fn device(&self, role: Role) -> PyResult<Device> {
+    fn device(&self, name: Name) -> PyResult<Device> {
         const CPU: i32 = 1;
         const CUDA: i32 = 2;
         const PINNED: i32 = 3;
@@ -229,21 +242,21 @@ impl DLTensor {
         match self.device_type {
             CPU | PINNED => Ok(Device::Cpu),
             CUDA | MANAGED => Ok(Device::Cuda(self.device_id as usize)),
-            other => Err(error(format!("{role} is on a device of DLPack type {other}; use the CPU or an NVIDIA GPU"))),
+            other => Err(error(format!("{name} is on a device of DLPack type {other}; use the CPU or an NVIDIA GPU"))),
         }
     }
 
     /// `values` is the tensor's shape or its strides.
     #[inline]
-    fn sizes(&self, role: Role, values: *const i64) -> PyResult<Sizes> {
+    fn sizes(&self, name: Name, values: *const i64) -> PyResult<Sizes> {
         let (rank, mut sizes) = (self.ndim as usize, Sizes::new());
         if rank > MAX_RANK {
-            return Err(error(format!("{role} has {rank} axes; reshape it to at most {MAX_RANK}")));
+            return Err(error(format!("{name} has {rank} axes; reshape it to at most {MAX_RANK}")));
         }
         for axis in 0..rank {
             // SAFETY: DLPack gives both arrays a value for each axis.
             let size = usize::try_from(unsafe { values.add(axis).read() });
-            sizes.push(size.map_err(|_| error(format!("{role} has a negative stride; pass a copy of it")))?);
+            sizes.push(size.map_err(|_| error(format!("{name} has a negative stride; pass a copy of it")))?);
         }
         Ok(sizes)
     }

@@ -1,82 +1,54 @@
-//! Hands tensors' memory to a prepared operation.
+//! Hands a call's numbers and memory to an operation that is prepared for a GPU.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
-use std::{process, ptr, slice};
 
 use mvn_runtime::cuda::{self, Raw, RawBuffer};
 use mvn_runtime::cudarc::driver::sys;
-use mvn_runtime::{Args, Buffer, DType, Role, cpu};
+use mvn_runtime::{Args, Buffer, DType, Formula};
 use pyo3::prelude::*;
-use rayon::ThreadPool;
 
 use crate::cache::Entry;
 use crate::dlpack::Memory;
 use crate::error;
+use crate::name::Name;
+use crate::tensors::Tensors;
 
-/// What a call has besides its tensors.
-pub struct Numbers {
+/// All that a prepared operation leaves open.
+pub struct Call<'a> {
+    pub formula: Option<Formula>,
+    pub tensors: Tensors<'a>,
     pub epsilon: f32,
     pub alpha: Option<f32>,
     pub batch: Option<usize>,
 }
 
-impl Numbers {
-    fn args<B: Buffer>(&self) -> Args<B> {
-        let args = self.alpha.into_iter().fold(Args::new().epsilon(self.epsilon), Args::alpha);
-        self.batch.into_iter().fold(args, Args::batch)
+impl Call<'_> {
+    /// With its numbers, and no buffers yet.
+    pub fn args<B: Buffer>(&self) -> Args<B> {
+        let args = self.formula.as_ref().map_or_else(Args::new, Args::of).epsilon(self.epsilon);
+        let args = self.tensors.scalars.iter().fold(args, |args, &(name, value)| args.scalar(name.text, value));
+        self.batch.into_iter().fold(self.alpha.into_iter().fold(args, Args::alpha), Args::batch)
     }
 }
 
-pub fn on_cpu(python: Python<'_>, prepared: &cpu::Prepared, tensors: &[Memory], numbers: &Numbers) -> PyResult<()> {
-    let mut args = numbers.args();
-    for &Memory { role, dtype, address, bytes, .. } in tensors {
-        let start = if bytes == 0 { ptr::dangling_mut() } else { ptr::with_exposed_provenance_mut::<u8>(address) };
-        // SAFETY: `tensors` keeps the memory alive, and the package makes each output afresh for the call.
-        args = unsafe {
-            if role.is_output() {
-                args.output_bytes(role, dtype, slice::from_raw_parts_mut(start, bytes))
-            } else {
-                args.input_bytes(role, dtype, slice::from_raw_parts(start, bytes))
-            }
-        };
-    }
-    let pool = pool_after_fork();
-    let run = || prepared.run(args);
-    python.detach(|| if let Some(pool) = pool { pool.install(run) } else { run() }).map_err(error)
-}
-
-/// A forked child has none of the threads of its parent's pool, and would wait for them for ever.
-fn pool_after_fork() -> Option<&'static ThreadPool> {
-    static FIRST_USER: OnceLock<u32> = OnceLock::new();
-    static POOL: Mutex<Option<(u32, Option<&ThreadPool>)>> = Mutex::new(None);
-    let id = process::id();
-    if id == *FIRST_USER.get_or_init(|| id) {
-        return None;
-    }
-    let mut pool = POOL.lock().unwrap_or_else(PoisonError::into_inner);
-    if pool.is_none_or(|(owner, _)| owner != id) {
-        *pool = Some((id, cpu::threads::builder().build().ok().map(|pool| &*Box::leak(Box::new(pool)))));
-    }
-    let pool = pool.and_then(|(_, pool)| pool);
-    if pool.is_none() {
-        cpu::threads::work_alone();
-    }
-    pool
-}
-
-pub fn on_gpu(prepared: &cuda::Prepared, stream: usize, tensors: &[Memory], numbers: &Numbers) -> PyResult<()> {
-    let mut args = numbers.args();
-    for &Memory { role, dtype, address, bytes, .. } in tensors {
-        args = with_raw(args, role, dtype, Raw::new(address as u64, bytes));
+pub fn on_gpu(prepared: &cuda::Prepared, stream: usize, call: &Call, workspace: Option<&Memory>) -> PyResult<()> {
+    let raw = |tensor: &Memory| Raw::<u8>::new(tensor.address as u64, tensor.bytes);
+    let mut args = workspace.into_iter().map(raw).fold(call.args(), Args::workspace);
+    for tensor in &call.tensors.memory {
+        args = with_raw(args, tensor.name, tensor.dtype, raw(tensor));
     }
     // SAFETY: the stream and the memory are the array library's, which orders later uses and frees on that stream.
     unsafe { prepared.launch_raw(stream as _, args) }.map_err(error)
 }
 
 #[inline]
-pub fn with_raw(args: Args<RawBuffer>, role: Role, dtype: DType, raw: Raw<u8>) -> Args<RawBuffer> {
-    if role.is_output() { args.output_bytes(role, dtype, raw) } else { args.input_bytes(role, dtype, raw) }
+pub fn with_raw(args: Args<RawBuffer>, name: Name, dtype: DType, raw: Raw<u8>) -> Args<RawBuffer> {
+    if name.is_output() {
+        args.output_bytes_of(name.text, dtype, raw)
+    } else {
+        args.input_bytes_of(name.text, dtype, raw)
+    }
 }
 
 pub fn wait(stream: usize) -> PyResult<()> {

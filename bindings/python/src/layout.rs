@@ -1,11 +1,13 @@
-//! A layout from Python's description of the tensors.
+//! A layout from a call's tensors, or from Python's description of them.
 
 use std::collections::BTreeMap;
 
-use mvn_runtime::{DType, Layout, Role};
+use mvn_runtime::{ANY, DType, Formula, Layout, Norm, Role};
 use pyo3::PyResult;
 
+use crate::dlpack::Form;
 use crate::error;
+use crate::name::Fit;
 
 /// Type, shape and strides by role. Only x, scale, bias, residual, dy and dsum have a shape of their own.
 pub type Tensors = BTreeMap<String, (String, Option<Vec<usize>>, Option<Vec<usize>>)>;
@@ -33,6 +35,50 @@ pub fn layout(tensors: &Tensors) -> PyResult<Layout> {
     })
 }
 
+pub fn of_forms(formula: Option<&Formula>, forms: &[Form]) -> PyResult<Layout> {
+    let start = match (formula, forms.first()) {
+        (Some(formula), _) => formula.inputs().fold(Layout::default(), Layout::scalar),
+        (None, Some(x)) if x.operand == Role::X.into() => Layout::new(x.dtype, &x.shape),
+        (None, _) => return Err(error("x is missing; pass an array")),
+    };
+    forms.iter().try_fold(start, |layout, form| {
+        let (name, layout) = match (formula.and_then(|formula| formula.name(form.operand)), form.operand.role()) {
+            (Some(name), _) if form.fit == Fit::Input => (name, layout.input(name, form.dtype, &form.shape)),
+            (Some(name), _) => (name, layout),
+            (_, Some(role)) if role.is_elementwise() || matches!(role, Role::OutScale | Role::Mean | Role::Rstd) => {
+                (role.name(), add(layout, role, form.dtype, &form.shape)?)
+            }
+            _ => return Ok(layout),
+        };
+        Ok(if needs_strides(form) { layout.strides_of(name, &form.strides) } else { layout })
+    })
+}
+
+/// A launch has less to check where the layout names no strides.
+fn needs_strides(form: &Form) -> bool {
+    let mut form = form.clone();
+    if let Some(batch @ &mut ANY) = form.shape.first_mut() {
+        *batch = 2;
+    }
+    !form.is_dense()
+}
+
+/// Refuses tensors that do not suit the operation.
+pub fn check(norm: &Norm, formula: Option<&Formula>, forms: &[Form]) -> PyResult<()> {
+    // A layout has no place for the types and shapes of a formula's outputs.
+    if let Some(formula) = formula {
+        let (inputs, outputs) = forms.split_at(forms.partition_point(|form| form.fit == Fit::Input));
+        for (name, dtype, shape) in norm.outputs(&of_forms(Some(formula), inputs)?).map_err(error)? {
+            let form = outputs.iter().find(|form| Some(form.operand) == formula.operand(&name));
+            if let Some(form) = form.filter(|form| form.dtype != dtype || *form.shape != *shape) {
+                let given = format!("{name} is {} of shape {:?}", form.dtype, form.shape);
+                return Err(error(format!("{given}, but the formula gives {dtype} of shape {shape:?}; pass that")));
+            }
+        }
+    }
+    norm.problem(&of_forms(formula, forms)?).map(drop).map_err(error)
+}
+
 /// The input whose shape an output has.
 fn shaped_like(output: Role) -> Option<Role> {
     match output {
@@ -43,7 +89,7 @@ fn shaped_like(output: Role) -> Option<Role> {
     }
 }
 
-pub fn add(layout: Layout, role: Role, dtype: DType, shape: &[usize]) -> PyResult<Layout> {
+fn add(layout: Layout, role: Role, dtype: DType, shape: &[usize]) -> PyResult<Layout> {
     Ok(match role {
         Role::X => layout,
         Role::Scale => layout.scale(dtype, shape),

@@ -6,10 +6,14 @@ mod cache;
 mod context;
 #[allow(unsafe_code)]
 mod dlpack;
+mod formula;
+#[allow(unsafe_code)]
+mod host;
 #[allow(unsafe_code)]
 mod launch;
 mod layout;
 mod library;
+mod name;
 mod options;
 mod prepared;
 mod rows;
@@ -28,6 +32,7 @@ fn error(cause: impl ToString) -> PyErr {
 mod _native {
     #[pymodule_export]
     use super::{
-        Error, cache::cached_operations, cache::clear_cache, library::Library, prepared::Prepared, rows::Rows,
+        Error, cache::cached_operations, cache::clear_cache, formula::Formula, library::Library, prepared::Prepared,
+        rows::Rows,
     };
 }

@@ -1,21 +1,23 @@
 //! One call, from Python's arrays to the launch.
 
-use mvn_runtime::Role;
+use mvn_runtime::{Role, Step};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString, PyTuple, PyType};
+use pyo3::types::{PyDict, PyFloat, PyString, PyTuple, PyType};
 
 use crate::cache::{self, Key, Prepared};
 use crate::context::Target;
 use crate::dlpack::{self, Device, Exchange, Form, Memory};
-use crate::launch::{self, Numbers};
+use crate::formula::Formula;
+use crate::launch::{self, Call};
+use crate::name::{Access, Name};
 use crate::options::{Options, parse_step};
 use crate::tensors::Tensors;
-use crate::{batch, error};
+use crate::{batch, error, host};
 
 /// An array library. `export` is its class of arrays, if that has DLPack's exchange API, or else a function that gives
 /// an array's capsule. `stream(ordinal)` gives the `CUstream` to work on, and `workspace(x, bytes)` an array of bytes on
-/// x's device. With `waits`, a call ends when its work does.
+/// the device of the input x. With `waits`, a call ends when its work does.
 #[pyclass(frozen, module = "mvnorm._native")]
 pub struct Library {
     export: Export,
@@ -47,26 +49,58 @@ impl Library {
         let options = Options::read(options, parse_step(step, shards)?)?;
         let mut tensors = Tensors::new();
         for (name, array) in arrays.iter().filter(|(_, array)| !array.is_none()) {
-            let roles = match name.cast::<PyString>()?.to_str()? {
-                "statistics" => options.statistics(),
-                name => &[name.parse().map_err(error)?],
-            };
-            tensors.add(roles, self.view(roles[0], &array)?)?;
+            match name.cast::<PyString>()?.to_str()? {
+                "statistics" => {
+                    let roles = options.statistics();
+                    tensors.add_parts(roles, self.view(roles[0].into(), &array)?)?;
+                }
+                name => tensors.add(self.view(name.parse::<Role>().map_err(error)?.into(), &array)?)?,
+            }
         }
         let x = arrays.as_any().get_item(intern!(arrays.py(), "x"))?;
         self.launch(options, tensors, &x)
     }
+
+    /// Computes a formula of `inputs`, which are arrays or floats. Each output is in `fresh`, or else in `given`.
+    #[pyo3(signature = (formula, options, inputs, fresh, given, /))]
+    fn evaluate<'py>(
+        &self,
+        formula: &Formula,
+        options: &Bound<'py, PyTuple>,
+        inputs: &Bound<'py, PyAny>,
+        fresh: &Bound<'py, PyDict>,
+        given: &Bound<'py, PyAny>,
+    ) -> PyResult<()> {
+        let options = Options::read(options, Step::Normalize)?.with_formula(&formula.0);
+        let (mut tensors, mut first) = (Tensors::new(), None);
+        for text in formula.0.inputs() {
+            let (name, input) = (formula.name(text, Access::Read), inputs.get_item(text)?);
+            if let Ok(number) = input.cast::<PyFloat>() {
+                tensors.scalars.push((name, number.value() as f32));
+            } else {
+                tensors.add(self.view(name, &input)?)?;
+                first.get_or_insert(input);
+            }
+        }
+        for text in formula.0.outputs() {
+            tensors.add(match fresh.get_item(text)? {
+                Some(array) => self.view(formula.name(text, Access::Fresh), &array)?,
+                None => self.view(formula.name(text, Access::Given), &given.get_item(text)?)?,
+            })?;
+        }
+        self.launch(options, tensors, &first.ok_or_else(|| error("every input is a number; pass an array"))?)
+    }
 }
 
 impl Library {
-    pub fn view<'py>(&self, role: Role, array: &Bound<'py, PyAny>) -> PyResult<(Form, Memory<'py>)> {
+    pub fn view<'py>(&self, name: Name<'py>, array: &Bound<'py, PyAny>) -> PyResult<(Form, Memory<'py>)> {
         match &self.export {
-            Export::Exchange(exchange) => exchange.read(role, array),
-            Export::Capsule(export) => dlpack::read_capsule(role, export.bind(array.py()).call1((array,))?),
+            Export::Exchange(exchange) => exchange.read(name, array),
+            Export::Capsule(export) => dlpack::read_capsule(name, export.bind(array.py()).call1((array,))?),
         }
     }
 
-    pub fn launch<'py>(&self, options: Options, tensors: Tensors<'py>, x: &Bound<'py, PyAny>) -> PyResult<()> {
+    pub fn launch<'py>(&self, options: Options, mut tensors: Tensors<'py>, x: &Bound<'py, PyAny>) -> PyResult<()> {
         let (python, device) = (x.py(), tensors.device()?);
         let target = match device {
             Device::Cpu => None,
@@ -76,23 +110,29 @@ impl Library {
             }
         };
 
-        let Tensors { forms: stated, mut memory } = tensors;
-        let mut forms = stated.clone();
-        let batch = batch::open(&mut forms, options.batch_axes(stated[0].shape.len()));
-        let key = Key { norm: options.norm, context: target.as_ref().map(|target| target.id), forms };
-        let entry = cache::entry(python, key, &stated, target.as_ref())?;
-        memory.retain(|tensor| entry.roles.contains(&tensor.role));
-        let numbers = Numbers { epsilon: options.epsilon, alpha: options.alpha, batch };
+        let whole = match options.formula {
+            Some(_) => tensors.common_shape(options.has_groups()),
+            None => tensors.forms[0].shape.clone(),
+        };
+        let mut forms = tensors.forms.clone();
+        let batch = batch::open(&mut forms, &whole, options.batch_axes(whole.len()));
+        let Options { norm, formula, epsilon, alpha, .. } = options;
+        let key = Key { norm, context: target.as_ref().map(|target| target.id), forms };
+        let entry = cache::entry(python, key, formula.as_ref(), &tensors.forms, target.as_ref())?;
+        tensors.keep_used(&entry.problem.spec);
+        let call = Call { formula, tensors, epsilon, alpha, batch };
 
         match &entry.prepared {
-            Prepared::Cpu(prepared) => launch::on_cpu(python, prepared, &memory, &numbers),
+            Prepared::Cpu(prepared) => host::run(python, prepared, &entry.problem, &call),
             Prepared::Cuda(prepared) => {
-                if let bytes @ 1.. = prepared.workspace_bytes(batch, None).map_err(error)? {
-                    let workspace = self.workspace.bind(python).call1((x, bytes))?;
-                    memory.push(self.view(Role::Workspace, &workspace)?.1);
-                }
+                let workspace = match prepared.workspace_bytes(batch, None).map_err(error)? {
+                    0 => None,
+                    bytes => {
+                        Some(self.view(Role::Workspace.into(), &self.workspace.bind(python).call1((x, bytes))?)?.1)
+                    }
+                };
                 let stream = target.as_ref().map_or(0, |target| target.stream);
-                launch::on_gpu(prepared, stream, &memory, &numbers)?;
+                launch::on_gpu(prepared, stream, &call, workspace.as_ref())?;
                 launch::keep_if_captured(&entry, stream);
                 if self.waits { python.detach(|| launch::wait(stream)) } else { Ok(()) }
             }

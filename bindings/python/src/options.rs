@@ -1,6 +1,6 @@
 //! Reads `mvnorm._options.Options`.
 
-use mvn_runtime::{Activation, Norm, Role, Step};
+use mvn_runtime::{Activation, Formula, Norm, Role, Step};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyTuple;
@@ -9,6 +9,7 @@ use crate::error;
 
 pub struct Options {
     pub norm: Norm,
+    pub formula: Option<Formula>,
     /// `None` with groups.
     axes: Option<Vec<isize>>,
     mean: bool,
@@ -38,7 +39,15 @@ impl Options {
             .nan_to_zero(field(11)?.extract()?)
             .batch_invariant(field(12)?.extract()?)
             .step(step);
-        Ok(Self { norm, axes, mean, step, epsilon: field(5)?.extract()?, alpha: field(10)?.extract()? })
+        Ok(Self { norm, formula: None, axes, mean, step, epsilon: field(5)?.extract()?, alpha: field(10)?.extract()? })
+    }
+
+    pub fn with_formula(self, formula: &Formula) -> Self {
+        Self { norm: self.norm.formula(formula), formula: Some(formula.clone()), ..self }
+    }
+
+    pub fn has_groups(&self) -> bool {
+        self.axes.is_none()
     }
 
     /// What the forward step saves, or the backward step is given.
@@ -50,7 +59,7 @@ impl Options {
         if self.mean { both } else { &both[1..] }
     }
 
-    /// How many of x's first axes only tell sets apart.
+    /// How many of the first axes only tell sets apart.
     pub fn batch_axes(&self, rank: usize) -> usize {
         let from_front = |&axis: &isize| if axis < 0 { rank.saturating_add_signed(axis) } else { axis as usize };
         self.axes.as_ref().map_or(1, |axes| axes.iter().map(from_front).min().unwrap_or(0)).min(rank)

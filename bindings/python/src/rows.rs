@@ -65,13 +65,13 @@ impl Rows {
         let (shape, strides) = (&tensors.forms[0].shape, dense_strides(&tensors.forms[0].shape));
         let dtype = dtype.map_or_else(|| x.getattr(intern!(python, "dtype")), Ok)?;
         let y = empty.call1((PyTuple::new(python, shape)?, PyTuple::new(python, strides)?, dtype))?;
-        tensors.add(&[Role::Y], library.view(Role::Y, &y)?)?;
+        tensors.add(library.view(Role::Y.into(), &y)?)?;
 
         let mut statistics = None;
         if has_gradients_on && inputs.clone().any(|(_, tensor)| requires_gradient(tensor)) {
             let roles = options.statistics();
             let all = statistics.insert(empty.call1(((roles.len() * rows,), (1,), &self.float32))?);
-            tensors.add(roles, library.view(roles[0], all)?)?;
+            tensors.add_parts(roles, library.view(roles[0].into(), all)?)?;
         }
         library.launch(options, tensors, x)?;
         Ok(Some((y, statistics)))
@@ -87,7 +87,7 @@ impl Rows {
     ) -> Option<(Tensors<'py>, usize)> {
         let mut tensors = Tensors::new();
         for (role, tensor) in inputs {
-            tensors.add(&[role], self.view(role, tensor)?).ok()?;
+            tensors.add(self.view(role, tensor)?).ok()?;
         }
         let (x, parameters) = tensors.forms.split_first()?;
         let (batch, row) = x.shape.split_at(x.shape.len().checked_sub(sizes.len())?);
@@ -100,7 +100,7 @@ impl Rows {
 
     fn view<'py>(&self, role: Role, tensor: &Tensor<'py>) -> Option<(Form, Memory<'py>)> {
         self.classes.iter().find(|class| class.as_ptr() == tensor.get_type_ptr().cast())?;
-        let (form, memory) = self.library.get().view(role, tensor).ok()?;
+        let (form, memory) = self.library.get().view(role.into(), tensor).ok()?;
         let is_float = matches!(form.dtype, DType::F16 | DType::BF16 | DType::F32);
         let is_negated = tensor.call_method0(intern!(tensor.py(), "is_neg")).ok()?.is_truthy().ok()?;
         (is_float && !is_negated && memory.address.is_multiple_of(form.dtype.bytes())).then_some((form, memory))

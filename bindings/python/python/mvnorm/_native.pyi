@@ -1,10 +1,18 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, final
 
 class Error(RuntimeError): ...
 
 def cached_operations() -> int: ...
 def clear_cache() -> None: ...
+
+@final
+class Formula:
+    def __new__(cls, text: str) -> Formula: ...
+    def names(self) -> tuple[list[str], list[str]]: ...
+    def describe(
+        self, options: tuple[object, ...], tensors: Sequence[tuple[str, str, Sequence[int]]], /
+    ) -> tuple[list[int], list[tuple[str, str, int | None]]]: ...
 
 @final
 class Library:
@@ -17,6 +25,15 @@ class Library:
         waits: bool = False,
     ) -> Library: ...
     def run(self, step: str, options: tuple[object, ...], arrays: dict[str, Any], shards: int = 0, /) -> None: ...
+    def evaluate(
+        self,
+        formula: Formula,
+        options: tuple[object, ...],
+        inputs: Mapping[str, Any],
+        fresh: dict[str, Any],
+        given: Mapping[str, Any],
+        /,
+    ) -> None: ...
 
 @final
 class Prepared:

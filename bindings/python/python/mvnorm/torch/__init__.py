@@ -1,9 +1,10 @@
-"""Stand-ins for PyTorch's norms, and their fused forms."""
+"""Stand-ins for PyTorch's norms, their fused forms, and formulas."""
 
 from mvnorm.torch import _requirement  # noqa: F401
 
 # isort: split
 from mvnorm.torch import distributed
+from mvnorm.torch._evaluate import evaluate
 from mvnorm.torch._functional import group_norm, instance_norm, layer_norm, rms_norm
 from mvnorm.torch._fused import merge_moments, moments, normalize
 from mvnorm.torch._modules import GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d, LayerNorm, RMSNorm
@@ -18,6 +19,7 @@ __all__ = [
     "PatchReport",
     "RMSNorm",
     "distributed",
+    "evaluate",
     "group_norm",
     "instance_norm",
     "layer_norm",

@@ -4,7 +4,7 @@ A compiler passes a `run` that does nothing, so the outputs that it plans for ar
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -26,15 +26,21 @@ LIBRARY = _native.Library(
 
 
 def launch(step: str, options: Options, arrays: dict[str, Tensor | None], shards: int = 0) -> None:
-    """Copies an input that is not aligned to its elements, as the weights of a mapped safetensors file can be."""
     try:
         LIBRARY.run(step, options, arrays, shards)
     except _native.Error:
-        # Looking only after a refusal costs the usual call nothing. Outputs are fresh, so they are aligned.
-        copies = {role: t.clone() for role, t in arrays.items() if t is not None and t.data_ptr() % t.itemsize}
-        if not copies:
+        # Outputs are fresh, so they are aligned.
+        if not (copies := aligned_copies(arrays)):
             raise
         LIBRARY.run(step, options, arrays | copies, shards)
+
+
+def aligned_copies(inputs: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+    """Of those that are not aligned to their elements, as the weights of a mapped safetensors file can be.
+
+    Looking only after a refusal costs the usual call nothing.
+    """
+    return {name: t.clone() for name, t in inputs.items() if t is not None and t.data_ptr() % t.itemsize}
 
 
 def forward(
