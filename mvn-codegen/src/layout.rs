@@ -120,8 +120,14 @@ impl Layout {
         self.strides_of(role.name(), strides)
     }
 
-    fn typed(self, role: Role, dtype: DType) -> Self {
-        self.with(role.name(), |entry| entry.dtype = Some(dtype))
+    /// Adds a tensor whose shape follows from its role.
+    #[doc(hidden)]
+    pub fn typed(self, role: Role, dtype: DType) -> Self {
+        // y has x's type by default, and a layout that says so is equal to one that does not.
+        let stated = Some(dtype).filter(|_| role != Role::Y || self.dtype(Role::X) != Some(dtype));
+        let mut layout = self.with(role.name(), |entry| entry.dtype = stated);
+        layout.entries.retain(|_, entry| *entry != Entry::default());
+        layout
     }
 
     fn shaped(self, role: Role, dtype: DType, shape: &[usize]) -> Self {
