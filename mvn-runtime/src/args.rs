@@ -2,7 +2,7 @@
 
 use mvn_codegen::{DType, Formula, Operand, Operands, PerOperand, Role};
 
-use crate::{Buffer, Element, Input, Output};
+use crate::{Buffer, Element, Input, Mask, Output};
 
 /// The arguments of one call. They are checked against the layout before anything is written.
 #[derive(Debug)]
@@ -23,13 +23,36 @@ pub struct Args<B> {
 
 /// What a call gives for one operand.
 #[derive(Debug, Default)]
-pub(crate) enum Argument<B> {
+pub enum Argument<B> {
+    /// Nothing.
     #[default]
     Absent,
+    /// A buffer, with the type of its elements.
     Tensor(DType, B),
+    /// An input by value.
     Scalar(f32),
     /// An input that is read from this output's buffer.
     ReplacedBy(Operand),
+}
+
+impl<B: Buffer> Argument<B> {
+    /// A buffer to read.
+    #[inline]
+    pub fn input<T: Input<B>>(buffer: T) -> Self {
+        Self::Tensor(T::Element::DTYPE, buffer.into_input())
+    }
+
+    /// A buffer to write.
+    #[inline]
+    pub fn output<T: Output<B>>(buffer: T) -> Self {
+        Self::Tensor(T::Element::DTYPE, buffer.into_output())
+    }
+
+    /// A buffer to read as u8.
+    #[inline]
+    pub fn mask(buffer: impl Mask<B>) -> Self {
+        Self::Tensor(DType::U8, buffer.into_mask())
+    }
 }
 
 impl<B: Buffer> Default for Args<B> {
@@ -45,7 +68,7 @@ macro_rules! setters {
         #[doc = concat!("Sets [`Role::", stringify!($role), "`].")]
         #[inline]
         pub fn $method<T: $trait<B>>(self, buffer: T) -> Self {
-            self.set_role(Role::$role, Argument::Tensor(T::Element::DTYPE, buffer.$convert()))
+            self.set_role(Role::$role, Argument::$convert(buffer))
         }
     )+};
 }
@@ -66,13 +89,19 @@ impl<B: Buffer> Args<B> {
     /// Sets the input of this name.
     #[inline]
     pub fn input<T: Input<B>>(self, name: &str, buffer: T) -> Self {
-        self.set_named(name, Argument::Tensor(T::Element::DTYPE, buffer.into_input()))
+        self.set_named(name, Argument::input(buffer))
+    }
+
+    /// Sets an input that the layout has as [`DType::U8`], from `bool` or `u8`.
+    #[inline]
+    pub fn mask(self, name: &str, buffer: impl Mask<B>) -> Self {
+        self.set_named(name, Argument::mask(buffer))
     }
 
     /// Sets the output of this name.
     #[inline]
     pub fn output<T: Output<B>>(self, name: &str, buffer: T) -> Self {
-        self.set_named(name, Argument::Tensor(T::Element::DTYPE, buffer.into_output()))
+        self.set_named(name, Argument::output(buffer))
     }
 
     /// Sets an input that the layout has as a [`scalar`](crate::Layout::scalar).
@@ -102,11 +131,11 @@ impl<B: Buffer> Args<B> {
         self.set_named(name, Argument::Tensor(dtype, bytes.into_output()))
     }
 
-    setters!(Input::into_input: x X, residual Residual, scale Scale, bias Bias, out_scale OutScale);
-    setters!(Input::into_input: given_moments GivenMoments, given_mean GivenMean, given_variance GivenVariance);
-    setters!(Input::into_input: shards Shards, given_rstd GivenRstd, dy Dy, dsum Dsum);
-    setters!(Output::into_output: y Y, sum Sum, mean Mean, rstd Rstd, row_scale RowScale, moments Moments);
-    setters!(Output::into_output: dx Dx, dscale Dscale, dbias Dbias, workspace Workspace);
+    setters!(Input::input: x X, residual Residual, scale Scale, bias Bias, out_scale OutScale);
+    setters!(Input::input: given_moments GivenMoments, given_mean GivenMean, given_variance GivenVariance);
+    setters!(Input::input: shards Shards, given_rstd GivenRstd, dy Dy, dsum Dsum);
+    setters!(Output::output: y Y, sum Sum, mean Mean, rstd Rstd, row_scale RowScale, moments Moments);
+    setters!(Output::output: dx Dx, dscale Dscale, dbias Dbias, workspace Workspace);
 
     /// Reads x from this buffer and writes y over it.
     #[inline]
@@ -168,8 +197,10 @@ impl<B: Buffer> Args<B> {
         }
     }
 
+    /// For the macro, which has looked its names up already.
+    #[doc(hidden)]
     #[inline]
-    fn set(mut self, operand: Operand, argument: Argument<B>) -> Self {
+    pub fn set(mut self, operand: Operand, argument: Argument<B>) -> Self {
         self.arguments[operand] = argument;
         self.given = self.given | operand;
         self

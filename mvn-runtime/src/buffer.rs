@@ -60,6 +60,24 @@ pub trait Output<B: Buffer> {
     fn into_output(self) -> B;
 }
 
+/// What a call can read as a mask: an [`Input`] of `u8`, or the same with `bool` in its place.
+// With an `Input` for `bool`, callers could no longer leave the type of a buffer's elements to inference.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be read as a mask by this call",
+    note = "a mask is passed like any other input, and its elements are `bool` or `u8`"
+)]
+pub trait Mask<B: Buffer> {
+    #[doc(hidden)]
+    fn into_mask(self) -> B;
+}
+
+impl<B: Buffer, T: Input<B, Element = u8>> Mask<B> for T {
+    #[inline]
+    fn into_mask(self) -> B {
+        self.into_input()
+    }
+}
+
 /// Borrowed host memory.
 #[derive(Debug)]
 pub struct HostBuffer<'a>(pub(crate) Borrowed<'a>);
@@ -92,11 +110,17 @@ impl Buffer for HostBuffer<'_> {
 }
 
 macro_rules! host_containers {
-    ($($container:ty $(, const $len:ident)?;)+) => {$(
+    ($($container:ty, $mask:ty $(, const $len:ident)?;)+) => {$(
         impl<'a, T: Element $(, const $len: usize)?> Input<HostBuffer<'a>> for &'a $container {
             type Element = T;
 
             fn into_input(self) -> HostBuffer<'a> {
+                HostBuffer(Borrowed::Shared(bytemuck::cast_slice(&self[..])))
+            }
+        }
+
+        impl<'a $(, const $len: usize)?> Mask<HostBuffer<'a>> for &'a $mask {
+            fn into_mask(self) -> HostBuffer<'a> {
                 HostBuffer(Borrowed::Shared(bytemuck::cast_slice(&self[..])))
             }
         }
@@ -112,7 +136,7 @@ macro_rules! host_containers {
 }
 
 host_containers! {
-    [T];
-    [T; N], const N;
-    Vec<T>;
+    [T], [bool];
+    [T; N], [bool; N], const N;
+    Vec<T>, Vec<bool>;
 }

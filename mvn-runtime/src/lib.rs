@@ -27,7 +27,7 @@ mod norm;
 pub mod sim;
 
 pub use args::Args;
-pub use buffer::{Buffer, Element, HostBuffer, Input, Output};
+pub use buffer::{Buffer, Element, HostBuffer, Input, Mask, Output};
 pub use cpu::Cpu;
 pub use error::Error;
 pub use mvn_codegen::{ANY, Activation, DType, Flaw, Formula, FormulaError, Gpu, Layout, Role, SpecError, Step};
@@ -56,7 +56,9 @@ pub use {cudarc, float8, half};
 /// For the code that [`mvn_kernel!`] writes.
 #[doc(hidden)]
 pub mod __private {
-    pub use mvn_codegen::Embedded;
+    pub use mvn_codegen::{Embedded, Operand};
+
+    pub use crate::args::Argument;
 }
 
 mod sealed {

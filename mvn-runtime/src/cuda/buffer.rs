@@ -6,7 +6,7 @@ use cudarc::driver::{CudaContext, CudaSlice, CudaStream, CudaView, CudaViewMut, 
 use cudarc::driver::{DevicePtr, DevicePtrMut, DeviceSlice};
 
 use crate::sealed::Sealed;
-use crate::{Buffer, Element, Input, Output};
+use crate::{Buffer, Element, Input, Mask, Output};
 
 /// A borrowed cudarc slice or view.
 pub struct DeviceBuffer<'a> {
@@ -102,8 +102,20 @@ macro_rules! outputs {
     )+};
 }
 
+macro_rules! masks {
+    ($($memory:ty),+) => {$(
+        impl<'a> Mask<DeviceBuffer<'a>> for &'a $memory {
+            #[inline]
+            fn into_mask(self) -> DeviceBuffer<'a> {
+                DeviceBuffer { bytes: self.num_bytes(), memory: Borrowed::Shared(self) }
+            }
+        }
+    )+};
+}
+
 inputs!(CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>);
 outputs!(CudaSlice<T>, CudaViewMut<'_, T>);
+masks!(CudaSlice<bool>, CudaView<'_, bool>, CudaViewMut<'_, bool>);
 
 /// A device pointer and a length, for [`Prepared::launch_raw`](super::Prepared::launch_raw).
 #[derive(Clone, Copy, Debug)]
