@@ -6,13 +6,13 @@ use mvn_codegen::{ANY, Embedded};
 use proc_macro2::{Ident, TokenStream};
 use quote::{format_ident, quote};
 
-use crate::fields::{Field, fields, needs_len};
+use crate::fields::{Field, needs_len};
 use crate::parse::Declaration;
 use crate::spell::Spell;
 use crate::validate::Kernel;
 
 pub fn kernel(declaration: &Declaration, kernel: &Kernel) -> TokenStream {
-    let items = Items { declaration, kernel, fields: fields(kernel) };
+    let items = Items { declaration, kernel, fields: &kernel.fields };
     [items.kernel(), items.args(), items.owner()].into_iter().collect()
 }
 
@@ -32,7 +32,7 @@ pub fn mistake(declaration: &Declaration, error: &syn::Error) -> TokenStream {
 }
 
 impl Declaration {
-    fn args(&self) -> Ident {
+    pub fn args(&self) -> Ident {
         format_ident!("{}Args", self.name)
     }
 
@@ -60,7 +60,7 @@ fn result(of: TokenStream) -> TokenStream {
 struct Items<'a> {
     declaration: &'a Declaration,
     kernel: &'a Kernel,
-    fields: Vec<Field>,
+    fields: &'a [Field],
 }
 
 impl Items<'_> {
@@ -68,7 +68,7 @@ impl Items<'_> {
         let Declaration { attributes, visibility, name, .. } = self.declaration;
         let derives = [format_ident!("Clone"), format_ident!("Debug")];
         let derives = derives.iter().filter(|name| !self.declaration.derives(name));
-        let methods = [self.definition(), self.launches(), self.workspace(), self.on_host()];
+        let methods = [self.definition(), self.formula(), self.launches(), self.workspace(), self.on_host()];
         let conditions = self.declaration.conditions();
         quote! {
             #(#attributes)*
@@ -90,8 +90,11 @@ impl Items<'_> {
         let parameters = self.fields.iter().filter_map(Field::parameter);
         let members = self.fields.iter().map(|Field { name, ty, doc, .. }| quote!(#[doc = #doc] pub #name: #ty));
         let doc = format!("The arguments of one call of [`{name}`].");
+        // The user's attributes do not reach this struct, so the lint could not be answered.
+        let allowance = self.fields.iter().any(Field::is_off_style).then(|| quote!(#[allow(non_snake_case)]));
         quote! {
             #conditions
+            #allowance
             #[doc = #doc]
             #[derive(Clone, Copy, Debug)]
             #visibility struct #args<#(#parameters),*> {
@@ -135,10 +138,11 @@ impl Items<'_> {
 
     /// A call's `args` as the run-time API takes them.
     fn untyped(&self) -> TokenStream {
-        let problem = &self.kernel.problem;
-        let setters = self.fields.iter().map(|Field { name, setter, .. }| quote!(.#setter(args.#name)));
+        let (problem, name) = (&self.kernel.problem, &self.declaration.name);
+        let setters = self.fields.iter().map(|field| &field.setter);
         let any_len = (problem.open_len && !needs_len(problem)).then(|| quote!(.len(1)));
-        quote!(::mvn_runtime::Args::new() #(#setters)* #any_len)
+        let start = if problem.formula.is_some() { quote!(of(#name::formula())) } else { quote!(new()) };
+        quote!(::mvn_runtime::Args::#start #(#setters)* #any_len)
     }
 
     fn definition(&self) -> TokenStream {
@@ -174,6 +178,18 @@ impl Items<'_> {
                 // SAFETY: the macro generated the targets for this very problem.
                 let prepared = unsafe { ::mvn_runtime::cuda::Prepared::embedded(context, problem, Self::TARGETS) };
                 prepared.map(|prepared| Self { prepared })
+            }
+        }
+    }
+
+    fn formula(&self) -> TokenStream {
+        let Some(text) = self.kernel.problem.formula.as_ref().map(ToString::to_string) else { return quote!() };
+        quote! {
+            /// The formula, for the run-time API. It is parsed once, which `load` sees to before any launch.
+            pub fn formula() -> &'static ::mvn_runtime::Formula {
+                static FORMULA: ::std::sync::LazyLock<::mvn_runtime::Formula> =
+                    ::std::sync::LazyLock::new(|| #text.parse().expect("the macro has parsed the same text"));
+                &FORMULA
             }
         }
     }
@@ -248,10 +264,13 @@ impl Items<'_> {
     fn on_host(&self) -> TokenStream {
         let (args, untyped) = (self.args_in(quote!(HostBuffer<'a>)), self.untyped());
         let (done, report) = (result(quote!(())), result(quote!(::mvn_runtime::sim::Report)));
+        let (name, prepared) = (&self.declaration.name, result(quote!(::mvn_runtime::cpu::Prepared)));
         quote! {
             /// Runs the same operation on host slices. It needs no GPU and no driver.
             pub fn run_on_cpu<'a>(args: #args) -> #done {
-                Self::norm().prepare(&::mvn_runtime::Cpu, &Self::layout())?.run(#untyped)
+                static PREPARED: ::std::sync::LazyLock<#prepared> =
+                    ::std::sync::LazyLock::new(|| #name::norm().prepare(&::mvn_runtime::Cpu, &#name::layout()));
+                PREPARED.as_ref().map_err(::core::clone::Clone::clone)?.run(#untyped)
             }
 
             /// Runs and checks, on host slices, the kernels that the modelled GPU would load.

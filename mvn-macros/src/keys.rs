@@ -2,40 +2,103 @@
 
 use std::fmt::Display;
 
-use syn::parse::Parser;
-use syn::punctuated::Punctuated;
-use syn::{Error, Ident, Result, Token};
+use syn::{Error, Ident, Result};
 
-use crate::parse::{Declaration, Entry, Value};
+use crate::formula::Written;
+use crate::parse::{Declaration, Entry, Form, Value};
 
 #[rustfmt::skip]
-const KNOWN: &[&str] = &[
-    "norm", "axes", "groups", "channel_axis",
-    "dtype", "len", "shape", "scale", "bias", "residual", "sum", "out_dtype", "out_scale", "stats", "in_place",
-    "x_strides", "y_strides", "scale_strides", "bias_strides", "residual_strides", "sum_strides",
-    "dy", "dsum", "dx", "dscale", "dbias", "dy_strides", "dsum_strides", "dx_strides",
-    "mean", "variance", "epsilon_outside", "scale_offset", "round_before_scale", "activation", "nan_to_zero",
-    "batch_invariant", "step", "block", "portable", "arch",
+const SHARED: &[&str] = &[
+    "formula", "norm", "axes", "groups", "channel_axis", "dtype", "len", "shape", "in_place",
+    "batch_invariant", "block", "portable", "arch",
 ];
+
+/// The keys that a formula replaces, and how it does so.
+const OPTIONS: &[(&str, &str)] = &[
+    ("scale", "write `norm(x) * scale`, and give its shape in `inputs`"),
+    ("bias", "write `norm(x) + bias`, and give its shape in `inputs`"),
+    ("residual", "write `norm(x + residual)`"),
+    ("sum", "write `sum = x + residual; y = norm(sum)`"),
+    ("out_dtype", "write `y = norm(x) as f16`"),
+    ("out_scale", "write `y = (norm(x) / out_scale) as i8`, where out_scale is an input or comes from `amax`"),
+    ("stats", "add outputs such as `mean = mean(x); rstd = rsqrt(var(x) + 1e-5)`"),
+    ("mean", "`norm(x)` subtracts the mean, and `rms(x)` does not"),
+    ("variance", "`norm(x)` divides by the deviation, and `x - mean(x)` does not"),
+    ("epsilon_outside", "write `(x - mean(x)) / (sqrt(var(x)) + 1e-5)`"),
+    ("scale_offset", "write `norm(x) * (1 + scale)`"),
+    ("round_before_scale", "write `norm(x) as bf16 * scale`"),
+    ("activation", "call it, as in `silu(norm(x))`"),
+    ("nan_to_zero", "write `let n = norm(x); y = if n == n { n } else { 0 }`"),
+];
+
+/// With `step`, these are for options alone.
+pub const GRADIENTS: &[&str] = &["dy", "dsum", "dx", "dscale", "dbias"];
+
+/// The tensors of options that have a key for their strides.
+const STRIDED: &[&str] = &["x", "y", "scale", "bias", "residual", "sum", "dy", "dsum", "dx"];
 
 pub struct Keys {
     name: Ident,
     entries: Vec<Entry>,
+    pub written: Option<Written>,
 }
 
 impl Keys {
     pub fn of(declaration: &Declaration) -> Result<Self> {
-        let mut keys = Self { name: declaration.name.clone(), entries: Vec::new() };
-        for entry in Punctuated::<Entry, Token![,]>::parse_terminated.parse2(declaration.body.clone())? {
-            let key = entry.key.to_string();
-            if !KNOWN.contains(&key.as_str()) {
-                return Err(Error::new(entry.key.span(), format!("there is no key `{key}`; {}", advice(&key))));
-            } else if keys.get(&key).is_some() {
-                return Err(Error::new(entry.key.span(), format!("`{key}` is given twice; keep one")));
-            }
-            keys.entries.push(entry);
+        let entries = Entry::list(declaration.body.clone())?;
+        let mut keys = Self { name: declaration.name.clone(), entries, written: None };
+        if let Some(Form::Block { tokens, closing_brace }) = keys.get("formula").map(|value| &value.form) {
+            keys.written = Some(Written::parse(tokens.clone(), *closing_brace)?);
         }
-        Ok(keys)
+        let known = keys.known();
+        match keys.entries.iter().find(|entry| !known.iter().any(|key| entry.key == key)) {
+            Some(Entry { key, .. }) => Err(Error::new(key.span(), keys.objection(&key.to_string(), &known))),
+            None => Ok(keys),
+        }
+    }
+
+    fn known(&self) -> Vec<String> {
+        let (own, strided): (Vec<_>, Vec<_>) = match &self.written {
+            Some(Written { formula, .. }) => (vec!["inputs"], formula.inputs().chain(formula.outputs()).collect()),
+            None => {
+                let options = OPTIONS.iter().map(|(key, _)| key).chain(&["step"]).chain(GRADIENTS);
+                (options.copied().collect(), STRIDED.to_vec())
+            }
+        };
+        let plain = SHARED.iter().chain(&own).map(|&key| key.to_owned());
+        plain.chain(strided.iter().map(|name| format!("{name}_strides"))).collect()
+    }
+
+    /// What is wrong with a key that is not among the `known`.
+    fn objection(&self, key: &str, known: &[String]) -> String {
+        let advice = match (&self.written, OPTIONS.iter().find(|(option, _)| *option == key)) {
+            (Some(written), _) if written.has_input(key) => {
+                return format!("`{key}` is an input of the formula; describe it as in `inputs: {{ {key}: f32[64] }}`");
+            }
+            (Some(written), _) if written.has_output(key) => {
+                return format!(
+                    "`{key}` is an output of the formula, which gives it its type; round it there with `as`"
+                );
+            }
+            (_, Some((_, fix))) => return format!("a formula takes the place of `{key}`; {fix}"),
+            (Some(_), _) if key == "step" || GRADIENTS.contains(&key) => {
+                return format!(
+                    "a formula runs forward and in one step; leave `{key}` out, or use options in its place"
+                );
+            }
+            (None, _) if key == "inputs" => return "`inputs` describes those of a `formula`; add one".to_owned(),
+            (Some(_), _) => nearest(key, known),
+            (None, _) => option_advice(key).map_or_else(|| nearest(key, known), str::to_owned),
+        };
+        let is_number = matches!(key, "epsilon" | "eps" | "alpha");
+        let advice = if is_number { "it is an argument of each call, so leave it out here" } else { &advice };
+        format!("there is no key `{key}`; {advice}")
+    }
+
+    /// Each tensor that has a key for its strides, with the value of that key.
+    pub fn strides(&self) -> impl Iterator<Item = (String, &Value)> {
+        let tensor = |key: &Ident| key.to_string().strip_suffix("_strides").map(str::to_owned);
+        self.entries.iter().filter_map(move |entry| Some((tensor(&entry.key)?, &entry.value)))
     }
 
     pub fn get(&self, key: &str) -> Option<&Value> {
@@ -58,16 +121,21 @@ impl Keys {
     }
 }
 
-fn advice(unknown: &str) -> String {
+fn option_advice(unknown: &str) -> Option<&'static str> {
+    match unknown {
+        "weight" | "gamma" => Some("did you mean `scale`?"),
+        "dweight" | "dgamma" => Some("did you mean `dscale`?"),
+        "dresidual" => Some("`dx` is the gradient of the residual too"),
+        "dscale_strides" | "dbias_strides" => Some("that gradient is always dense"),
+        _ => None,
+    }
+}
+
+/// The one of `known` that was probably meant, or else all of them.
+pub fn nearest(unknown: &str, known: &[String]) -> String {
     let likeness = |known: &str| strsim::normalized_damerau_levenshtein(unknown, known);
-    let nearest = KNOWN.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).filter(|key| likeness(key) > 0.6);
-    match (unknown, nearest) {
-        ("epsilon" | "eps" | "alpha", _) => "it is an argument of each call, so leave it out here".to_owned(),
-        ("weight" | "gamma", _) => "did you mean `scale`?".to_owned(),
-        ("dweight" | "dgamma", _) => "did you mean `dscale`?".to_owned(),
-        ("dresidual", _) => "`dx` is the gradient of the residual too".to_owned(),
-        ("dscale_strides" | "dbias_strides", _) => "that gradient is always dense".to_owned(),
-        (_, Some(key)) => format!("did you mean `{key}`?"),
-        (_, None) => format!("choose among {}", KNOWN.join(", ")),
+    match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).filter(|name| likeness(name) > 0.6) {
+        Some(name) => format!("did you mean `{name}`?"),
+        None => format!("choose among {}", known.join(", ")),
     }
 }

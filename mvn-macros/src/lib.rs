@@ -3,11 +3,17 @@
 //! ```text
 //! tokens → parse → Declaration → validate → Kernel (with its PTX) → expand → tokens
 //! ```
+//!
+//! `options` and `inputs` each read their keys into a layout. From there on, options and formulas take one path.
 
 mod blame;
 mod expand;
 mod fields;
+mod formula;
+mod in_place;
+mod inputs;
 mod keys;
+mod options;
 mod parse;
 mod spell;
 mod tensors;

@@ -1,11 +1,12 @@
-//! The macro's grammar. It knows no key.
+//! The macro's grammar. Of the keys it knows only `formula`, which has a grammar of its own.
 
 use std::fmt::Display;
 use std::str::FromStr;
 
 use proc_macro2::{Span, TokenStream};
 use syn::ext::IdentExt;
-use syn::parse::{Parse, ParseStream};
+use syn::parse::{Parse, ParseStream, Parser};
+use syn::punctuated::Punctuated;
 use syn::{Attribute, Error, Ident, Lit, Result, Token, Visibility, braced, bracketed, parenthesized, token};
 
 pub struct Declarations(pub Vec<Declaration>);
@@ -41,6 +42,11 @@ pub enum Form {
     List(Vec<Value>),
     /// `f32[4096]` or `merge(4)`
     Applied(Box<Value>, Box<Value>),
+    /// `{ … }`, which holds a formula or entries of its own.
+    Block {
+        tokens: TokenStream,
+        closing_brace: Span,
+    },
 }
 
 impl Parse for Declarations {
@@ -65,7 +71,7 @@ impl Parse for Declaration {
 
 impl Parse for Entry {
     fn parse(input: ParseStream) -> Result<Self> {
-        let key = input.call(Ident::parse_any)?;
+        let key = input.call(Ident::parse_any)?.unraw();
         if !input.peek(Token![:]) || input.peek2(Token![,]) {
             return Err(Error::new(key.span(), format!("`{key}` has no value; write `{key}: value`")));
         }
@@ -73,7 +79,23 @@ impl Parse for Entry {
         if input.is_empty() {
             return Err(Error::new(key.span(), format!("`{key}` has no value; write one after the colon")));
         }
+        if key == "formula" && !input.peek(token::Brace) {
+            return Err(input.error("write the formula in braces and without quotes, as in `{ y = norm(x) }`"));
+        }
         Ok(Self { key, value: input.parse()? })
+    }
+}
+
+impl Entry {
+    /// Entries with commas between them, each key at most once.
+    pub fn list(tokens: TokenStream) -> Result<Vec<Self>> {
+        let entries = Vec::from_iter(Punctuated::<Self, Token![,]>::parse_terminated.parse2(tokens)?);
+        for (position, Self { key, .. }) in entries.iter().enumerate() {
+            if entries[..position].iter().any(|earlier| earlier.key == *key) {
+                return Err(Error::new(key.span(), format!("`{key}` is given twice; keep one")));
+            }
+        }
+        Ok(entries)
     }
 }
 
@@ -88,6 +110,8 @@ impl Parse for Value {
             inner.parse()?
         } else if input.is_empty() || input.peek(Token![,]) {
             return Ok(value);
+        } else if matches!(value.form, Form::Block { .. }) {
+            return Err(input.error("expected `,` after the closing brace"));
         } else {
             return Err(input.error("expected `,`; a value is one literal, name or list, and no expression"));
         };
@@ -102,11 +126,18 @@ impl Value {
             let span = bracketed!(items in input).span.join();
             let items = items.parse_terminated(Self::parse, Token![,])?;
             Ok(Self { form: Form::List(items.into_iter().collect()), span })
+        } else if input.peek(token::Brace) {
+            let inside;
+            let braces = braced!(inside in input).span;
+            Ok(Self {
+                form: Form::Block { tokens: inside.parse()?, closing_brace: braces.close() },
+                span: braces.join(),
+            })
         } else if input.peek(Token![_]) {
             Ok(Self { form: Form::Open, span: input.parse::<Token![_]>()?.span })
         } else if input.peek(Ident) {
             let first: Ident = input.parse()?;
-            let mut word = first.to_string();
+            let mut word = first.unraw().to_string();
             while input.parse::<Option<Token![-]>>()?.is_some() {
                 word = format!("{word}-{}", input.parse::<Ident>()?);
             }

@@ -30,6 +30,12 @@ impl Spell for Role {
     }
 }
 
+impl Spell for str {
+    fn spell(&self) -> TokenStream {
+        quote!(#self)
+    }
+}
+
 impl Spell for [usize] {
     fn spell(&self) -> TokenStream {
         let sizes = self.iter().map(|&size| if size == ANY { quote!(::mvn_runtime::ANY) } else { quote!(#size) });
@@ -40,7 +46,7 @@ impl Spell for [usize] {
 impl Spell for Operation {
     fn spell(&self) -> TokenStream {
         // No `..`, so that a new choice does not compile until it is spelled.
-        let Self { sets, flags, formula: _, block, portable } = self;
+        let Self { sets, flags, formula, block, portable } = self;
         let Flags {
             step,
             mean,
@@ -62,8 +68,10 @@ impl Spell for Operation {
             _ => variant(quote!(Step), step),
         };
         let (activation, block) = (activation.iter().map(|name| variant(quote!(Activation), name)), block.iter());
+        let formula = formula.as_ref().map(|_| quote!(.formula(Self::formula())));
         quote! {
             ::mvn_runtime::Norm::#sets
+                #formula
                 .step(#step)
                 .mean(#mean)
                 .variance(#variance)
@@ -95,25 +103,15 @@ macro_rules! forward {
 }
 
 impl SpelledLayout {
-    pub fn new(dtype: DType, shape: &[usize]) -> Self {
-        let arguments = [dtype.spell(), shape.spell()];
-        Self { value: Layout::new(dtype, shape), calls: quote!(::mvn_runtime::Layout::new(#(#arguments),*)) }
+    pub fn new() -> Self {
+        let calls = quote!(<::mvn_runtime::Layout as ::core::default::Default>::default());
+        Self { value: Layout::default(), calls }
     }
 
     forward! {
-        scale(dtype: DType, shape: &[usize]);
-        bias(dtype: DType, shape: &[usize]);
-        residual(dtype: DType, shape: &[usize]);
-        sum(dtype: DType);
-        y(dtype: DType);
-        out_scale();
-        mean();
-        rstd();
-        dy(dtype: DType, shape: &[usize]);
-        dsum(dtype: DType, shape: &[usize]);
-        dx(dtype: DType);
-        dscale(dtype: DType);
-        dbias(dtype: DType);
-        strides(role: Role, strides: &[usize]);
+        input(name: &str, dtype: DType, shape: &[usize]);
+        scalar(name: &str);
+        typed(role: Role, dtype: DType);
+        strides_of(name: &str, strides: &[usize]);
     }
 }

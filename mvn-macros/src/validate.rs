@@ -1,20 +1,22 @@
 //! From a declaration's keys to a checked problem and its PTX.
 
-use mvn_codegen::{ANY, Activation, Embedded, Flags, Operation, Problem, Role, Sets, Sizes, Step};
+use mvn_codegen::{ANY, Activation, Embedded, Flags, Operation, Problem, Sets, Step};
 use syn::Result;
 
 use crate::blame::blame;
+use crate::fields::{Field, fields};
+use crate::in_place::Replacements;
 use crate::keys::Keys;
 use crate::parse::{Declaration, Form, Value};
 use crate::spell::SpelledLayout;
-use crate::tensors::Tensors;
+use crate::tensors::with_strides;
+use crate::{inputs, options};
 
 pub struct Kernel {
     pub operation: Operation,
     pub layout: SpelledLayout,
     pub problem: Problem,
-    /// The inputs that their outputs replace.
-    pub in_place: Vec<Role>,
+    pub fields: Vec<Field>,
     pub targets: Vec<Embedded>,
 }
 
@@ -28,28 +30,43 @@ enum Norm {
 
 impl Kernel {
     pub fn new(declaration: &Declaration) -> Result<Self> {
-        let keys = &Keys::of(declaration)?;
-        let operation = operation(keys)?;
-        let tensors = Tensors::new(keys, &operation)?;
-        let layout = tensors.layout()?;
-        let problem = Problem::new(&operation, &layout.value).map_err(|error| blame(keys, &error))?;
+        let keys = Keys::of(declaration)?;
+        let (operation, replacements) = (operation(&keys)?, Replacements::read(&keys)?);
+        let layout = match &keys.written {
+            Some(written) => inputs::layout(&keys, written)?,
+            None => options::layout(&keys, &operation, &replacements)?,
+        };
+        let layout = with_strides(layout, &keys, &replacements)?;
+        let problem = Problem::new(&operation, &layout.value).map_err(|error| blame(&keys, &error))?;
         // An open size of 1 would hide a stride.
         let sizes = problem.sizes(problem.batch.map_or(1, |batch| if batch == ANY { 2 } else { batch }), 2);
-        problem.check_batch(sizes).map_err(|error| blame(keys, &error))?;
-        let in_place = in_place(keys, &problem, sizes, &tensors.in_place)?;
+        problem.check_batch(sizes).map_err(|error| blame(&keys, &error))?;
+        let in_place = replacements.check(&problem, sizes)?;
+        let fields = fields(&keys, &problem, &in_place, &declaration.args())?;
         let arch = keys.read("arch", arch)?.unwrap_or_else(|| Embedded::default_targets(&problem));
-        let targets = Embedded::for_targets(&problem, &arch).map_err(|error| blame(keys, &error))?;
-        Ok(Self { operation, layout, problem, in_place, targets })
+        let targets = Embedded::for_targets(&problem, &arch).map_err(|error| blame(&keys, &error))?;
+        Ok(Self { operation, layout, problem, fields, targets })
     }
 }
 
 fn operation(keys: &Keys) -> Result<Operation> {
     let names = [("layer", Norm::Layer), ("rms", Norm::Rms), ("group", Norm::Group), ("instance", Norm::Instance)];
-    let norm = keys.read("norm", |value| value.choice(&names))?.or(keys.get("axes").map(|_| Norm::Layer));
-    let norm = norm.ok_or_else(|| keys.error(&[], "`norm` is missing; add `norm: layer`, rms, group or instance"))?;
+    let formula = keys.written.as_ref().map(|written| written.formula.clone());
+    let norm = match (keys.read("norm", |value| value.choice(&names))?, &formula) {
+        (Some(Norm::Rms), Some(_)) => {
+            return Err(keys.error(&["norm"], "with a formula, `norm` only chooses the sets; call `rms(x)` there"));
+        }
+        (Some(norm), _) => norm,
+        (None, Some(_)) if keys.get("groups").is_some() => Norm::Group,
+        (None, _) if formula.is_some() || keys.get("axes").is_some() => Norm::Layer,
+        (None, _) => {
+            let message = "`norm` is missing; add `norm: layer`, rms, group or instance, or else a `formula`";
+            return Err(keys.error(&[], message));
+        }
+    };
     let block = keys.read("block", |value| value.number("a multiple of 32 up to 1024"))?;
     let portable = keys.read("portable", Value::flag)?.unwrap_or(false);
-    Ok(Operation { sets: sets(keys, norm)?, flags: flags(keys, norm)?, formula: None, block, portable })
+    Ok(Operation { sets: sets(keys, norm)?, flags: flags(keys, norm)?, formula, block, portable })
 }
 
 fn sets(keys: &Keys, norm: Norm) -> Result<Sets> {
@@ -114,18 +131,4 @@ fn arch(list: &Value) -> Result<Vec<u32>> {
     list.each(|value| {
         value.word().and_then(|name| name.strip_prefix("sm_")?.parse().ok()).ok_or_else(|| expected(value))
     })
-}
-
-/// Those of `inputs` whose output this step writes. Each must lie exactly where its output does.
-fn in_place(keys: &Keys, problem: &Problem, sizes: Sizes, inputs: &[Role]) -> Result<Vec<Role>> {
-    let written = |&input: &Role| Some((input, input.in_place_output().filter(|&output| problem.spec.has(output))?));
-    let check = |(input, output): (Role, Role)| {
-        let message =
-            format!("{output} cannot replace {input} in place; give the two the same type, shape and strides");
-        problem
-            .can_replace(output.into(), input.into(), sizes)
-            .then_some(input)
-            .ok_or_else(|| keys.error(&["in_place"], message))
-    };
-    inputs.iter().filter_map(written).map(check).collect()
 }

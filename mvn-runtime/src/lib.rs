@@ -48,6 +48,27 @@ pub use mvn_codegen::{ANY, Activation, DType, Flaw, Formula, FormulaError, Gpu, 
 /// # Ok::<(), mvn_runtime::Error>(())
 /// ```
 ///
+/// A `formula` says what surrounds the norm, and each of its inputs and outputs becomes a field. An input has `dtype`
+/// and `len` or `shape`, unless `inputs` says otherwise.
+///
+/// ```
+/// mvn_runtime::mvn_kernel! {
+///     pub struct AddNorm {
+///         formula: {
+///             sum = h + gate * x;
+///             y = rms(sum) * weight;
+///         },
+///         dtype: f32, len: 2, inputs: { gate: scalar, weight: [2] }, in_place: { h: sum },
+///     }
+/// }
+///
+/// let (mut h, mut y) = ([1.0, 0.0], [0.0; 2]);
+/// let (x, weight) = ([2.0, -4.0], [1.0, 10.0]);
+/// AddNorm::run_on_cpu(AddNormArgs { h: &mut h, gate: 0.5, x: &x, weight: &weight, y: &mut y, epsilon: 0.0 })?;
+/// assert_eq!((h, y), ([2.0, -2.0], [1.0, -10.0]));
+/// # Ok::<(), mvn_runtime::Error>(())
+/// ```
+///
 pub use mvn_macros::mvn_kernel;
 pub use norm::{Device, Norm};
 pub use sim::Simulator;

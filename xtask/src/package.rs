@@ -15,13 +15,21 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// What one use of the macro may add to a debug build.
 const MACRO_BUDGET: Duration = Duration::from_millis(300);
 
-/// The README's kernel, and some whose plans have many more kernels.
-const MACRO_USES: [&str; 5] = [
+/// The README's kernel, some whose plans have many more kernels, and formulas of real models.
+const MACRO_USES: [&str; 9] = [
     "norm: rms, dtype: bf16, len: 4096, scale: true",
     "norm: layer, dtype: f16, len: 4096, scale: true, bias: true, step: backward",
     "norm: layer, dtype: f16, len: _, scale: true, bias: true",
     "norm: group, groups: 32, dtype: f16, shape: [_, 64, 64, 320], channel_axis: -1, scale: true, bias: true, activation: silu",
     "norm: group, groups: 32, dtype: f16, shape: [_, 64, 64, 320], channel_axis: -1, scale: true, bias: true, activation: silu, step: backward",
+    "formula: { sum = h + gate * x; y = norm(sum) * (1 + scale) + shift }, dtype: bf16, shape: [_, 4096, 3072], \
+     inputs: { gate: [_, 1, 3072], scale: [_, 1, 3072], shift: [_, 1, 3072] }",
+    "formula: { sum = h + (rms(x) * (1 + a)) as bf16; y = rms(sum) * (1 + b) }, dtype: bf16, len: 3584, \
+     inputs: { a: [3584], b: [3584] }",
+    "formula: { let n = (rms(x) * w) as bf16; s = max(amax(n, 128), 1e-4) / 448; q = (n / s) as f8e4m3 }, \
+     dtype: bf16, len: 7168, inputs: { w: [7168] }",
+    "formula: { y = silu(norm(x + conv_bias + time) * scale + bias) }, groups: 32, channel_axis: -1, dtype: bf16, \
+     shape: [_, 128, 128, 320], inputs: { conv_bias: [320], time: [_, 1, 1, 320], scale: [320], bias: [320] }",
 ];
 
 pub fn package(root: &Path) -> Result<()> {

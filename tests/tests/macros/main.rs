@@ -4,11 +4,14 @@
 mod harness;
 
 mod backward;
+mod cost;
 mod families;
 mod features;
+mod formulas;
 mod gpu;
 mod items;
 mod steps;
+mod tokens;
 
 #[test]
 fn each_mistake_gives_one_error_on_its_token() {

@@ -19,4 +19,10 @@ fn other_kernel(x: &[f32], y: &mut [f32]) {
     let _ = Rms::run_on_cpu(OtherArgs { x, scale: x, y, epsilon: 0.0 });
 }
 
+mvn_runtime::mvn_kernel!(struct Masked { formula: { y = rms(x * keep) }, dtype: f32, len: 2, inputs: { keep: bool } });
+
+fn no_mask(x: &[f32], y: &mut [f32]) {
+    let _ = Masked::run_on_cpu(MaskedArgs { x, keep: x, y, epsilon: 0.0 });
+}
+
 fn main() {}
