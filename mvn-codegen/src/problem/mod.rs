@@ -101,8 +101,7 @@ impl Problem {
             checked_count: u64::MAX,
             unit_spans: Vec::new(),
         };
-        let unit_span = |operand| (operand, problem.span(operand, Sizes { count: 1, len: 1 }));
-        problem.unit_spans = problem.spec.tensors().map(unit_span).collect();
+        problem.note_unit_spans();
 
         let declared = problem.sizes(batch.filter(|&batch| batch != ANY).unwrap_or(1), 1);
         problem.spans(declared)?;
@@ -166,11 +165,15 @@ impl Problem {
     /// What is left to do in a call whose sets have no elements, if there can be such a call and anything is left.
     pub fn without_elements(&self) -> Option<Self> {
         let spec = (volume(&self.geometry.reduced).at(0) == 0).then(|| self.spec.without_elements())??;
-        Some(Self {
-            spec: Arc::new(spec),
-            geometry: Geometry { reduced: Vec::new(), ..self.geometry.clone() },
-            ..self.clone()
-        })
+        let geometry = Geometry { reduced: Vec::new(), ..self.geometry.clone() };
+        let mut rest = Self { spec: Arc::new(spec), geometry, ..self.clone() };
+        rest.note_unit_spans();
+        Some(rest)
+    }
+
+    fn note_unit_spans(&mut self) {
+        let unit_span = |operand| (operand, self.span(operand, Sizes { count: 1, len: 1 }));
+        self.unit_spans = self.spec.tensors().map(unit_span).collect();
     }
 
     /// Whether any call has something to launch.
