@@ -76,7 +76,7 @@ fn families_in_turns_have_fewer_seats_than_sets() {
     cases.retain(|case| case.name.contains("turns"));
     each(&cases, |case| {
         let seats = launched(case, &Gpu::H100).into_iter().find_map(|(kernel, params)| {
-            Some(params[kernel.params.iter().position(|param| param.name.to_string() == "seats")?] as usize)
+            Some(params[kernel.params.iter().position(|param| param.name == "seats")?] as usize)
         });
         let shape = case.shape();
         let sets = match case.channel_axis() == 2 && !case.reduces(1) {
