@@ -6,6 +6,10 @@
 #[cfg(doctest)]
 mod readme {}
 
+#[doc = include_str!("../formulas.md")]
+#[cfg(doctest)]
+mod formulas {}
+
 #[doc = include_str!("../macro.md")]
 #[cfg(doctest)]
 mod kernel_macro {}

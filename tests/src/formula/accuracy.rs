@@ -9,7 +9,7 @@ use super::tree::Function;
 use crate::number::ulp;
 
 /// What `silu` and `gelu_tanh` may add, relative to their argument, where they are only stored in 16 bits.
-pub const COARSE_GATE: f64 = power(12);
+pub(super) const COARSE_GATE: f64 = power(12);
 
 /// Of a quotient whose divisor is shared by several elements.
 pub(super) const SHARED_DIVISOR_ULPS: f64 = 2.0;

@@ -1,12 +1,15 @@
 //! Runs formulas' cases.
 
+use std::sync::Mutex;
+
+use mvn_codegen::Plan;
 use mvn_runtime::{Cpu, DType, Error, Simulator, SpecError};
 
 use super::buffers::Memory;
 use super::case::{FormulaCase, first_axis, strides};
 use super::judge::{Tightness, judge};
 use super::tree::Node;
-use crate::{Simulated, Verdict};
+use crate::{Route, Simulated, Verdict, each};
 
 /// Something that can carry a formula out.
 pub trait Device: crate::Device {
@@ -22,7 +25,9 @@ impl Device for Cpu {
 
 impl Device for Simulated {
     fn run_formula(&self, case: &FormulaCase, memory: &mut Memory) -> Result<(), Error> {
-        let (problem, plan) = case.plan(&self.0, memory.samples)?;
+        let (problem, lean) = case.plan(&self.0, memory.samples)?;
+        let whole = Plan::new(&problem, &self.0)?;
+        let plan = if case.frame.route == Route::Planned { whole } else { lean };
         Simulator::new(self.0).seed(case.seed).with_plan(problem, plan).run(memory.args(case)).map(drop)
     }
 }
@@ -41,6 +46,20 @@ pub fn check(device: &dyn Device, case: &FormulaCase) -> Result<Tightness, Strin
     outcome(device, case, &before)?.map_or(Ok(Tightness::default()), |after| judge(case, &before, &after))
 }
 
+/// [Checks](check) every case, and gives the share of their values that had tight bounds.
+pub fn check_all(device: &dyn Device, cases: &[FormulaCase]) -> f64 {
+    let verdicts = Mutex::new(Vec::new());
+    each(cases, |case| check(device, case).map(|tightness| verdicts.lock().unwrap().push(tightness)));
+    // Each case has the same weight, whatever its size.
+    let mut verdicts = verdicts.into_inner().unwrap();
+    verdicts.retain(|it| it.values > it.nan);
+    let shares = verdicts.iter().map(|it| it.tight as f64 / (it.values - it.nan) as f64);
+    let tight = shares.sum::<f64>() / verdicts.len() as f64;
+    println!("{:.1}% of the values of {} cases had tight bounds", 100.0 * tight, verdicts.len());
+    assert!(2 * verdicts.len() > cases.len(), "most cases were refused, or gave only NaN");
+    tight
+}
+
 fn outcome(device: &dyn Device, case: &FormulaCase, before: &Memory) -> Result<Option<Memory>, String> {
     let has_fp8 = case.tree.nodes.iter().any(|(node, _)| matches!(node, Node::Cast(DType::F8E4M3 | DType::F8E5M2, _)));
     let mut after = before.clone();
@@ -52,9 +71,13 @@ fn outcome(device: &dyn Device, case: &FormulaCase, before: &Memory) -> Result<O
 }
 
 /// In batch-invariant mode, the last sample has the same bits when it is alone, and at other addresses.
-pub fn batch_invariance(device: &dyn Device, case: &FormulaCase) -> Verdict {
-    let mut all = case.clone();
-    all.frame.batch_invariant = true;
+pub fn batch_invariance(device: &dyn Device, mut cases: Vec<FormulaCase>) {
+    cases.retain(|case| !case.frame.reduces(0) && case.frame.shape()[0] > 1);
+    each(&cases, |case| compare_last_sample(device, case.clone()));
+}
+
+fn compare_last_sample(device: &dyn Device, mut all: FormulaCase) -> Verdict {
+    (all.frame.batch_invariant, all.frame.route) = (true, Route::Planned);
     let mut alone = all.clone();
     let inputs = alone.inputs.iter_mut().filter_map(|input| input.tensor.as_mut());
     inputs.chain(alone.outputs.iter_mut().map(|output| &mut output.tensor)).for_each(|it| it.shift += it.shape.len());

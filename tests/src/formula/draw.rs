@@ -63,6 +63,12 @@ pub fn on_families(seeds: Range<u64>) -> Vec<FormulaCase> {
     seeds.map(case).collect()
 }
 
+/// `count` small cases, half over the families and half not. Each `series` has other seeds.
+pub fn small_cases(series: u64, count: u32) -> Vec<FormulaCase> {
+    let (first, half) = (series * 1_000_000, u64::from(count / 2));
+    [on_families(first..first + half), cases(first + half..first + 2 * half, random::SMALL)].concat()
+}
+
 impl FormulaCase {
     /// A random formula with the shape, sets, route and lead input of a norm. The other tensors are dense and aligned.
     ///

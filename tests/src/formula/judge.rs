@@ -1,7 +1,5 @@
 //! Holds a formula's outputs against the oracle.
 
-use std::iter::Sum;
-
 use mvn_runtime::DType;
 
 use super::bounds::Bounds;
@@ -19,16 +17,6 @@ pub struct Tightness {
     pub tight: usize,
     /// Those that had to be NaN.
     pub nan: usize,
-}
-
-impl Sum for Tightness {
-    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
-        all.fold(Self::default(), |a, b| Self {
-            values: a.values + b.values,
-            tight: a.tight + b.tight,
-            nan: a.nan + b.nan,
-        })
-    }
 }
 
 /// Judges every output, and that nothing else was written.

@@ -41,10 +41,8 @@ fn may_be_coarse(case: &FormulaCase) -> Vec<bool> {
             Node::Cast(dtype, _) => (false, dtype),
             _ => (false, F32),
         };
-        for argument in node.arguments().into_iter().filter({
-            let counts = is_used[id] || is_output;
-            move |_| counts
-        }) {
+        let counts = is_used[id] || is_output;
+        for argument in node.arguments().into_iter().filter(|_| counts) {
             is_used[argument] = true;
             coarse[argument] &= coarse[id] && matches!(dtype, DType::F16 | DType::BF16);
         }

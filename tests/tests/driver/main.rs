@@ -8,4 +8,5 @@ mod contexts;
 mod failures;
 mod graphs;
 mod harness;
+mod packed;
 mod resources;

@@ -68,7 +68,7 @@ impl Device for Card {
 }
 
 /// The bytes of workspace that lie outside what a launch is given, on each side. The odd number misaligns it.
-const WORKSPACE_GUARD: usize = 67;
+pub const WORKSPACE_GUARD: usize = 67;
 
 /// A case's buffers on the GPU, guards and all.
 pub struct Call<'a> {
@@ -142,12 +142,18 @@ impl<'a> Call<'a> {
         for (buffer, slice) in host.0.values_mut().zip(&self.slices) {
             self.stream.memcpy_dtoh(slice, buffer.whole_mut())?;
         }
-        let workspace = self.stream.clone_dtoh(&self.workspace)?;
-        self.stream.synchronize()?;
-        let mut guards = workspace[..WORKSPACE_GUARD].iter().chain(workspace.iter().rev().take(WORKSPACE_GUARD));
-        assert!(guards.all(|&byte| byte == 0xff), "{}: a kernel wrote outside its workspace", self.case.name);
+        assert_guards_hold(&self.stream, &self.workspace, self.case)?;
         Ok(host)
     }
+}
+
+/// Waits for the stream, and looks at the guards of a [`workspace`].
+pub fn assert_guards_hold(stream: &Arc<CudaStream>, workspace: &CudaSlice<u8>, case: &Case) -> Result<(), Error> {
+    let workspace = stream.clone_dtoh(workspace)?;
+    stream.synchronize()?;
+    let mut guards = workspace[..WORKSPACE_GUARD].iter().chain(workspace.iter().rev().take(WORKSPACE_GUARD));
+    assert!(guards.all(|&byte| byte == 0xff), "{}: a kernel wrote outside its workspace", case.name);
+    Ok(())
 }
 
 /// What a call's arguments borrow.

@@ -4,6 +4,7 @@
 
 mod card;
 mod errors;
+mod formulas;
 mod green;
 mod huge;
 mod leaks;

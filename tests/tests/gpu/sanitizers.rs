@@ -7,7 +7,8 @@ use mvn_codegen::Embedded;
 use mvn_runtime::DType::{F16, F32, I8};
 use mvn_runtime::cuda::Prepared;
 use mvn_runtime::cudarc::driver::{CudaSlice, CudaStream, result};
-use mvn_runtime::{Error, Role, Step};
+use mvn_runtime::{Error, Role, SpecError, Step};
+use mvn_tests::formula::{self, FormulaCase, Memory};
 use mvn_tests::{Buffers, Case, each, family, judge, process};
 
 use crate::card::{Card, context, shared, with_slice};
@@ -56,6 +57,10 @@ fn sanitize(tool: &[&str], fault: Fault, report: &str) {
         return println!("{:?}", run_with(fault).map(drop));
     }
     if process::is_child() {
+        each(&formulas(), |case| {
+            let before = Memory::new(case);
+            formula::judge(case, &before, &run_formula(case, &before).unwrap()).map(drop)
+        });
         return each(&cases(), |case| {
             let (prepared, before) = (Card::new().prepare(case).unwrap(), Buffers::new(case));
             judge(case, &before, &run(&prepared, case, &before, None).unwrap())
@@ -81,6 +86,14 @@ fn cases() -> Vec<Case> {
     let steps = ["cluster rows", "split rows", "interleaved split"].into_iter().flat_map(in_steps);
     let quantized = ["wide rows", "streaming rows"].map(|name| family::named(name, F16).full(Role::Y, I8));
     forward.chain(steps).chain(quantized).chain(family::cycling_types(1, family::backward)).collect()
+}
+
+/// One over each family, with dense outputs. Those that the GPU lacks the instructions for are left out.
+fn formulas() -> Vec<FormulaCase> {
+    let cases = family::in_some_type(2).into_iter().zip(0..).map(|(norm, seed)| FormulaCase::over(&norm, seed));
+    cases
+        .filter(|case| !matches!(case.plan(&Card::new().gpu, None), Err(Error::Spec(SpecError::OldGpu { .. }))))
+        .collect()
 }
 
 fn run_with(fault: Fault) -> Result<Buffers, Error> {
@@ -115,6 +128,33 @@ fn run(prepared: &Prepared, case: &Case, before: &Buffers, fault: Option<Fault>)
     let mut after = before.clone();
     for (role, buffer) in after.0.iter_mut().filter(|(role, _)| role.is_output()) {
         stream.memcpy_dtoh(&slices[role], buffer.bytes_mut())?;
+    }
+    stream.synchronize()?;
+    Ok(after)
+}
+
+/// Likewise.
+fn run_formula(case: &FormulaCase, before: &Memory) -> Result<Memory, Error> {
+    let (prepared, stream, mut slices) =
+        (Card::new().prepare_formula(case, None)?, context().new_stream()?, Vec::new());
+    for region in &before.regions {
+        let mut slice = allocate(&stream, region.buffer.range.len(), region.buffer.range.len())?;
+        if !region.is_output {
+            stream.memcpy_htod(region.buffer.bytes(), &mut slice)?;
+        }
+        slices.push(slice);
+    }
+    let needed = prepared.workspace_bytes(None, None)?;
+    let mut workspace = allocate(&stream, needed.max(1), needed)?;
+    let args = before.regions.iter().zip(&mut slices).fold(case.args(None), |args, (it, slice)| match it.is_output {
+        true => args.output_bytes_of(&it.name, it.buffer.dtype, slice),
+        false => args.input_bytes_of(&it.name, it.buffer.dtype, &*slice),
+    });
+    prepared.launch(&stream, args.workspace(&mut workspace))?;
+
+    let mut after = before.clone();
+    for (region, slice) in after.regions.iter_mut().zip(&slices).filter(|(region, _)| region.is_output) {
+        stream.memcpy_dtoh(slice, region.buffer.bytes_mut())?;
     }
     stream.synchronize()?;
     Ok(after)

@@ -1,0 +1,39 @@
+//! Random formulas from fixed seeds. `PROPTEST_CASES` asks for more of them.
+
+use mvn_runtime::Cpu;
+use mvn_tests::Simulated;
+use mvn_tests::formula::{FormulaCase, batch_invariance, check_all, small_cases};
+use mvn_tests::random::config;
+
+fn cases(series: u64, usual: u32) -> Vec<FormulaCase> {
+    small_cases(series, config(usual).cases)
+}
+
+pub fn cases_for_sm_90() -> Vec<FormulaCase> {
+    cases(3, 480)
+}
+
+#[test]
+fn on_the_cpu() {
+    assert!(check_all(&Cpu, &cases(1, 576)) > 0.95);
+}
+
+#[test]
+fn on_sm_75() {
+    check_all(&Simulated::sm_75(), &cases(2, 144));
+}
+
+#[test]
+fn on_sm_90() {
+    assert!(check_all(&Simulated::sm_90(), &cases_for_sm_90()) > 0.95);
+}
+
+#[test]
+fn batch_invariance_on_the_cpu() {
+    batch_invariance(&Cpu, cases(4, 96));
+}
+
+#[test]
+fn batch_invariance_on_sm_90() {
+    batch_invariance(&Simulated::sm_90(), cases(5, 72));
+}
