@@ -164,7 +164,9 @@ fn fused() -> Vec<Sample> {
         pair("fused_e4m3", F16).layout(|layout| layout.y(F8E4M3).out_scale()),
         pair("fused_e5m2_row_scale", F16).layout(|layout| layout.y(F8E5M2)),
     ];
-    cases.map(|case| Sample::new(case, rows(32, 1), 2)).into()
+    let turing =
+        Sample::new(pair("fused_i8_row_scale_on_sm75", F32).layout(|layout| layout.y(I8)), rows(32, 1), 2).on(75);
+    cases.into_iter().map(|case| Sample::new(case, rows(32, 1), 2)).chain([turing]).collect()
 }
 
 fn formulas() -> Vec<Sample> {

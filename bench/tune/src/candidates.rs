@@ -1,7 +1,7 @@
 //! Strategies to try. They keep the planner's family, which depends on the layout and not on tuning.
 
 use itertools::{Itertools, iproduct};
-use mvn_codegen::{Dim, Gpu, Hints, Plan, Problem, Role, Schedule, Split, Strategy, Tiling, Totals, volume};
+use mvn_codegen::{Dim, Gpu, Hints, Plan, Problem, Schedule, Split, Strategy, Tiling, Totals, volume};
 
 const CLUSTERS: [u32; 5] = [1, 2, 4, 8, 16];
 const MAX_THREADS: u32 = 1024;
@@ -31,7 +31,8 @@ pub fn shapes(problem: &Problem, gpu: &Gpu, chosen: Strategy) -> Vec<Strategy> {
     };
     let found = shapes.iter().flat_map(|shape| [shape.resident(), shape.stashed(), shape.split(), shape.cooperative()]);
     let fits = |it: &Strategy| it.schedule.threads() * it.schedule.vectors <= BLOCK_VECTORS;
-    found.flatten().filter(fits).chain(staged(problem, base)).unique().collect()
+    let found = found.flatten().filter(fits).chain(staged(problem, base));
+    found.filter(|it| it.schedule.holds_blocks_and_runs(&problem.spec)).unique().collect()
 }
 
 pub fn set_len(problem: &Problem) -> u32 {
@@ -63,7 +64,8 @@ fn rows<'a>(problem: &'a Problem, gpu: &'a Gpu, base: Strategy, peeled: bool) ->
 
 fn strips<'a>(problem: &'a Problem, gpu: &'a Gpu, base: Strategy, planned: u32, fold: u32) -> Vec<Shape<'a>> {
     let (width, size) = (base.schedule.width, |dim: &Dim| dim.size.factor as u32);
-    let group_len = problem.geometry.reduced.last().filter(|dim| dim.strides[Role::X].factor == 1).map_or(1, size);
+    let group_len =
+        problem.geometry.reduced.last().filter(|dim| dim.strides[problem.spec.lead()].factor == 1).map_or(1, size);
     let all = group_len * problem.geometry.kept.last().map_or(1, size) * fold / width;
     let least = if fold > 1 { planned } else { (1..).find(|n| (n * width).is_multiple_of(group_len)).unwrap_or(1) };
     let shape = |columns: u32| {
@@ -124,7 +126,7 @@ impl Shape<'_> {
     }
 
     fn least_share(&self) -> u32 {
-        if matches!(self.base.schedule.tiling, Tiling::Rows { .. }) { 256 } else { 1 }
+        if matches!(self.base.schedule.tiling, Tiling::Rows { .. }) { 100 } else { 1 }
     }
 
     /// The blocks that need several steps, each with how many.
@@ -137,6 +139,9 @@ impl Shape<'_> {
 
     /// The steps that can wait in shared memory, with this many `blocks` on a multiprocessor.
     fn room(&self, strategy: Strategy, blocks: u32) -> u32 {
+        if !strategy.schedule.holds_blocks_and_runs(&self.problem.spec) {
+            return 0;
+        }
         let bytes = |stash| {
             let strategy = Strategy { schedule: Schedule { stash, ..strategy.schedule }, ..strategy };
             Plan::with_strategy(self.problem, self.gpu, strategy)

@@ -45,8 +45,10 @@ fn other_hints(problem: &Problem, schedule: Schedule) -> Vec<Hints> {
     }
     if let (Tiling::Rows { teams, .. }, false) = (schedule.tiling, schedule.cooperative) {
         let block_bytes = set_len(problem) * teams * problem.spec.element_bytes() as u32;
-        found.extend([0, 2, 3, 4].map(|megabytes| Hints { blocks_ahead: (megabytes << 20) / block_bytes, ..hints }));
-        let threads = [0, 768, 1024];
+        found.extend([0, 1, 2, 3, 4].map(|megabytes| Hints { blocks_ahead: (megabytes << 20) / block_bytes, ..hints }));
+    }
+    if !schedule.cooperative {
+        let threads = [0, 512, 768, 1024, 1536];
         found.extend(threads.map(|threads| Hints { resident_blocks: (threads / schedule.threads()).min(32), ..hints }));
     }
     found

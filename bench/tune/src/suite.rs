@@ -1,15 +1,17 @@
 //! The benchmark's cases as operations.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use mvn_codegen::Problem;
-use mvn_runtime::{Activation, DType, Layout, Norm, Step};
+use mvn_runtime::{Activation, DType, Formula, Layout, Norm, Step};
 
 #[derive(Clone, Default, serde::Deserialize, serde::Serialize)]
 pub struct Case {
     pub name: String,
     pub group: String,
+    #[serde(default)]
     op: String,
     dtype: String,
     shape: Vec<usize>,
@@ -20,6 +22,18 @@ pub struct Case {
     fusion: Option<String>,
     #[serde(default)]
     backward: bool,
+    /// It takes the place of `op`. With groups, its channels are the last axis.
+    formula: Option<String>,
+    /// Those of the formula's inputs that are not dense, or not of the case's type and shape.
+    #[serde(default)]
+    inputs: BTreeMap<String, Input>,
+}
+
+#[derive(Clone, Default, serde::Deserialize, serde::Serialize)]
+struct Input {
+    dtype: Option<String>,
+    shape: Option<Vec<usize>>,
+    strides: Option<Vec<usize>>,
 }
 
 pub fn load(path: &Path, only: &[String]) -> Result<Vec<Case>> {
@@ -70,6 +84,29 @@ impl Case {
     }
 
     pub fn problem(&self, batch_invariant: bool) -> Result<Problem> {
+        let (norm, layout) = match &self.formula {
+            Some(text) => self.written(&text.parse()?)?,
+            None => self.spelled()?,
+        };
+        Ok(norm.batch_invariant(batch_invariant).problem(&layout)?)
+    }
+
+    fn written(&self, formula: &Formula) -> Result<(Norm, Layout)> {
+        let mut layout = Layout::default();
+        for name in formula.inputs() {
+            let Input { dtype, shape, strides } = self.inputs.get(name).cloned().unwrap_or_default();
+            layout = layout.input(
+                name,
+                dtype.as_ref().unwrap_or(&self.dtype).parse()?,
+                shape.as_ref().unwrap_or(&self.shape),
+            );
+            layout = strides.iter().fold(layout, |layout, strides| layout.strides_of(name, strides));
+        }
+        let axes = || Norm::axes(self.axes.as_deref().unwrap_or(&[-1]));
+        Ok((self.groups.map_or_else(axes, |groups| Norm::group(groups).channel_axis(-1)).formula(formula), layout))
+    }
+
+    fn spelled(&self) -> Result<(Norm, Layout)> {
         let (dtype, mut shape): (DType, _) = (self.dtype.parse()?, self.shape.clone());
         let channels_last = self.layout.as_deref() == Some("nhwc");
         if channels_last {
@@ -87,7 +124,7 @@ impl Case {
             other => bail!("there is no op `{other}`"),
         };
         let activation = self.activation.as_deref().map(str::parse::<Activation>).transpose()?;
-        let mut norm = norm.activation(activation).batch_invariant(batch_invariant);
+        let mut norm = norm.activation(activation);
         let mut layout = Layout::new(dtype, &shape);
         match self.fusion.as_deref() {
             None => {}
@@ -108,6 +145,6 @@ impl Case {
                 layout = if self.op == "rms" { layout.dscale(dtype) } else { layout.dscale(dtype).dbias(dtype) };
             }
         }
-        Ok(norm.problem(&layout)?)
+        Ok((norm, layout))
     }
 }

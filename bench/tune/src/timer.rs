@@ -8,7 +8,7 @@ use mvn_codegen::{Problem, Role};
 use mvn_runtime::cuda::{Prepared, Raw};
 use mvn_runtime::cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, result, sys};
 use mvn_runtime::half::{bf16, f16};
-use mvn_runtime::{Args, DType};
+use mvn_runtime::{Args, DType, Formula};
 use rand::{Rng, SeedableRng};
 
 const ARENA_BYTES: usize = 6 << 30;
@@ -28,11 +28,15 @@ pub struct Timer {
     copy: sys::CUfunction,
 }
 
+/// A name, a type, an address and a size in bytes.
+type Tensor = (String, DType, u64, usize);
+
 /// The tensors of each call in a replay.
 pub struct Calls {
-    tensors: Vec<Vec<(Role, DType, u64, usize)>>,
-    /// The bytes that one call must move, leaving out the tensors that are broadcast.
+    tensors: Vec<Vec<Tensor>>,
+    /// The bytes that one call must move.
     bytes: usize,
+    formula: Option<Formula>,
 }
 
 impl Timer {
@@ -52,24 +56,27 @@ impl Timer {
     /// Fills the arena with random values of x's type, and lays the calls out in it.
     pub fn lay_out(&mut self, problem: &Problem, hot: bool) -> Result<Calls> {
         let sizes = problem.sizes(problem.batch.unwrap_or(1), 1);
-        let size = |(role, dtype): (Role, DType)| problem.span(role, sizes) as usize * dtype.bytes();
-        let is_large =
-            |&(role, _): &(Role, DType)| !matches!(role, Role::Scale | Role::Bias | Role::Dscale | Role::Dbias);
-        let bytes = problem.spec.roles().filter(is_large).map(size).sum();
-        let mut used = RESERVED_BYTES;
-        let mut place = |(role, dtype)| {
+        let (spec, mut used) = (&problem.spec, RESERVED_BYTES);
+        let size = |tensor| problem.span(tensor, sizes) as usize * spec.dtype(tensor).bytes();
+        let elements = (problem.sets(sizes) * problem.set_len(sizes)) as usize;
+        let moved = |tensor| size(tensor).min(elements * spec.dtype(tensor).bytes());
+        // The sweep's limits leave out the weights of a norm alone.
+        let counts =
+            |&tensor: &_| !matches!(spec.role(tensor), Some(Role::Scale | Role::Bias | Role::Dscale | Role::Dbias));
+        let bytes = spec.tensors().filter(counts).map(moved).sum();
+        let mut place = |tensor| {
             let start = used;
-            used += size((role, dtype)).next_multiple_of(512);
-            (role, dtype, self.start() + start as u64, size((role, dtype)))
+            used += size(tensor).next_multiple_of(512);
+            (problem.name(tensor).to_owned(), spec.dtype(tensor), self.start() + start as u64, size(tensor))
         };
-        let mut call = || problem.spec.roles().map(&mut place).collect::<Vec<_>>();
+        let mut call = || spec.tensors().map(&mut place).collect::<Vec<_>>();
         let tensors = match hot {
             true => vec![call(); HOT_CALLS],
             false => (0..COLD_BYTES.div_ceil(bytes).clamp(4, 64)).map(|_| call()).collect(),
         };
         anyhow::ensure!(used <= ARENA_BYTES, "the case needs {used} bytes");
         self.fill(problem.spec.dtype(problem.spec.lead()), used)?;
-        Ok(Calls { tensors, bytes })
+        Ok(Calls { tensors, bytes, formula: problem.formula.clone() })
     }
 
     fn fill(&mut self, dtype: DType, bytes: usize) -> Result<()> {
@@ -90,10 +97,13 @@ impl Timer {
     /// Microseconds a call.
     pub fn operation(&self, prepared: &Prepared, calls: &Calls) -> Result<f32> {
         self.replay(calls, |tensors| {
-            let mut args = Args::new()
+            let mut args = calls
+                .formula
+                .as_ref()
+                .map_or_else(Args::new, Args::of)
                 .workspace(Raw::<u8>::new(self.start() + (RESERVED_BYTES - WORKSPACE_BYTES) as u64, WORKSPACE_BYTES));
-            for &(role, dtype, address, bytes) in tensors {
-                args = args.input_bytes(role, dtype, Raw::new(address, bytes));
+            for (name, dtype, address, bytes) in tensors {
+                args = args.input_bytes_of(name, *dtype, Raw::new(*address, *bytes));
             }
             // SAFETY: the tensors lie apart in the arena, which only this stream uses.
             Ok(unsafe { prepared.launch_raw(self.stream.cu_stream(), args) }?)
@@ -115,7 +125,7 @@ impl Timer {
         })
     }
 
-    fn replay(&self, calls: &Calls, queue: impl Fn(&[(Role, DType, u64, usize)]) -> Result<()>) -> Result<f32> {
+    fn replay(&self, calls: &Calls, queue: impl Fn(&[Tensor]) -> Result<()>) -> Result<f32> {
         self.stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
         let queued = calls.tensors.iter().try_for_each(|tensors| queue(tensors));
         let graph =

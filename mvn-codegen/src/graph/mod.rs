@@ -5,6 +5,7 @@
 //! - A *stream* is an input with the formula's whole shape. Streams and outputs are what a call spends its time moving.
 
 mod gradient;
+mod liveness;
 mod lower;
 mod phases;
 mod simplify;
@@ -198,6 +199,14 @@ impl Graph {
         self.nodes().map(|(id, _)| id).filter(|id| reached[id.number()]).collect()
     }
 
+    /// Whether a value of single elements goes into sums, and into nothing else.
+    pub(crate) fn is_only_summed(&self, id: Id) -> bool {
+        let reads = |(_, node): (Id, &Node)| {
+            !matches!(node, Node::Reduce(Statistic::Average, _)) && node.arguments().contains(&id)
+        };
+        self.scope(id) == Scope::Element && !self.nodes().any(reads)
+    }
+
     /// A fact about each node, from the facts about those before it.
     pub(crate) fn infer<T>(&self, fact: impl Fn(Id, &[T]) -> T) -> Vec<T> {
         self.nodes().fold(Vec::new(), |mut facts, (id, _)| {
@@ -214,6 +223,17 @@ impl Graph {
     /// Those at which an element's partner is not in its own vector of this `width`.
     pub fn partners(&self, width: u64) -> Vec<u64> {
         self.distances().into_iter().filter(|&distance| distance >= width).collect()
+    }
+
+    /// The vectors of this `width` that make a *bundle*, which has the rotation partners of all its elements.
+    pub fn bundle(&self, width: u64) -> u64 {
+        1 << self.partners(width).len()
+    }
+
+    /// The threads that share the longest block, if each has a bundle of vectors of this `width`.
+    pub(crate) fn lanes_in_block(&self, width: u64) -> u64 {
+        let len = self.blocks().pop().unwrap_or(1);
+        (len / width) >> self.partners(width).into_iter().filter(|&distance| distance < len).count()
     }
 
     /// The lengths of the blocks, shortest first.

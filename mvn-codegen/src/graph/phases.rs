@@ -168,7 +168,6 @@ fn hold(graph: &Graph, stages: &[usize], early: &[Id], wanted: &[Id]) -> Vec<Id>
     });
     let can_be_held =
         |&&id: &&Id| streamed[id.number()] && stages[id.number()] == 0 && graph.scope(id) == Scope::Element;
-    let bytes = |held: &[Id]| held.iter().map(|&id| graph.dtype(id).bytes()).sum::<usize>();
     let (mut held, computed): (Vec<_>, Vec<_>) =
         early.iter().filter(can_be_held).partition(|&&id| matches!(graph[id], Node::Input(_)));
     // With no reduction, nothing is kept for long.
@@ -176,7 +175,7 @@ fn hold(graph: &Graph, stages: &[usize], early: &[Id], wanted: &[Id]) -> Vec<Id>
         let mut with_it = [&held[..], &[candidate]].concat();
         let read = graph.reach(wanted.iter().copied(), |id| graph.scope(id) <= Scope::Set || with_it.contains(&id));
         with_it.retain(|id| read.binary_search(id).is_ok());
-        if bytes(&with_it) <= bytes(&held) {
+        if graph.bytes(&with_it) <= graph.bytes(&held) {
             held = with_it;
         }
     }

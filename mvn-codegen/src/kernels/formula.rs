@@ -4,7 +4,7 @@ use super::Family;
 use crate::graph::{Pass, Scope, Usage};
 use crate::parts::{Chunk, Context, Known, Ledger, Owner, Peers, Seat, SetValues, Sums, Sweep, Tally, Tile, Values};
 use crate::ptx::{Op, WARP};
-use crate::{Operand, Operands, Sink, Tiling};
+use crate::{Operands, Sink, Tiling};
 
 pub(super) fn formula<'k>(cx: &'k Context<'k>, family: &impl Family<'k>, seat: Seat<'k>) {
     let tile_of = |chunk| family.tile(chunk);
@@ -23,7 +23,8 @@ pub(super) fn formula<'k>(cx: &'k Context<'k>, family: &impl Family<'k>, seat: S
     } else if seat.takes_turns() {
         ledger.record(&sweep.last_tile(), |tile| take_turn(family, &peers, tile));
     } else {
-        Work::start(family, family.owner(), &sweep, early_inputs(cx, &sweep)).run(&peers, Some(&ledger));
+        let early = cx.variant.early_inputs(&cx.frame, sweep.is_resident());
+        Work::start(family, family.owner(), &sweep, early).run(&peers, Some(&ledger));
     }
 }
 
@@ -40,15 +41,6 @@ fn take_turn<'k>(family: &impl Family<'k>, peers: &Peers<'k>, tile: &Tile<'k>) -
     }
     work.share(&[&cx.phases.summing]);
     Values::of(tile, &work.last.unwrap_or_default(), &work.known)
-}
-
-/// What is worth reading before the streams: the weights that serve every chunk and, if registers allow, all else.
-fn early_inputs(cx: &Context, sweep: &Sweep) -> Operands {
-    let (tile, weights) = (sweep.last_tile(), cx.spec.used_as(Usage::Weight));
-    let has_registers = (cx.schedule.hints.early_inputs || cx.schedule.staged) && sweep.is_resident();
-    let is_early = |input: Operand| has_registers || (weights.has(input) && tile.is_invariant(input));
-    let streamed = cx.phases.load.inputs - weights;
-    (cx.variant.inputs() - streamed).such_that(|input| is_early(input) && !cx.spec.is_backward())
 }
 
 /// A block's progress through the passes.

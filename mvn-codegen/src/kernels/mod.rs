@@ -30,6 +30,7 @@ trait Family<'k> {
 impl Variant {
     /// Generates and verifies the kernel.
     pub fn generate(&self) -> Verified {
+        assert!(self.schedule.holds_blocks_and_runs(&self.spec), "the schedule cuts a block or a run");
         let params = self.slots().into_iter().map(|slot| self.param(slot)).collect();
         let k = Builder::new(self.sm, self.schedule.threads(), self.schedule.cluster, params);
         k.section("entry");

@@ -61,7 +61,6 @@ impl<'k> Family<'k> for Rows<'k> {
             counted: lane.live,
         };
         let bundle = cx.bundle() as u64;
-        assert!(vectors.is_multiple_of(bundle), "a thread holds whole bundles");
         let first = (chunk * (team.size * vectors / bundle) + team.member()) * width;
         let vector = |turn: u64| {
             let position = first + turn / bundle * team.size * width;

@@ -108,16 +108,11 @@ impl<'k> Tile<'k> {
         guards.fold(self.cx.k.constant(true), |all, (coordinate, _)| all & coordinate.live)
     }
 
-    /// Whether `tensor` has the same values here in every chunk.
-    pub fn is_invariant(&self, tensor: Operand) -> bool {
-        let frame = &self.cx.frame;
-        !varies(if frame.pixels.is_empty() { &frame.lanes } else { &frame.pixels }, tensor)
-    }
-
     /// Whether `tensor` has a vector of its own for each spot of each chunk.
     pub fn is_dense(&self, tensor: Operand) -> bool {
         let access = self.cx.variant.access(tensor, &self.cx.frame);
-        matches!(access, Some(Access::Vector | Access::Shifted)) && !self.is_invariant(tensor)
+        matches!(access, Some(Access::Vector | Access::Shifted))
+            && !self.cx.variant.is_invariant(tensor, &self.cx.frame)
     }
 
     fn access(&self, tensor: Operand) -> impl Fn(&Spot) -> Access {

@@ -137,7 +137,7 @@ impl<'k> Values<'k> {
     pub fn add_to(&self, sum: F32<'k>, id: Id, spot: usize, elements: Range<usize>, count: Pred<'k>) -> F32<'k> {
         let cx = self.tile.cx;
         let total = match &cx.graph[id] {
-            Node::Apply(Function::Mul, factors) if cx.graph.scope(id) > Scope::Set && !cx.phases.held.contains(&id) => {
+            Node::Apply(Function::Mul, factors) if cx.graph.is_only_summed(id) && !cx.phases.held.contains(&id) => {
                 let [a, b] = [0, 1].map(|factor| self.floats(factors[factor], spot));
                 elements.fold(sum, |sum, element| a[element].mul_add(b[element], sum))
             }

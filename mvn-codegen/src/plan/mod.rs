@@ -104,6 +104,12 @@ impl Plan {
         rules::strategies(problem, &gpu.plausible())
     }
 
+    /// For tuning and tests: the registers that the planner expects a thread to need.
+    #[doc(hidden)]
+    pub fn registers(problem: &Problem, gpu: &Gpu, schedule: Schedule) -> u64 {
+        rules::Request::any(problem, gpu).registers(schedule)
+    }
+
     fn without_routes(problem: &Problem, gpu: &Gpu) -> Result<Self, SpecError> {
         let sm = Gpu::typical(gpu.sm)?.sm;
         let is_fp8 = |(_, node): (_, &Node)| matches!(node, Node::Round(DType::F8E4M3 | DType::F8E5M2, _));

@@ -1,8 +1,9 @@
 //! The cheapest way in which each tensor's share of a vector can be reached.
 
 use super::{Frame, Sink, VECTOR_BYTES, Variant};
-use crate::geometry::{is_contiguous, merged};
-use crate::{Dim, Extent, Operand};
+use crate::geometry::{is_contiguous, merged, varies};
+use crate::graph::Usage;
+use crate::{Dim, Extent, Operand, Operands};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Access {
@@ -24,6 +25,20 @@ impl Variant {
     /// The tensor whose alignment a peeled set follows.
     pub(crate) fn anchor(&self) -> Operand {
         if self.sink == Sink::Outputs { self.spec.anchor() } else { self.spec.lead() }
+    }
+
+    /// Whether an input has the same values for a thread in every chunk.
+    pub(crate) fn is_invariant(&self, input: Operand, frame: &Frame) -> bool {
+        let along = if frame.pixels.is_empty() { &frame.lanes } else { &frame.pixels };
+        self.spec.tensor(input).usage == Usage::Weight && !varies(along, input)
+    }
+
+    /// What is worth reading before the streams: the weights that serve every chunk and, if registers allow, all else.
+    pub(crate) fn early_inputs(&self, frame: &Frame, has_one_chunk: bool) -> Operands {
+        let has_registers = (self.schedule.hints.early_inputs || self.schedule.staged) && has_one_chunk;
+        let streamed = self.spec.phases.load.inputs & self.spec.used_as(Usage::Stream);
+        let is_early = |input| (has_registers || self.is_invariant(input, frame)) && !self.spec.is_backward();
+        (self.inputs() - streamed).such_that(is_early)
     }
 
     /// The size of a block's sets of `tensor`.

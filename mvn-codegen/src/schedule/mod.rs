@@ -12,7 +12,7 @@ pub use variant::{Entry, MAX_PARAMS, Sink, Variant};
 pub(crate) use variant::{PARTIAL_BYTES, Slot};
 
 use crate::ptx::WARP;
-use crate::{Extent, MAX_SPAN};
+use crate::{Extent, MAX_SPAN, Spec};
 
 /// The widest access.
 pub(crate) const VECTOR_BYTES: u64 = 16;
@@ -127,6 +127,20 @@ impl Schedule {
         match self.tiling {
             Tiling::Rows { team, teams, .. } => team * teams,
             Tiling::Interleaved { columns, rows, .. } => (columns * rows).next_multiple_of(WARP),
+        }
+    }
+
+    /// Whether each thread has its elements' rotation partners, and each team whole blocks.
+    pub fn holds_blocks_and_runs(&self, spec: &Spec) -> bool {
+        let (graph, width) = (&spec.graph, u64::from(self.width));
+        match self.tiling {
+            _ if graph.period() == 1 => true,
+            Tiling::Rows { team, peeled: false, .. } => {
+                !self.staged
+                    && u64::from(self.vectors).is_multiple_of(graph.bundle(width))
+                    && graph.lanes_in_block(width) <= team.into()
+            }
+            _ => false,
         }
     }
 

@@ -1,33 +1,45 @@
 //! What a formula asks of a thread, as far as the rules care.
 
-use crate::Spec;
 use crate::graph::{Node, Scope, Usage};
+use crate::{Operands, Spec};
 
 /// The operations on each element that a bare norm may have: going forward, and going backward.
 const BARE_OPERATIONS: [usize; 2] = [4, 8];
+
+/// What a function that is not cheap counts as.
+const COSTLY_INSTRUCTIONS: u64 = 5;
 
 /// Sizes are in bytes for each element.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Demand {
     /// What a thread keeps from pass to pass.
     pub held_bytes: u64,
+    /// What it keeps if it has only one chunk: with the inputs read in each pass, and with them read once.
+    pub carried_bytes: [u64; 2],
+    /// The most values that it has worked out for an element and has yet to use.
+    pub temporaries: u64,
+    /// The most reductions of one stage.
+    pub reductions_at_once: u64,
     /// What it reads of the streams.
     pub streamed_bytes: u64,
     /// The values of its set that an element needs.
     pub shared_values: u64,
     /// Whether it takes no more registers than a norm with a scale and a bias, all in one type.
     pub is_bare: bool,
+    /// Whether a weight has a wider type than the lead input.
+    pub has_wide_weights: bool,
+    /// Roughly the instructions for each element.
+    pub instructions: u64,
     /// Whether some function of each element takes many instructions.
     pub is_costly: bool,
-    /// The elements of the longest block; 1 if there is none.
-    pub longest_block: u64,
 }
 
 impl Demand {
     pub fn of(spec: &Spec) -> Self {
         let (graph, streams, stored) = (&spec.graph, spec.used_as(Usage::Stream), spec.stored_by_element());
         let by_element = || graph.nodes().filter(|&(id, _)| graph.scope(id) > Scope::Set).map(|(_, node)| node);
-        let is_costly = by_element().any(|node| matches!(node, Node::Apply(function, _) if !function.is_cheap()));
+        let is_dear = |node: &Node| matches!(node, Node::Apply(function, _) if !function.is_cheap());
+        let is_costly = by_element().any(is_dear);
         let count = |test: fn(&Node) -> bool| by_element().filter(|node| test(node)).count();
         let (weights, backward) = (spec.used_as(Usage::Weight), usize::from(spec.is_backward()));
         let is_bare = !is_costly
@@ -39,14 +51,26 @@ impl Demand {
             && count(|node| matches!(node, Node::Round(..))) <= 1
             && count(|node| matches!(node, Node::Apply(..))) <= BARE_OPERATIONS[backward]
             && graph.period() == 1;
-        let held_bytes: usize = spec.phases.held.iter().map(|&id| graph.dtype(id).bytes()).sum();
+        let phases = &spec.phases;
         Self {
-            held_bytes: held_bytes.max(1) as u64,
+            held_bytes: graph.bytes(&phases.held).max(1),
+            carried_bytes: [Operands::default(), spec.tensors()].map(|kept| graph.bytes(&graph.carried(phases, kept))),
+            temporaries: phases
+                .passes
+                .iter()
+                .chain([&phases.load])
+                .map(|pass| graph.peak_temporaries(pass))
+                .max()
+                .unwrap_or(0),
+            reductions_at_once: (0..phases.depth()).map(|stage| phases.stage(stage).count() as u64).max().unwrap_or(0),
             streamed_bytes: streams.map(|stream| spec.dtype(stream).bytes() as u64).sum::<u64>().max(1),
             shared_values: spec.phases.shared().len() as u64,
             is_bare,
+            has_wide_weights: weights
+                .into_iter()
+                .any(|weight| spec.dtype(weight).bytes() as u64 > spec.element_bytes()),
+            instructions: by_element().map(|node| if is_dear(node) { COSTLY_INSTRUCTIONS } else { 1 }).sum(),
             is_costly,
-            longest_block: graph.blocks().pop().unwrap_or(1),
         }
     }
 }

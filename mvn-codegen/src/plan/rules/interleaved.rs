@@ -75,6 +75,7 @@ impl Strips<'_> {
     /// A block of at most `threads`, with no more rows than cover `pixels`. `None` if there is no such block.
     fn block(self, columns: u64, threads: u64, pixels: u64, vectors: u64, cluster: u64) -> Option<Schedule> {
         let Self { request, .. } = self;
+        let (threads, vectors) = (threads.min(request.limits.threads), vectors.min(request.limits.vectors));
         let rows = match request.problem.block {
             Some(block) => u64::from(block) / columns,
             None => {

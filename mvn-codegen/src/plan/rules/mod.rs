@@ -2,6 +2,7 @@
 
 mod demand;
 mod interleaved;
+mod registers;
 mod rows;
 mod shaping;
 mod tiers;
@@ -10,6 +11,7 @@ mod totals;
 pub(super) use tiers::{one_thread_for_each_set, strategies};
 
 use self::demand::Demand;
+use self::registers::{LIMITS, Limits};
 use super::Strategy;
 use crate::geometry::volume;
 use crate::graph::Usage;
@@ -30,9 +32,10 @@ const LINE_VECTORS: u64 = 8;
 
 /// The calls that one strategy is wanted for.
 #[derive(Clone, Copy)]
-struct Request<'a> {
+pub(super) struct Request<'a> {
     problem: &'a Problem,
     demand: Demand,
+    limits: Limits,
     gpu: &'a Gpu,
     count: u64,
     len: LenRange,
@@ -40,7 +43,19 @@ struct Request<'a> {
 }
 
 impl Request<'_> {
+    /// The rules' choice within the widest limits at which a thread has enough registers.
     fn strategy(self) -> Strategy {
+        // Batch-invariant calls have one shape, so the neediest of them sets the limits for all.
+        let invariant = self.problem.spec.batch_invariant;
+        let neediest = if invariant { Self { aligned: false, count: 1, ..self } } else { self };
+        let fitted = |request: Self| request.within_registers(request.preferred());
+        let widest = LIMITS.into_iter().find_map(|limits| Some((limits, fitted(Self { limits, ..neediest })?)));
+        let request = Self { limits: widest.map_or(LIMITS[LIMITS.len() - 1], |(limits, _)| limits), ..self };
+        let strategy = if invariant { fitted(request) } else { widest.map(|(_, strategy)| strategy) };
+        strategy.unwrap_or_else(|| request.with_every_register(request.preferred()))
+    }
+
+    fn preferred(self) -> Strategy {
         let interleaved = self.interleave().and_then(|sets| interleaved::strategy(self, sets));
         let (strategy, apart) = interleaved.unzip();
         totals::with_totals(self, strategy.unwrap_or_else(|| rows::strategy(self)), apart)
@@ -65,7 +80,7 @@ impl Request<'_> {
 
     /// The vectors of this width that a thread must hold together, since they have each other's rotation partners.
     fn bundle(self, width: u64) -> u64 {
-        1 << self.problem.spec.graph.partners(width).len()
+        self.problem.spec.graph.bundle(width)
     }
 
     /// The number of reductions, each of which has its own scratch.
@@ -114,7 +129,7 @@ impl Request<'_> {
 
     /// The most vectors that a thread holds. Going backward, each takes several times the registers.
     fn thread_vectors(self) -> u64 {
-        if self.problem.spec.is_backward() { 4 } else { 8 }
+        self.limits.vectors.min(if self.problem.spec.is_backward() { 4 } else { 8 })
     }
 
     /// The bytes of a thread's vector while it is held.

@@ -65,6 +65,8 @@ impl Request<'_> {
         let bytes_each = self.sets().saturating_mul(self.held_set_bytes()) / u64::from(gpu.multiprocessors);
         // With fewer pieces in a set, too many multiprocessors can be left over.
         let divides_well = grid.blocks(grid.units(self.count, 1), 1) <= u64::from(resident) / 4;
+        // With the least in a thread, there may still be registers for only one block.
+        let is_possible = is_possible && self.limits.vectors > 1;
         if self.is_constrained() || !is_possible || !divides_well || !COOPERATIVE_BYTES.contains(&bytes_each) {
             return None;
         }
@@ -100,9 +102,10 @@ impl Request<'_> {
     pub(super) fn looking_ahead(self, schedule: Schedule) -> Schedule {
         let (grid, set_bytes) = (self.frame(&schedule).grid, self.size(self.set_len()) * self.demand.streamed_bytes);
         let bytes = set_bytes.saturating_mul(grid.units.each * self.size(grid.groups.all));
+        let is_slow = self.demand.is_costly && self.demand.streamed_bytes <= self.problem.spec.element_bytes();
         let reach = match u64::from(schedule.cluster) {
-            // Blocks with much to compute are slower to come round, and more of them are waiting.
-            _ if schedule.staged || (self.demand.is_costly && schedule.stash == 0) => 2 * LOOKAHEAD_BYTES,
+            // Blocks with much to compute for one stream are slower to come round, and more of them are waiting.
+            _ if schedule.staged || (is_slow && schedule.stash == 0) => 2 * LOOKAHEAD_BYTES,
             ..=PORTABLE_CLUSTER => LOOKAHEAD_BYTES,
             _ => LOOKAHEAD_BYTES * 2 / 3,
         };

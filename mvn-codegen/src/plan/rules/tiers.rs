@@ -1,6 +1,6 @@
 //! The few strategies that between them serve every count, `len` and alignment of a problem's calls.
 
-use super::{Demand, MANY, Request, rows};
+use super::{Demand, LIMITS, MANY, Request, rows};
 use crate::plan::Strategy;
 use crate::schedule::Access;
 use crate::{Gpu, LenRange, Problem, Step, Tiling};
@@ -36,8 +36,9 @@ pub(in crate::plan) fn one_thread_for_each_set(problem: &Problem, gpu: &Gpu) -> 
 }
 
 impl<'a> Request<'a> {
-    fn any(problem: &'a Problem, gpu: &'a Gpu) -> Self {
-        Self { problem, demand: Demand::of(&problem.spec), gpu, count: MANY, len: LenRange::ALL, aligned: true }
+    pub fn any(problem: &'a Problem, gpu: &'a Gpu) -> Self {
+        let (demand, limits) = (Demand::of(&problem.spec), LIMITS[0]);
+        Self { problem, demand, limits, gpu, count: MANY, len: LenRange::ALL, aligned: true }
     }
 
     /// The ranges of counts that get the same strategy. They change at powers of two.

@@ -14,6 +14,9 @@ const LOOKAHEAD_SHARE_BYTES: u64 = 32 << 10;
 /// The vectors of a block that holds its share in registers, and is small enough to come and go quickly.
 const BRIEF_SHARE: u64 = 512;
 
+/// The instructions that take a multiprocessor about as long as a cluster takes to meet.
+const BRIEF_INSTRUCTIONS: u64 = 40_000;
+
 /// So few sets make only a wave or two of the largest clusters.
 const FEW_SETS: u64 = 32;
 
@@ -56,8 +59,9 @@ impl Rows<'_> {
 
     /// `None` if a block's registers do not hold its share.
     fn in_registers(self, cluster: u64, preferred: u64, max_team: u64) -> Option<Schedule> {
-        let share =
-            Some(self.vectors.div_ceil(cluster)).filter(|&share| share <= capacity(self.request, self.width))?;
+        let (request, max_team) = (self.request, max_team.min(self.request.limits.threads));
+        let most = capacity(request, self.width).min(max_team * request.limits.vectors);
+        let share = Some(self.vectors.div_ceil(cluster)).filter(|&share| share <= most)?;
         Some(Schedule { cluster: cluster as u32, ..self.resident(share, preferred, max_team) })
     }
 
@@ -66,6 +70,16 @@ impl Rows<'_> {
         let cluster = self.vectors.div_ceil(BRIEF_SHARE).next_power_of_two().min(self.max_cluster());
         let are_few = self.request.sets().saturating_mul(cluster) <= self.request.gpu.multiprocessors.into();
         self.in_registers(cluster, 2, 512).filter(|_| are_few)
+    }
+
+    /// A few sets with much to compute are spread too, although one block could hold each.
+    pub fn spread(self) -> Option<Schedule> {
+        let request = self.request;
+        let instructions = self.vectors * self.width * request.demand.instructions;
+        let idle = u64::from(request.gpu.multiprocessors) / request.sets().max(1);
+        let cluster = (instructions / BRIEF_INSTRUCTIONS).min(idle).min(self.max_cluster()).min(PORTABLE_CLUSTER);
+        let is_possible = request.measures() && request.aligned && !request.is_constrained() && !request.demand.is_bare;
+        self.in_registers(cluster.max(1), 1, 512).filter(|_| is_possible && cluster > 1)
     }
 
     /// Many blocks on each multiprocessor, which reduce and write at different times.
@@ -154,7 +168,8 @@ impl Rows<'_> {
         } else {
             vectors * (request.widest() / width)
         };
-        let tiling = Tiling::Rows { team: request.problem.block.unwrap_or(team), teams: 1, peeled };
+        let team = request.problem.block.unwrap_or(team.min(request.limits.threads as u32));
+        let tiling = Tiling::Rows { team, teams: 1, peeled };
         request.schedule(tiling, width, vectors.min(request.thread_vectors()))
     }
 

@@ -27,7 +27,10 @@ struct Rows<'a> {
 
 pub(super) fn strategy(request: Request) -> Strategy {
     let rows = Rows::of(request);
-    if rows.vectors <= rows.team_capacity() { rows.short().into() } else { rows.long() }
+    if rows.vectors > rows.team_capacity() {
+        return rows.long();
+    }
+    rows.spread().unwrap_or_else(|| rows.short()).into()
 }
 
 /// The schedule of a pass that only sums outputs.
@@ -74,14 +77,14 @@ impl<'a> Rows<'a> {
 
 /// The most vectors of this width that a block holds in registers alone.
 pub(super) fn capacity(request: Request, width: u64) -> u64 {
-    let full = BLOCK_VECTORS * request.thread_vectors() / 8;
-    let most = (full * request.widest() / width).min(max_team(request) * request.thread_vectors());
-    request.problem.block.map_or(most, |block| (u64::from(block) * request.thread_vectors()).min(most))
+    let full = if request.problem.spec.is_backward() { BLOCK_VECTORS / 2 } else { BLOCK_VECTORS };
+    let team = request.problem.block.map_or(max_team(request), u64::from).min(max_team(request));
+    (full * request.widest() / width).min(team * request.thread_vectors())
 }
 
 /// Going backward, a thread needs more than the 64 registers that a block of 1024 leaves it.
 fn max_team(request: Request) -> u64 {
-    if request.problem.spec.is_backward() { 512 } else { 1024 }
+    request.limits.threads.min(if request.problem.spec.is_backward() { 512 } else { 1024 })
 }
 
 /// The vectors' width, and whether the set is peeled.

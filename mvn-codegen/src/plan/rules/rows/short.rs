@@ -79,7 +79,8 @@ impl Rows<'_> {
             _ => 4,
         };
         // The threads that share a block meet by shuffles.
-        let (least, bundle) = (least.max(self.lanes_in_block()), request.bundle(self.width));
+        let (least, bundle) =
+            (least.max(request.problem.spec.graph.lanes_in_block(self.width)), request.bundle(self.width));
         let sizes = (0..LANES.ilog2()).map(|power| 1 << power).chain((1..=LANES).map(|warps| warps * LANES));
         let fills_block =
             |team| request.problem.block.map_or(team <= max_team, |block| u64::from(block).is_multiple_of(team));
@@ -91,11 +92,6 @@ impl Rows<'_> {
             ((waste + 0.15 * ((each as f64 / preferred as f64).log2().abs() + unevenness) + strain) * 1e6) as u64
         };
         sizes.filter(|&team| team >= least && fills_block(team)).min_by_key(cost).unwrap_or(LANES)
-    }
-
-    fn lanes_in_block(self) -> u64 {
-        let (len, partners) = (self.request.demand.longest_block, self.request.problem.spec.graph.partners(self.width));
-        (len / self.width) >> partners.into_iter().filter(|&distance| distance < len).count()
     }
 
     /// Smaller blocks cannot be started fast enough, and larger ones wait longer for their slowest set.
@@ -117,6 +113,7 @@ impl Rows<'_> {
         };
         // A few rows would only wait for a thread's many elements.
         if !is_awkward
+            || request.limits.vectors < 4
             || request.is_decode()
             || request.is_constrained()
             || !request.aligned

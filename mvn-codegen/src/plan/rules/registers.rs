@@ -1,0 +1,148 @@
+//! The registers that a thread needs, estimated from the formula, and how a schedule is made to fit them.
+
+use super::Request;
+use crate::plan::Strategy;
+use crate::ptx::WARP;
+use crate::schedule::{Access, Frame, gcd};
+use crate::{Hints, Operand, Operands, Schedule, Sink, Tiling, Variant};
+
+/// The registers of each of a multiprocessor's four schedulers, and the most that a thread can have.
+const SCHEDULER_REGISTERS: u64 = 16384;
+const THREAD_REGISTERS: u64 = 255;
+
+/// A thread's registers come in multiples of this.
+const GRANULE: u64 = 8;
+
+/// What every kernel needs for its indices and masks.
+const BASE_REGISTERS: u64 = 20;
+
+/// A thread's sums for one reduction of one set.
+const SUMS_REGISTERS: u64 = 3;
+
+/// The most threads and blocks that every GPU's multiprocessor can hold.
+const RESIDENT_THREADS: u64 = 1024;
+const RESIDENT_BLOCKS: u64 = 16;
+
+/// What a kernel may be at most. The rules shape it within that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Limits {
+    /// In a thread at once.
+    pub vectors: u64,
+    /// In a block.
+    pub threads: u64,
+}
+
+/// From the most that is held to the least. What a block cannot hold, it stashes or reads again.
+pub(super) const LIMITS: [Limits; 6] = [
+    Limits { vectors: 8, threads: 1024 },
+    Limits { vectors: 8, threads: 512 },
+    Limits { vectors: 4, threads: 512 },
+    Limits { vectors: 4, threads: 256 },
+    Limits { vectors: 2, threads: 256 },
+    Limits { vectors: 1, threads: 256 },
+];
+
+/// The registers that each thread can have with this many `blocks` on a multiprocessor.
+fn available(schedule: &Schedule, blocks: u64) -> u64 {
+    let warps = (u64::from(schedule.threads() / WARP) * blocks).div_ceil(4);
+    (SCHEDULER_REGISTERS / (warps * u64::from(WARP)) / GRANULE * GRANULE).min(THREAD_REGISTERS)
+}
+
+impl Request<'_> {
+    /// The strategy with hints that leave ptxas enough registers; `None` if there are no such hints.
+    pub(super) fn within_registers(self, strategy: Strategy) -> Option<Strategy> {
+        let Strategy { schedule: given @ Schedule { hints, .. }, .. } = strategy;
+        // The rules' own hints were measured on these.
+        if (self.demand.is_bare && !self.demand.has_wide_weights) || self.problem.spec.is_backward() {
+            return Some(strategy);
+        }
+        let lean = Schedule { hints: Hints { early_inputs: false, ..hints }, ..given };
+        // Reading early saves a block's latency, which a second block hides as well.
+        let blocks = if given.threads() <= 256 && !self.is_decode() { 2 } else { 1 };
+        let schedule = if self.registers(given) <= available(&given, blocks) { given } else { lean };
+        let needed = self.registers(schedule);
+        let resident_blocks = match schedule.cooperative {
+            true => Some(hints.resident_blocks.into()).filter(|&blocks| needed <= available(&schedule, blocks)),
+            false => {
+                let most = (RESIDENT_THREADS / u64::from(schedule.threads())).min(RESIDENT_BLOCKS);
+                (1..=most).rfind(|&blocks| needed <= available(&schedule, blocks))
+            }
+        }?;
+        let hints = Hints { resident_blocks: resident_blocks as u32, ..schedule.hints };
+        Some(Strategy { schedule: Schedule { hints, ..schedule }, ..strategy })
+    }
+
+    /// The last resort, which may yet spill.
+    pub(super) fn with_every_register(self, mut strategy: Strategy) -> Strategy {
+        let hints = &mut strategy.schedule.hints;
+        (hints.early_inputs, hints.resident_blocks) = (false, 1);
+        strategy
+    }
+
+    /// What a thread has alive at the worst moment. It is an upper estimate, which the tests hold against ptxas.
+    pub fn registers(self, schedule: Schedule) -> u64 {
+        let (spec, demand) = (&self.problem.spec, self.demand);
+        let (thread, phases) = (Thread::new(self.variant(schedule, Sink::Outputs)), &spec.phases);
+        let has_one_chunk = thread.frame.grid.chunks(schedule.len.max) <= schedule.cluster.into();
+        let early = thread.variant.early_inputs(&thread.frame, has_one_chunk);
+
+        let held_bytes =
+            if has_one_chunk { demand.carried_bytes[usize::from(!early.is_empty())] } else { demand.held_bytes };
+        let passes = phases.passes.iter().map(|pass| thread.packed(held_bytes) + thread.inputs(pass.inputs - early));
+        let stored = spec.stored_by_element().map(|output| thread.packed(spec.dtype(output).bytes() as u64)).sum();
+        let elements = passes.chain([thread.inputs(phases.load.inputs - early), stored]).max().unwrap_or(0);
+
+        let sets = thread.sets() * (demand.shared_values + SUMS_REGISTERS * demand.reductions_at_once);
+        // ptxas works on about half a vector at a time.
+        let temporaries = demand.temporaries * (thread.width * self.bundle(thread.width)).div_ceil(2);
+        let addresses = thread.variant.tiled().count() as u64;
+        BASE_REGISTERS + addresses + thread.inputs(early) + elements + sets + temporaries
+    }
+}
+
+/// A thread's share of a chunk.
+struct Thread {
+    variant: Variant,
+    frame: Frame,
+    width: u64,
+    vectors: u64,
+}
+
+impl Thread {
+    fn new(variant: Variant) -> Self {
+        let Schedule { width, vectors, .. } = variant.schedule;
+        Self { frame: variant.frame(), variant, width: width.into(), vectors: vectors.into() }
+    }
+
+    /// The sets that it has elements of.
+    fn sets(&self) -> u64 {
+        match self.variant.schedule.tiling {
+            Tiling::Rows { .. } => 1,
+            Tiling::Interleaved { .. } => self.width / gcd(self.frame.group_len, self.width),
+        }
+    }
+
+    /// The registers for so many `bytes` of each of its elements, and of one at the end of a peeled set.
+    fn packed(&self, bytes: u64) -> u64 {
+        (self.width * bytes).div_ceil(4) * self.vectors
+            + u64::from(self.variant.schedule.is_peeled()) * bytes.div_ceil(2)
+    }
+
+    /// The registers that these take once they have been read.
+    fn inputs(&self, inputs: Operands) -> u64 {
+        let of_input = |input: Operand| {
+            let packed = self.packed(self.variant.spec.dtype(input).bytes() as u64);
+            match (Access::of(input, &self.variant, &self.frame), self.variant.is_invariant(input, &self.frame)) {
+                (Access::Splat, true) => 1,
+                // It is unpacked once for all the vectors.
+                (_, true) => self.width,
+                (Access::Splat, _) => self.vectors,
+                (Access::Straddle(_), _) => 3 * self.vectors,
+                (Access::Gather, _) => self.packed(4),
+                (Access::Shifted, _) => packed + 4 * self.vectors,
+                (Access::Vector | Access::Staged, _) => packed,
+            }
+        };
+        inputs.map(of_input).sum()
+    }
+}
