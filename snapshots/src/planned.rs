@@ -104,6 +104,13 @@ pub fn matrix() -> Vec<Case> {
             cases.extend([(feature.off)(without), feature.apply(geometry.clone())]);
         }
     }
+    // Mixed types, with a residual on top.
+    let long = Case::rows("long rows", BF16, &[64, 1 << 20]);
+    let widened = |case: Case| {
+        let weights = case.weights.clone();
+        case.affine().residual().layout(|layout| layout.sum(F32).scale(F32, &weights)).named("f32 sum and scale")
+    };
+    cases.extend(geometries().into_iter().chain([long]).map(widened));
     let mut seen = HashSet::new();
     cases.retain(|case| case.is_valid() && seen.insert(case.problem()));
     cases

@@ -3,24 +3,40 @@
 use std::collections::HashSet;
 use std::process::Command;
 
-use mvn_codegen::Variant;
 use mvn_codegen::ptx::print_module;
+use mvn_codegen::{Gpu, Plan, Variant};
+use mvn_runtime::DType::{BF16, F16, F32};
 use mvn_snapshots::{gallery, matrix};
+use mvn_tests::formula::FormulaCase;
+use mvn_tests::{Case, Sets};
 use rayon::prelude::*;
 
 const TARGETS: [u32; 6] = [75, 80, 89, 90, 100, 120];
 
-/// What ptxas says of a module. Warnings, spills among them, are errors.
-fn assemble(ptx: &str, sm: u32) -> Result<(), String> {
+/// The registers of each kernel of a module. Warnings, spills among them, are errors.
+fn assemble(ptx: &str, sm: u32) -> Result<Vec<u64>, String> {
     let ptxas = std::env::var_os("PTXAS").expect("set PTXAS to the path of ptxas, or run `cargo xtask test`");
     let folder = tempfile::tempdir().unwrap();
     let (input, output) = (folder.path().join("module.ptx"), folder.path().join("module.cubin"));
     std::fs::write(&input, ptx).unwrap();
     let mut command = Command::new(&ptxas);
-    command.args(["--warn-on-spills", "--warn-on-local-memory-usage", &format!("--gpu-name=sm_{sm}")]);
+    command.args(["--verbose", "--warn-on-spills", "--warn-on-local-memory-usage", &format!("--gpu-name=sm_{sm}")]);
     let said = command.arg(input).arg("-o").arg(output).output().unwrap_or_else(|error| panic!("{ptxas:?}: {error}"));
     let log = String::from_utf8_lossy(&[said.stdout, said.stderr].concat()).into_owned();
-    if said.status.success() && log.is_empty() { Ok(()) } else { Err(format!("{}\n{log}", said.status)) }
+    let is_remark = |line: &&str| line.starts_with("ptxas info") || line.starts_with(' ');
+    let complaints: Vec<_> = log.lines().filter(|line| !is_remark(line)).collect();
+    if !said.status.success() || !complaints.is_empty() {
+        return Err(format!("{}\n{}\n", said.status, complaints.join("\n")));
+    }
+    Ok(log.split(": Used ").skip(1).map(|rest| rest.split(' ').next().unwrap().parse().unwrap()).collect())
+}
+
+/// Gives what each success gave.
+fn assert_all_pass<T: Sync, R: Send>(items: &[T], check: impl Fn(&T) -> Result<R, String> + Sync + Send) -> Vec<R> {
+    let results: Vec<_> = items.par_iter().with_max_len(1).map(check).collect();
+    let failures: Vec<_> = results.iter().filter_map(|result| result.as_ref().err().cloned()).collect();
+    assert!(failures.is_empty(), "{} of {} modules failed:\n{}", failures.len(), items.len(), failures.concat());
+    results.into_iter().flatten().collect()
 }
 
 #[test]
@@ -38,11 +54,53 @@ fn every_variant_assembles_without_spills() {
     for sample in gallery() {
         modules.push((sample.case.name.clone(), sample.sm, print_module(sample.sm, &sample.kernels())));
     }
-    let failure = |(name, sm, ptx): &(String, u32, String)| {
-        assemble(ptx, *sm).err().map(|log| format!("{name} on sm_{sm}: {log}"))
+    assert_all_pass(&modules, |(name, sm, ptx)| assemble(ptx, *sm).map_err(|log| format!("{name} on sm_{sm}: {log}")));
+}
+
+/// A random formula at a real size, for each kind of schedule in turn.
+fn random_formula(seed: u64) -> FormulaCase {
+    let dtype = [BF16, F16, F32][seed as usize % 3];
+    let rows = |shape: &[usize]| Case::layer("rows", dtype, shape);
+    let frames = [
+        rows(&[100_000, 37]),
+        rows(&[4096, 768]),
+        rows(&[4096, 5119]),
+        rows(&[4096, 16384]),
+        rows(&[256, 131_072]),
+        rows(&[4, 1 << 22]),
+        Case::planar("planar", dtype, &[8, 320, 4096], 32),
+        Case::interleaved("small groups", dtype, &[2, 1024, 1280], 32),
+        Case::interleaved("large groups", dtype, &[8, 16384, 320], 32),
+        Case::new("channel axis", dtype, &[16, 96, 3136], Sets::Axes(vec![1])),
+    ];
+    FormulaCase::over(&frames[seed as usize % frames.len()], seed)
+}
+
+/// `SPILL_CASES` sets how many.
+#[test]
+#[ignore = "needs ptxas"]
+fn random_formulas_fit_the_registers_that_the_planner_estimates() {
+    let count = std::env::var("SPILL_CASES").map_or(60, |count| count.parse().unwrap());
+    let targets = [90, 80, 90, 120, 90, 89, 100];
+    let check = |&seed: &u64| {
+        let (case, gpu) = (random_formula(seed), Gpu::typical(targets[seed as usize % targets.len()]).unwrap());
+        let problem = case.problem().unwrap();
+        let variants = Plan::new(&problem, &gpu).map_or(Vec::new(), |plan| plan.variants().to_vec());
+        let share_of_estimate = |variant: &Variant| {
+            let (kernel, estimate) = (variant.generate(), Plan::registers(&problem, &gpu, variant.schedule));
+            let used = assemble(&print_module(gpu.sm, [&kernel]), gpu.sm);
+            let used =
+                used.map_err(|log| format!("{} on sm_{}, estimated at {estimate}: {log}", case.frame.name, gpu.sm))?;
+            Ok(used[0] as f64 / estimate as f64)
+        };
+        variants.iter().map(share_of_estimate).collect::<Result<Vec<_>, String>>()
     };
-    let failures: Vec<_> = modules.par_iter().with_max_len(1).filter_map(failure).collect();
-    assert!(failures.is_empty(), "{} of {} modules failed:\n{}", failures.len(), modules.len(), failures.concat());
+    let mut shares = assert_all_pass(&(0..count).collect::<Vec<_>>(), check).concat();
+    shares.sort_by(f64::total_cmp);
+    // An estimate that is far too high would spill nothing either.
+    let median = shares[shares.len() / 2];
+    println!("{} kernels use a median of {median:.2} of their estimate", shares.len());
+    assert!((0.6..1.1).contains(&median), "{median}");
 }
 
 #[test]

@@ -24,6 +24,8 @@ pub(super) struct Demand {
     pub streamed_bytes: u64,
     /// The values of its set that an element needs.
     pub shared_values: u64,
+    /// What it writes.
+    pub stored_bytes: u64,
     /// Whether it takes no more registers than a norm with a scale and a bias, all in one type.
     pub is_bare: bool,
     /// Whether a weight has a wider type than the lead input.
@@ -65,6 +67,7 @@ impl Demand {
             reductions_at_once: (0..phases.depth()).map(|stage| phases.stage(stage).count() as u64).max().unwrap_or(0),
             streamed_bytes: streams.map(|stream| spec.dtype(stream).bytes() as u64).sum::<u64>().max(1),
             shared_values: spec.phases.shared().len() as u64,
+            stored_bytes: stored.map(|output| spec.dtype(output).bytes() as u64).sum(),
             is_bare,
             has_wide_weights: weights
                 .into_iter()

@@ -1,6 +1,7 @@
 //! The registers that a thread needs, estimated from the formula, and how a schedule is made to fit them.
 
 use super::Request;
+use crate::graph::Pass;
 use crate::plan::Strategy;
 use crate::ptx::WARP;
 use crate::schedule::{Access, Frame, gcd};
@@ -65,7 +66,8 @@ impl Request<'_> {
             true => Some(hints.resident_blocks.into()).filter(|&blocks| needed <= available(&schedule, blocks)),
             false => {
                 let most = (RESIDENT_THREADS / u64::from(schedule.threads())).min(RESIDENT_BLOCKS);
-                (1..=most).rfind(|&blocks| needed <= available(&schedule, blocks))
+                (1..=most)
+                    .rfind(|&blocks| needed + if blocks > 1 { needed / 8 } else { 0 } <= available(&schedule, blocks))
             }
         }?;
         let hints = Hints { resident_blocks: resident_blocks as u32, ..schedule.hints };
@@ -86,10 +88,22 @@ impl Request<'_> {
         let has_one_chunk = thread.frame.grid.chunks(schedule.len.max) <= schedule.cluster.into();
         let early = thread.variant.early_inputs(&thread.frame, has_one_chunk);
 
-        let held_bytes =
-            if has_one_chunk { demand.carried_bytes[usize::from(!early.is_empty())] } else { demand.held_bytes };
-        let passes = phases.passes.iter().map(|pass| thread.packed(held_bytes) + thread.inputs(pass.inputs - early));
-        let stored = spec.stored_by_element().map(|output| thread.packed(spec.dtype(output).bytes() as u64)).sum();
+        let (held, stored) = (thread.packed(demand.held_bytes), thread.packed(demand.stored_bytes));
+        let in_pass = |(stage, pass): (usize, &Pass)| {
+            // Moments take two looks at each value: one for the pivot, and one for the deviations.
+            let looked_at_twice = phases.stage(stage).filter(|(_, reduction)| reduction.fold.moves_pivots()).count();
+            let (inputs, reduced) = (thread.inputs(pass.inputs - early), thread.packed(4) * looked_at_twice as u64);
+            match (has_one_chunk, stage) {
+                (true, _) => {
+                    (thread.packed(demand.carried_bytes[usize::from(!early.is_empty())]) + inputs).max(reduced)
+                }
+                (false, 0) => held + inputs.max(reduced),
+                (false, _) if stage == phases.depth() => held + inputs + stored / 2,
+                // The last chunk waits beside the one in hand.
+                (false, _) => 2 * held + inputs.max(reduced),
+            }
+        };
+        let passes = phases.passes.iter().enumerate().map(in_pass);
         let elements = passes.chain([thread.inputs(phases.load.inputs - early), stored]).max().unwrap_or(0);
 
         let sets = thread.sets() * (demand.shared_values + SUMS_REGISTERS * demand.reductions_at_once);
