@@ -48,7 +48,8 @@ fn rows<'a>(problem: &'a Problem, gpu: &'a Gpu, base: Strategy, peeled: bool) ->
     let shape = |teams: Box<dyn Fn(u32) -> u32>, depths| {
         let tiling = move |threads| {
             let (team, teams) = (team_for(threads), teams(team_for(threads)));
-            (team * teams <= MAX_THREADS && (team >= 8 || !peeled)).then_some(Tiling::Rows { team, teams, peeled })
+            let is_block = team * teams <= MAX_THREADS && (team * teams).is_multiple_of(32);
+            (is_block && (team >= 8 || !peeled)).then_some(Tiling::Rows { team, teams, peeled })
         };
         Shape { problem, gpu, base, len, tiling: Box::new(tiling), depths }
     };

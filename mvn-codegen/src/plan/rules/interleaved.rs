@@ -6,10 +6,13 @@ use crate::gpu::PORTABLE_CLUSTER;
 use crate::plan::Strategy;
 use crate::ptx::WARP;
 use crate::schedule::{Interleave, PARTIAL_BYTES, gcd};
-use crate::{Extent, Schedule, Tiling};
+use crate::{Extent, Hints, Schedule, Tiling};
 
 /// The most of x that a block keeps on chip.
 const SHARE_BYTES: u64 = 128 << 10;
+
+/// With this much in each block, several share a multiprocessor.
+const SMALL_SHARE_BYTES: u64 = 64 << 10;
 
 /// A tensor is small up to this many vectors for each multiprocessor.
 const SMALL_VECTORS: u64 = 1280;
@@ -103,6 +106,7 @@ impl Strips<'_> {
         let usual = |columns| self.in_registers(columns, 256, self.request.thread_vectors());
         // The largest clusters leave multiprocessors idle, and narrow strips share their lines with other blocks.
         self.thin(even)
+            .or_else(|| self.shallow(even))
             .or_else(|| usual(even).filter(|schedule| u64::from(schedule.cluster) <= PORTABLE_CLUSTER))
             .map(whole)
             .or_else(|| self.cooperative())
@@ -132,6 +136,25 @@ impl Strips<'_> {
         let is_small = vectors <= u64::from(self.request.gpu.multiprocessors) * SMALL_VECTORS;
         let cluster = self.cluster_for(columns, if self.pixels <= 64 { 640 } else { 320 });
         self.resident(columns, cluster, 320, 2).filter(|_| is_small)
+    }
+
+    /// Deep threads of a rich formula take so many registers that a tensor of a few megabytes needs a second wave of
+    /// blocks. Shallow ones, which keep the rest of their share in shared memory, all run at once.
+    fn shallow(self, columns: u64) -> Option<Schedule> {
+        let (request, vectors) = (self.request, self.pixels * columns);
+        // Large clusters cannot reach every multiprocessor.
+        let in_one_wave = u64::from(request.gpu.multiprocessors) * 3 / 2 / self.strips(columns).max(1);
+        let most = vectors.div_ceil(1280).min(in_one_wave.max(PORTABLE_CLUSTER)).min(request.gpu.max_cluster());
+        let (threads, depth) = if vectors <= 1280 * most { (160, 4) } else { (320, 2) };
+        let block = self.block(columns, threads, self.pixels.div_ceil(most), depth, most)?;
+        let steps = self.steps(&block);
+        let cluster = self.steps(&Schedule { cluster: 1, ..block }).div_ceil(steps) as u32;
+        let hints = Hints { steps_ahead: if request.gpu.sm >= 90 { 2 } else { 0 }, ..block.hints };
+        let scratch = self.scratch(block.threads().into(), columns, most);
+        let schedule = request.stashing(Schedule { cluster, hints, ..block }, steps, SMALL_SHARE_BYTES, scratch);
+        let is_rich = !request.demand.is_bare && !request.problem.spec.is_backward() && request.measures();
+        let is_on_chip = request.fits_l2() && u64::from(schedule.stash) + 1 == steps;
+        (is_rich && is_on_chip && steps > 1 && !self.has_many_runs()).then_some(schedule)
     }
 
     fn in_registers(self, columns: u64, threads: u64, vectors: u64) -> Option<Schedule> {
@@ -168,7 +191,8 @@ impl Strips<'_> {
         let (request, wide) = (self.request, self.whole_lines());
         // Two blocks overlap better, but each has its own scratch and gathers the partials of all its groups.
         let (columns, threads, vectors, blocks) = match self.groups(wide) {
-            _ if self.has_many_runs() => (self.columns(64), 256, 8, 1),
+            _ if self.has_many_runs() && request.demand.is_bare => (self.columns(64), 256, 8, 1),
+            _ if self.has_many_runs() => (wide, 256, 4, 1),
             ..=16 => (wide, 256, 4, 2),
             _ => (wide, 512, 4, 1),
         };

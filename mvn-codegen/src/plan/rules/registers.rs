@@ -34,10 +34,11 @@ pub(super) struct Limits {
 }
 
 /// From the most that is held to the least. What a block cannot hold, it stashes or reads again.
-pub(super) const LIMITS: [Limits; 6] = [
+pub(super) const LIMITS: [Limits; 7] = [
     Limits { vectors: 8, threads: 1024 },
     Limits { vectors: 8, threads: 512 },
     Limits { vectors: 4, threads: 512 },
+    Limits { vectors: 2, threads: 512 },
     Limits { vectors: 4, threads: 256 },
     Limits { vectors: 2, threads: 256 },
     Limits { vectors: 1, threads: 256 },
