@@ -12,29 +12,15 @@ use mvn_runtime::cudarc::driver::{CudaContext, CudaStream, DevicePtr, result, sy
 use mvn_runtime::half::bf16;
 use mvn_runtime::{Args, DType, Layout, Norm};
 
+use crate::suite::Case;
+
 /// Fewer than the driver queues, so that the GPU never holds the host up.
 const BURST: u32 = 200;
 const BURSTS: usize = 201;
 
-pub fn report(context: &Arc<CudaContext>) -> Result<()> {
+pub fn report(context: &Arc<CudaContext>, cases: &[Case]) -> Result<()> {
     let stream = context.new_stream()?;
-    let affine =
-        |shape: &[usize], len| Layout::new(DType::BF16, shape).scale(DType::BF16, &[len]).bias(DType::BF16, &[len]);
-    first_call(
-        &stream,
-        "rms [32,4096]",
-        &Norm::rms(),
-        &Layout::new(DType::BF16, &[32, 4096]).scale(DType::BF16, &[4096]),
-    )?;
-    first_call(&stream, "layer [16384,768]", &Norm::layer(), &affine(&[16384, 768], 768))?;
-    first_call(&stream, "layer [16384,1001]", &Norm::layer(), &affine(&[16384, 1001], 1001))?;
-    first_call(&stream, "layer [256,262144]", &Norm::layer(), &affine(&[256, 262144], 262144))?;
-    first_call(
-        &stream,
-        "group NHWC [2,64,64,320]",
-        &Norm::group(32).channel_axis(-1),
-        &affine(&[2, 64, 64, 320], 320),
-    )?;
+    cases.iter().try_for_each(|case| first_call(&stream, case))?;
     launch(&stream)
 }
 
@@ -43,20 +29,28 @@ fn median(mut samples: Vec<f64>) -> f64 {
     samples[samples.len() / 2]
 }
 
-fn first_call(stream: &Arc<CudaStream>, name: &str, norm: &Norm, layout: &Layout) -> Result<()> {
-    let problem = norm.problem(layout)?;
-    let sizes = problem.sizes(problem.batch.unwrap_or(1), 1);
+fn first_call(stream: &Arc<CudaStream>, case: &Case) -> Result<()> {
+    let (norm, layout) = case.operation()?;
+    let problem = norm.problem(&layout)?;
+    let (spec, sizes) = (&problem.spec, problem.sizes(problem.batch.unwrap_or(1), 1));
     let mut buffers = Vec::new();
-    for (role, dtype) in problem.spec.roles() {
-        buffers.push((role, dtype, stream.alloc_zeros::<u8>(problem.span(role, sizes) as usize * dtype.bytes())?));
+    for tensor in spec.tensors() {
+        let bytes = problem.span(tensor, sizes) as usize * spec.dtype(tensor).bytes();
+        buffers.push((tensor, stream.alloc_zeros::<u8>(bytes)?));
     }
+    let unfilled = case.formula()?.as_ref().map_or_else(Args::new, Args::of);
     stream.synchronize()?;
 
     let start = Instant::now();
-    let mut prepared = norm.prepare(stream.context(), layout)?.with_workspace(stream)?;
-    let args = buffers.iter_mut().fold(Args::new(), |args, (role, dtype, buffer)| match role.is_output() {
-        true => args.output_bytes(*role, *dtype, buffer),
-        false => args.input_bytes(*role, *dtype, &*buffer),
+    let mut prepared = norm.prepare(stream.context(), &layout)?.with_workspace(stream)?;
+    let args = buffers.iter_mut().fold(unfilled, |args, (tensor, buffer)| {
+        let (name, dtype) = (problem.name(*tensor), spec.dtype(*tensor));
+        match (spec.role(*tensor), spec.outputs().has(*tensor)) {
+            (Some(role), true) => args.output_bytes(role, dtype, buffer),
+            (Some(role), false) => args.input_bytes(role, dtype, &*buffer),
+            (None, true) => args.output_bytes_of(name, dtype, buffer),
+            (None, false) => args.input_bytes_of(name, dtype, &*buffer),
+        }
     });
     prepared.launch(stream, args)?;
     stream.synchronize()?;
@@ -72,7 +66,7 @@ fn first_call(stream: &Arc<CudaStream>, name: &str, norm: &Norm, layout: &Layout
         median((0..21).map(once).collect())
     };
     let (kernels, slowest) = (plan.variants().len(), plan.variants().iter().map(generate).fold(0.0, f64::max));
-    println!("{name:26} {kernels} kernels, slowest generated in {slowest:.2} ms; first call {first:.0?}");
+    println!("{:16} {kernels} kernels, slowest generated in {slowest:.2} ms; first call {first:.0?}", case.name);
     Ok(())
 }
 

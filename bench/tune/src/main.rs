@@ -11,25 +11,21 @@ mod suite;
 mod sweep;
 mod timer;
 
-use std::path::PathBuf;
-
 use clap::Parser;
 
 #[derive(Parser)]
 enum Command {
     /// Times the planner's choice for each case, and searches for a faster one.
     Search {
-        /// Cases in the format of bench/suite.json.
-        suite: PathBuf,
-        /// Names of cases or groups; all by default.
-        only: Vec<String>,
+        #[command(flatten)]
+        cases: suite::Selection,
         #[command(flatten)]
         options: search::Options,
     },
     /// Times the planner's choice on thousands of shapes, and fails if a large tensor is far slower than a copy.
     Sweep(sweep::Options),
-    /// Times generation, a first call, and a launch beside a bare one. Set CUDA_CACHE_DISABLE=1.
-    Host,
+    /// Times each case's generation and first call, and a launch beside a bare one. Set CUDA_CACHE_DISABLE=1.
+    Host(suite::Selection),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -38,8 +34,8 @@ fn main() -> anyhow::Result<()> {
     // SAFETY: each buffer here is used on one stream only.
     unsafe { context.disable_event_tracking() };
     match command {
-        Command::Search { suite, only, options } => search::search(&context, &suite::load(&suite, &only)?, &options),
+        Command::Search { cases, options } => search::search(&context, &cases.load()?, &options),
         Command::Sweep(options) => sweep::sweep(&context, &options),
-        Command::Host => host::report(&context),
+        Command::Host(cases) => host::report(&context, &cases.load()?),
     }
 }

@@ -1,7 +1,7 @@
 //! The benchmark's cases as operations.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use mvn_codegen::Problem;
@@ -36,11 +36,22 @@ struct Input {
     strides: Option<Vec<usize>>,
 }
 
-pub fn load(path: &Path, only: &[String]) -> Result<Vec<Case>> {
-    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let mut cases: Vec<Case> = serde_json::from_str(&text)?;
-    cases.retain(|case| only.is_empty() || only.contains(&case.name) || only.contains(&case.group));
-    Ok(cases)
+#[derive(clap::Args)]
+pub struct Selection {
+    /// Cases in the format of bench/suite.json or bench/formulas.json.
+    suite: PathBuf,
+    /// Names of cases or groups; all by default.
+    only: Vec<String>,
+}
+
+impl Selection {
+    pub fn load(&self) -> Result<Vec<Case>> {
+        let Self { suite, only } = self;
+        let text = std::fs::read_to_string(suite).with_context(|| format!("cannot read {}", suite.display()))?;
+        let mut cases: Vec<Case> = serde_json::from_str(&text)?;
+        cases.retain(|case| only.is_empty() || only.contains(&case.name) || only.contains(&case.group));
+        Ok(cases)
+    }
 }
 
 impl Case {
@@ -84,11 +95,16 @@ impl Case {
     }
 
     pub fn problem(&self, batch_invariant: bool) -> Result<Problem> {
-        let (norm, layout) = match &self.formula {
-            Some(text) => self.written(&text.parse()?)?,
-            None => self.spelled()?,
-        };
+        let (norm, layout) = self.operation()?;
         Ok(norm.batch_invariant(batch_invariant).problem(&layout)?)
+    }
+
+    pub fn operation(&self) -> Result<(Norm, Layout)> {
+        self.formula()?.map_or_else(|| self.spelled(), |formula| self.written(&formula))
+    }
+
+    pub fn formula(&self) -> Result<Option<Formula>> {
+        Ok(self.formula.as_deref().map(str::parse).transpose()?)
     }
 
     fn written(&self, formula: &Formula) -> Result<(Norm, Layout)> {
