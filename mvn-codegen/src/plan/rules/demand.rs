@@ -6,6 +6,9 @@ use crate::{Operands, Spec};
 /// The operations on each element that a bare norm may have: going forward, and going backward.
 const BARE_OPERATIONS: [usize; 2] = [4, 8];
 
+/// Those that an activation adds.
+const ACTIVATION_OPERATIONS: usize = 1;
+
 /// What a function that is not cheap counts as.
 const COSTLY_INSTRUCTIONS: u64 = 5;
 
@@ -26,7 +29,9 @@ pub(super) struct Demand {
     pub shared_values: u64,
     /// What it writes.
     pub stored_bytes: u64,
-    /// Whether it takes no more registers than a norm with a scale and a bias, all in one type.
+    /// Whether it is no more than a norm with a scale, a bias and an activation, all in one type.
+    pub is_light: bool,
+    /// Whether it does without the activation too.
     pub is_bare: bool,
     /// Whether a weight has a wider type than the lead input.
     pub has_wide_weights: bool,
@@ -44,31 +49,27 @@ impl Demand {
         let is_costly = by_element().any(is_dear);
         let count = |test: fn(&Node) -> bool| by_element().filter(|node| test(node)).count();
         let (weights, backward) = (spec.used_as(Usage::Weight), usize::from(spec.is_backward()));
-        let is_bare = !is_costly
-            && streams.count() <= 1 + backward
+        let (phases, operations) = (&spec.phases, count(|node| matches!(node, Node::Apply(..))));
+        let passes = phases.passes.iter().chain([&phases.load]);
+        let temporaries = passes.map(|pass| graph.peak_temporaries(pass)).max().unwrap_or(0);
+        let is_light = streams.count() <= 1 + backward
             && stored.count() <= 1
             && (streams | stored).all(|tensor| spec.dtype(tensor) == spec.dtype(spec.lead()))
             && weights.filter(|&weight| spec.tensor(weight).scope > Scope::Set).count() <= 2
             && spec.phases.reductions.iter().map(|reduction| reduction.values.len()).sum::<usize>() <= 1 + backward
             && count(|node| matches!(node, Node::Round(..))) <= 1
-            && count(|node| matches!(node, Node::Apply(..))) <= BARE_OPERATIONS[backward]
+            && operations <= BARE_OPERATIONS[backward] + ACTIVATION_OPERATIONS
             && graph.period() == 1;
-        let phases = &spec.phases;
         Self {
             held_bytes: graph.bytes(&phases.held).max(1),
             carried_bytes: [Operands::default(), spec.tensors()].map(|kept| graph.bytes(&graph.carried(phases, kept))),
-            temporaries: phases
-                .passes
-                .iter()
-                .chain([&phases.load])
-                .map(|pass| graph.peak_temporaries(pass))
-                .max()
-                .unwrap_or(0),
+            temporaries,
             reductions_at_once: (0..phases.depth()).map(|stage| phases.stage(stage).count() as u64).max().unwrap_or(0),
             streamed_bytes: streams.map(|stream| spec.dtype(stream).bytes() as u64).sum::<u64>().max(1),
             shared_values: spec.phases.shared().len() as u64,
             stored_bytes: stored.map(|output| spec.dtype(output).bytes() as u64).sum(),
-            is_bare,
+            is_light,
+            is_bare: is_light && !is_costly && operations <= BARE_OPERATIONS[backward],
             has_wide_weights: weights
                 .into_iter()
                 .any(|weight| spec.dtype(weight).bytes() as u64 > spec.element_bytes()),

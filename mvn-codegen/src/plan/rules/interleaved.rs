@@ -1,6 +1,6 @@
 //! Schedules for sets that alternate in memory.
 
-use super::{LINE_VECTORS, Request};
+use super::{LINE_VECTORS, Limits, Request};
 use crate::geometry::volume;
 use crate::gpu::PORTABLE_CLUSTER;
 use crate::plan::Strategy;
@@ -13,6 +13,9 @@ const SHARE_BYTES: u64 = 128 << 10;
 
 /// With this much in each block, several share a multiprocessor.
 const SMALL_SHARE_BYTES: u64 = 64 << 10;
+
+/// Up to this much for each multiprocessor, clusters beat a cooperative launch on a rich formula.
+const MODEST_BYTES: u64 = 96 << 10;
 
 /// A tensor is small up to this many vectors for each multiprocessor.
 const SMALL_VECTORS: u64 = 1280;
@@ -34,6 +37,9 @@ struct Strips<'a> {
 /// that only sums outputs.
 pub(super) fn strategy(request: Request, sets: Interleave) -> Option<(Strategy, Schedule)> {
     let ((width, fold), group_len) = (vectorization(request, sets), sets.group_len());
+    // Deeper threads gain a rich formula nothing, and take the driver twice as long to compile.
+    let vectors = request.limits.vectors.min(if request.is_rich() && width > 1 { 4 } else { u64::MAX });
+    let request = Request { limits: Limits { vectors, ..request.limits }, ..request };
     let all = (request.size(sets.channels()) * fold).div_ceil(width);
     let least = if fold > 1 { all } else { group_len / gcd(group_len, width) };
     let strips =
@@ -106,12 +112,19 @@ impl Strips<'_> {
         let usual = |columns| self.in_registers(columns, 256, self.request.thread_vectors());
         // The largest clusters leave multiprocessors idle, and narrow strips share their lines with other blocks.
         self.thin(even)
-            .or_else(|| self.shallow(even))
             .or_else(|| usual(even).filter(|schedule| u64::from(schedule.cluster) <= PORTABLE_CLUSTER))
+            .or_else(|| usual(even).or_else(|| self.shallow(even)).filter(|_| self.is_rich_and_modest()))
             .map(whole)
             .or_else(|| self.cooperative())
             .or_else(|| usual(even).or_else(|| usual(narrow)).or_else(|| self.deep(narrow)).map(whole))
+            .or_else(|| self.shallow(even).map(whole))
             .or_else(|| self.stashed(even).map(whole))
+    }
+
+    fn is_rich_and_modest(self) -> bool {
+        let Self { request, .. } = self;
+        let bytes = request.sets().saturating_mul(request.held_set_bytes());
+        request.is_rich() && bytes <= u64::from(request.gpu.multiprocessors) * MODEST_BYTES
     }
 
     /// The blocks along x.
@@ -145,16 +158,15 @@ impl Strips<'_> {
         // Large clusters cannot reach every multiprocessor.
         let in_one_wave = u64::from(request.gpu.multiprocessors) * 3 / 2 / self.strips(columns).max(1);
         let most = vectors.div_ceil(1280).min(in_one_wave.max(PORTABLE_CLUSTER)).min(request.gpu.max_cluster());
-        let (threads, depth) = if vectors <= 1280 * most { (160, 4) } else { (320, 2) };
-        let block = self.block(columns, threads, self.pixels.div_ceil(most), depth, most)?;
+        let threads = if vectors <= 1280 * most { 160 } else { 320 };
+        let block = self.block(columns, threads, self.pixels.div_ceil(most), 2, most)?;
         let steps = self.steps(&block);
         let cluster = self.steps(&Schedule { cluster: 1, ..block }).div_ceil(steps) as u32;
         let hints = Hints { steps_ahead: if request.gpu.sm >= 90 { 2 } else { 0 }, ..block.hints };
         let scratch = self.scratch(block.threads().into(), columns, most);
         let schedule = request.stashing(Schedule { cluster, hints, ..block }, steps, SMALL_SHARE_BYTES, scratch);
-        let is_rich = !request.demand.is_bare && !request.problem.spec.is_backward() && request.measures();
-        let is_on_chip = request.fits_l2() && u64::from(schedule.stash) + 1 == steps;
-        (is_rich && is_on_chip && steps > 1 && !self.has_many_runs()).then_some(schedule)
+        let is_on_chip = steps > 1 && u64::from(schedule.stash) + 1 == steps;
+        (request.is_rich() && request.measures() && is_on_chip && !self.has_many_runs()).then_some(schedule)
     }
 
     fn in_registers(self, columns: u64, threads: u64, vectors: u64) -> Option<Schedule> {
@@ -191,12 +203,14 @@ impl Strips<'_> {
         let (request, wide) = (self.request, self.whole_lines());
         // Two blocks overlap better, but each has its own scratch and gathers the partials of all its groups.
         let (columns, threads, vectors, blocks) = match self.groups(wide) {
-            _ if self.has_many_runs() && request.demand.is_bare => (self.columns(64), 256, 8, 1),
-            _ if self.has_many_runs() => (wide, 256, 4, 1),
+            _ if self.has_many_runs() && request.is_rich() => (wide, 256, 8, 1),
+            _ if self.has_many_runs() => (self.columns(64), 256, 8, 1),
             ..=16 => (wide, 256, 4, 2),
             _ => (wide, 512, 4, 1),
         };
-        let vectors = if request.problem.spec.is_backward() { vectors / 2 } else { vectors };
+        // A second stream keeps as many bytes in flight with half the vectors.
+        let has_two_streams = request.demand.streamed_bytes > request.problem.spec.element_bytes();
+        let vectors = if has_two_streams || request.problem.spec.is_backward() { vectors / 2 } else { vectors };
         let schedule = self.block(columns, threads, self.pixels, vectors, 1)?;
         request.cooperative(schedule, blocks, self.scratch(schedule.threads().into(), columns, 1))
     }

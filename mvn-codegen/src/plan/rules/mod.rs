@@ -122,6 +122,11 @@ impl Request<'_> {
         self.demand.is_bare && self.aligned && !self.problem.spec.batch_invariant
     }
 
+    /// Whether it goes forward with more than a light formula, so that each of a thread's vectors costs much.
+    fn is_rich(self) -> bool {
+        !self.demand.is_light && !self.problem.spec.is_backward()
+    }
+
     /// Whether the operation fixes the block, leaves the len open, or wants one order of summation for all counts.
     fn is_constrained(self) -> bool {
         self.problem.block.is_some() || self.problem.open_len || self.problem.spec.batch_invariant

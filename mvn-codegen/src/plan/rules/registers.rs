@@ -55,7 +55,7 @@ impl Request<'_> {
     pub(super) fn within_registers(self, strategy: Strategy) -> Option<Strategy> {
         let Strategy { schedule: given @ Schedule { hints, .. }, .. } = strategy;
         // The rules' own hints were measured on these.
-        if (self.demand.is_bare && !self.demand.has_wide_weights) || self.problem.spec.is_backward() {
+        if (self.demand.is_light && !self.demand.has_wide_weights) || self.problem.spec.is_backward() {
             return Some(strategy);
         }
         let lean = Schedule { hints: Hints { early_inputs: false, ..hints }, ..given };

@@ -84,11 +84,14 @@ impl Rows<'_> {
         let sizes = (0..LANES.ilog2()).map(|power| 1 << power).chain((1..=LANES).map(|warps| warps * LANES));
         let fills_block =
             |team| request.problem.block.map_or(team <= max_team, |block| u64::from(block).is_multiple_of(team));
+        // The kernel for unaligned tensors is the longest, so a first call waits for it to compile.
+        let most =
+            if self.peeled && !request.aligned && request.is_rich() { preferred } else { request.thread_vectors() };
         let cost = |&team: &u64| {
             let each = vectors.div_ceil(team).next_multiple_of(bundle);
             let waste = (team * each) as f64 / vectors as f64;
             let unevenness = f64::from(team > FOUR_WARPS && !team.is_multiple_of(FOUR_WARPS));
-            let strain = if each > request.thread_vectors() { each as f64 } else { 0.0 };
+            let strain = if each > most { each as f64 } else { 0.0 };
             ((waste + 0.15 * ((each as f64 / preferred as f64).log2().abs() + unevenness) + strain) * 1e6) as u64
         };
         sizes.filter(|&team| team >= least && fills_block(team)).min_by_key(cost).unwrap_or(LANES)
