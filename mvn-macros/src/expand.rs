@@ -187,9 +187,9 @@ impl Items<'_> {
         quote! {
             /// The formula, for the run-time API. It is parsed once, which `load` sees to before any launch.
             pub fn formula() -> &'static ::mvn_runtime::Formula {
-                static FORMULA: ::std::sync::LazyLock<::mvn_runtime::Formula> =
-                    ::std::sync::LazyLock::new(|| #text.parse().expect("the macro has parsed the same text"));
-                &FORMULA
+                static FORMULA: ::mvn_runtime::__private::Kept<::mvn_runtime::Formula> =
+                    ::mvn_runtime::__private::Kept::new();
+                FORMULA.parsed(#text)
             }
         }
     }
@@ -264,13 +264,12 @@ impl Items<'_> {
     fn on_host(&self) -> TokenStream {
         let (args, untyped) = (self.args_in(quote!(HostBuffer<'a>)), self.untyped());
         let (done, report) = (result(quote!(())), result(quote!(::mvn_runtime::sim::Report)));
-        let (name, prepared) = (&self.declaration.name, result(quote!(::mvn_runtime::cpu::Prepared)));
+        let prepared = result(quote!(::mvn_runtime::cpu::Prepared));
         quote! {
             /// Runs the same operation on host slices. It needs no GPU and no driver.
             pub fn run_on_cpu<'a>(args: #args) -> #done {
-                static PREPARED: ::std::sync::LazyLock<#prepared> =
-                    ::std::sync::LazyLock::new(|| #name::norm().prepare(&::mvn_runtime::Cpu, &#name::layout()));
-                PREPARED.as_ref().map_err(::core::clone::Clone::clone)?.run(#untyped)
+                static PREPARED: ::mvn_runtime::__private::Kept<#prepared> = ::mvn_runtime::__private::Kept::new();
+                PREPARED.prepared(Self::norm, Self::layout)?.run(#untyped)
             }
 
             /// Runs and checks, on host slices, the kernels that the modelled GPU would load.

@@ -23,6 +23,7 @@ pub mod cpu;
 #[allow(unsafe_code)]
 pub mod cuda;
 mod error;
+mod kept;
 mod norm;
 pub mod sim;
 
@@ -80,6 +81,7 @@ pub mod __private {
     pub use mvn_codegen::{Embedded, Operand};
 
     pub use crate::args::Argument;
+    pub use crate::kept::Kept;
 }
 
 mod sealed {
