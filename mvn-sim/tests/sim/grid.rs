@@ -18,16 +18,38 @@ enum Flaw {
 }
 
 fn exchange(flaw: Option<Flaw>) -> Asm {
+    exchanges(&[flaw])
+}
+
+/// In each round, a block copies the word that its neighbour wrote last.
+fn exchanges(rounds: &[Option<Flaw>]) -> Asm {
     let mut k = Asm::new(64);
-    let (block, leads, works) = (k.special(Special::BlockX), k.thread_is(0), k.thread_is(40));
+    let (block, works) = (k.special(Special::BlockX), k.thread_is(40));
     let (is_first, value) = (k.below(block, 1), k.op(AddU32, &[R(block), Imm(10)]));
     k.output(block, value);
     k.only_if(works);
+    let before = k.op(SubU32, &[R(block), Imm(1)]);
+    let neighbour = k.op(SelectB32, &[Imm(2), R(before), R(is_first)]);
+    for (round, &flaw) in (0..).zip(rounds) {
+        barrier(&mut k, round, flaw);
+        let from = k.op(AddU32, &[R(neighbour), Imm(3 * u64::from(round))]);
+        let (from, to) = (k.at(Space::Global, from, 4, 0), k.op(AddU32, &[R(block), Imm(3 + 3 * u64::from(round))]));
+        let word = k.load_word(Space::Global, from);
+        k.output(to, word);
+        k.only_if(works);
+    }
+    k
+}
+
+fn barrier(k: &mut Asm, round: u32, flaw: Option<Flaw>) {
+    let (block, leads, polling, past) =
+        (k.special(Special::BlockX), k.thread_is(0), Label(2 * round), Label(2 * round + 1));
+    let is_first = k.below(block, 1);
     if flaw != Some(Flaw::NoBarrierBefore) {
         k.emit(Op::Barrier);
     }
 
-    k.emit(Op::Branch(Label(1)));
+    k.emit(Op::Branch(past));
     k.only_unless(leads);
     let [high, low] = [Special::GridWorkspaceHigh, Special::GridWorkspaceLow].map(|half| {
         let half = k.special(half);
@@ -39,25 +61,17 @@ fn exchange(flaw: Option<Flaw>) -> Asm {
     let others = if let Some(Flaw::Counts(blocks)) = flaw { blocks - 1 } else { 2 };
     let amount = k.op(SelectB32, &[Imm((1 << 31) - others), Imm(1), R(is_first)]);
     k.define(Kind::B32, |dst| Op::AddRelease { dst, address, amount });
-    k.emit(Op::Label(Label(0)));
+    k.emit(Op::Label(polling));
     let counter = k.define(Kind::B32, |dst| Op::LoadAcquire { dst, address });
-    let is_shut = k.below(counter, 1 << 31);
+    let is_clear = k.below(counter, 1 << 31);
     if flaw != Some(Flaw::NoLoop) {
-        k.emit(Op::Branch(Label(0)));
-        k.only_if(is_shut);
+        k.emit(Op::Branch(polling));
+        if round.is_multiple_of(2) { k.only_if(is_clear) } else { k.only_unless(is_clear) }
     }
-    k.emit(Op::Label(Label(1)));
+    k.emit(Op::Label(past));
     if flaw != Some(Flaw::NoBarrierAfter) {
         k.emit(Op::Barrier);
     }
-
-    let before = k.op(SubU32, &[R(block), Imm(1)]);
-    let neighbour = k.op(SelectB32, &[Imm(2), R(before), R(is_first)]);
-    let (from, to) = (k.at(Space::Global, neighbour, 4, 0), k.op(AddU32, &[R(block), Imm(3)]));
-    let word = k.load_word(Space::Global, from);
-    k.output(to, word);
-    k.only_if(works);
-    k
 }
 
 #[test]
@@ -69,6 +83,14 @@ fn it_orders_all_blocks() {
 fn it_orders_only_what_the_arriving_and_waiting_threads_know() {
     for flaw in [Flaw::NoBarrierBefore, Flaw::NoBarrierAfter, Flaw::NoLoop] {
         exchange(Some(flaw)).faults(GRID, FaultKind::Race, &["nothing orders"]);
+    }
+}
+
+#[test]
+fn each_phase_orders_only_what_came_before_it() {
+    exchanges(&[None; 3]).gives(GRID, [10, 11, 12, 12, 10, 11, 11, 12, 10, 10, 11, 12]);
+    for flaw in [Flaw::NoBarrierBefore, Flaw::NoBarrierAfter] {
+        exchanges(&[None, Some(flaw)]).faults(GRID, FaultKind::Race, &["nothing orders"]);
     }
 }
 
