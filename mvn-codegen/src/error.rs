@@ -11,13 +11,13 @@ pub enum SpecError {
     #[error("there is no {what} `{name}`; choose one of {}", known.join(", "))]
     UnknownName { what: &'static str, name: String, known: &'static [&'static str] },
     /// x's `rank` is not 1 to 8.
-    #[error("x has {rank} axes; give it 1 to 8")]
+    #[error("the tensor has {rank} axes; give it 1 to 8")]
     Rank { rank: usize },
     /// The list of axes to reduce is empty.
     #[error("no axis is reduced; name at least one")]
     NoAxes,
     /// An `axis` lies outside x's `rank`.
-    #[error("axis {axis} is out of range for x, which has {rank} axes; use -{rank} to {}", rank - 1)]
+    #[error("axis {axis} is out of range for the tensor, which has {rank} axes; use -{rank} to {}", rank - 1)]
     AxisOutOfRange { axis: isize, rank: usize },
     /// An `axis` is named twice, perhaps once from each end.
     #[error("axis {axis} is named twice; name each axis once")]

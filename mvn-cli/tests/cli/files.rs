@@ -111,7 +111,7 @@ fn bad_files_are_refused_by_their_header() {
         (npy("<f4", false, "(18446744073709551615, 0)", &[]), "is too large to address"),
         (npy("<f4", false, "(-1,)", &[]), "dimension cannot be negative"),
         (npy("<f4", false, "(2,", &[0; 8]), "its header is damaged"),
-        (npy("<f4", false, "()", &[0; 4]), "x has 0 axes"),
+        (npy("<f4", false, "()", &[0; 4]), "the tensor has 0 axes"),
         (npy("<c8", false, "(1,)", &[0; 8]), "its elements are '<c8'"),
         (npy("<f4", false, &format!("{}1{}", "(".repeat(40), ",)".repeat(40)), &[0; 4]), "its elements are records"),
         (b"\x93NUMPY\x02\0\xf0\xff\xff\xff{".to_vec(), "it claims to have 4294967280 bytes"),

@@ -69,7 +69,7 @@ fn in_the_command() {
         ("run --random 4 --backward --bias -o y.npy", "write a .safetensors file to keep dx, dbias"),
         ("run x --check --backward", "cannot be used with"),
         ("run --random 4x6", "such as 64,4096"),
-        ("run --random 1,1,1,1,1,1,1,1,1", "x has 9 axes"),
+        ("run --random 1,1,1,1,1,1,1,1,1", "the tensor has 9 axes"),
         ("run --random 4000000,4000000", "spans more than 2^40 elements"),
         ("emit --shape 18446744073709551615,8", "too large to address"),
         ("emit --shape 8 --arch sm_70", "needs sm_75 or later"),
