@@ -7,11 +7,12 @@ use mvn_runtime::cudarc::driver::sys::{CUdevice_attribute, CUevent, CUevent_flag
 use mvn_runtime::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use mvn_runtime::cudarc::driver::{CudaEvent, CudaGraph, CudaStream};
 
+use crate::declared::{Declared, Shape};
 use crate::device::{Choice, upload, usable_gpu};
 use crate::job::Job;
-use crate::options::{Declared, Options, Shape};
+use crate::options::Options;
 use crate::random;
-use crate::tensor::{Form, Tensors};
+use crate::tensor::Tensors;
 
 /// One replay touches this many times the L2 cache, so that no call finds its data there.
 const CACHE_MULTIPLE: usize = 10;
@@ -21,7 +22,7 @@ const ROUNDS: usize = 11;
 
 #[derive(clap::Args)]
 pub struct Bench {
-    /// The shape of x, such as 64,4096
+    /// The shape of x, or of a formula's inputs, such as 64,4096
     #[arg(long)]
     shape: Shape,
     /// cuda[:N]
@@ -35,6 +36,7 @@ pub struct Bench {
 
 impl Bench {
     pub fn execute(self) -> Result<()> {
+        self.options.check()?;
         mvn_runtime::cpu::threads::ensure_pool();
         let job = Job::new(&self.options, &self.declared.forms(&self.shape, &self.options)?, true)?;
         ensure!(job.forms.values().all(|form| form.len() > 0), "an empty tensor launches nothing; give it elements");
@@ -45,7 +47,7 @@ impl Bench {
         };
         let context = context.context("bench needs an NVIDIA GPU")?;
         let cache = context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize;
-        let bytes: usize = job.forms.values().map(Form::bytes).sum();
+        let bytes: usize = job.buffers().map(|(_, form)| form.bytes()).sum();
         let buffers = (CACHE_MULTIPLE * cache).div_ceil(bytes).clamp(1, CALLS.1);
 
         // Unlike a new stream, this one can be captured without cudarc adding events to every call.
@@ -64,15 +66,16 @@ impl Bench {
 /// The median microseconds of a call, and of a copy that reads and writes as many `bytes`.
 fn measure(stream: &Arc<CudaStream>, job: &Job, bytes: usize, buffers: usize) -> Result<[f64; 2]> {
     let mut prepared = job.norm.prepare(stream.context(), &job.layout)?.with_workspace(stream)?;
-    let tensors = job.tensors(Tensors::new(), |role, form| random::tensor(0, role, form))?;
+    let tensors = job.tensors(Tensors::new(), |job, operand| random::tensor(0, job, operand))?;
     let half = || stream.alloc_zeros::<u8>(bytes.div_ceil(2));
     let allocate = |_| Ok((upload(stream, job, &tensors)?, half()?, half()?));
     let mut sets =
         (0..buffers).map(allocate).collect::<Result<Vec<_>>>().context("cannot allocate the GPU's buffers")?;
 
     let calls = buffers.max(CALLS.0);
-    let norm =
-        capture(stream, calls, |call| Ok(prepared.launch(stream, job.args(sets[call % buffers].0.iter_mut()))?))?;
+    let norm = capture(stream, calls, |call| {
+        Ok(prepared.launch(stream, job.args(job.numbers(&tensors), sets[call % buffers].0.iter_mut()))?)
+    })?;
     let copy = capture(stream, calls, |call| {
         let (_, from, to) = &mut sets[call % buffers];
         Ok(stream.memcpy_dtod(from, to)?)

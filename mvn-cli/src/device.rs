@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
+use mvn_codegen::Operand;
 use mvn_runtime::cudarc::driver::{CudaContext, CudaSlice, CudaStream};
-use mvn_runtime::{Cpu, Error, Gpu, Role, Simulator, cuda};
+use mvn_runtime::{Args, Cpu, Error, Gpu, HostBuffer, Simulator, cuda};
 
 use crate::job::Job;
 use crate::tensor::Tensors;
@@ -61,14 +62,17 @@ impl Device {
 
     /// Tensors that are not the job's are left alone.
     pub fn run(&self, job: &Job, tensors: &mut Tensors) -> Result<()> {
-        let on_host = tensors.iter_mut().map(|(role, tensor)| (role, tensor.bytes_mut()));
         match self {
-            Self::Cpu => job.norm.prepare(&Cpu, &job.layout)?.run(job.args(on_host))?,
-            Self::Sim => drop(job.norm.prepare(&Simulator::default(), &job.layout)?.run(job.args(on_host))?),
+            Self::Cpu => job.norm.prepare(&Cpu, &job.layout)?.run(on_host(job, tensors))?,
+            Self::Sim => drop(job.norm.prepare(&Simulator::default(), &job.layout)?.run(on_host(job, tensors))?),
             Self::Cuda(context) => run_on_gpu(context, job, tensors)?,
         }
         Ok(())
     }
+}
+
+fn on_host<'a>(job: &Job, tensors: &'a mut Tensors) -> Args<HostBuffer<'a>> {
+    job.args(job.numbers(tensors), tensors.iter_mut().map(|(operand, tensor)| (operand, tensor.bytes_mut())))
 }
 
 /// A GPU that can run the kernels, or briefly why there is none.
@@ -86,19 +90,25 @@ fn run_on_gpu(context: &Arc<CudaContext>, job: &Job, tensors: &mut Tensors) -> R
     let stream = context.default_stream();
     let mut prepared = job.norm.prepare(context, &job.layout)?.with_workspace(&stream)?;
     let mut buffers = upload(&stream, job, tensors)?;
-    prepared.launch(&stream, job.args(buffers.iter_mut()))?;
-    for (role, tensor) in tensors.iter_mut().filter(|(role, tensor)| role.is_output() && tensor.form.len() > 0) {
-        if let Some(buffer) = buffers.get(role) {
+    prepared.launch(&stream, job.args(job.numbers(tensors), buffers.iter_mut()))?;
+    for (operand, tensor) in
+        tensors.iter_mut().filter(|(operand, tensor)| job.writes(**operand) && tensor.form.len() > 0)
+    {
+        if let Some(buffer) = buffers.get(operand) {
             stream.memcpy_dtoh(buffer, tensor.bytes_mut())?;
         }
     }
     Ok(stream.synchronize()?)
 }
 
-/// A copy of each of the job's tensors on the GPU. Outputs are copied too, since one may hold x.
-pub fn upload(stream: &Arc<CudaStream>, job: &Job, tensors: &Tensors) -> Result<BTreeMap<Role, CudaSlice<u8>>, Error> {
+/// A copy of each of the job's tensors on the GPU. Outputs are copied too, since one may hold an input.
+pub fn upload(
+    stream: &Arc<CudaStream>,
+    job: &Job,
+    tensors: &Tensors,
+) -> Result<BTreeMap<Operand, CudaSlice<u8>>, Error> {
     // The driver does not allocate zero bytes.
     let copy = |bytes: &[u8]| if bytes.is_empty() { stream.alloc_zeros(1) } else { stream.clone_htod(bytes) };
-    let used = tensors.iter().filter(|(role, _)| job.forms.contains_key(role));
-    used.map(|(&role, tensor)| Ok((role, copy(tensor.bytes())?))).collect()
+    let used = tensors.iter().filter(|&(&operand, _)| job.problem.spec.has(operand));
+    used.map(|(&operand, tensor)| Ok((operand, copy(tensor.bytes())?))).collect()
 }

@@ -3,12 +3,13 @@
 use anyhow::{Context, Result};
 use mvn_runtime::Gpu;
 
+use crate::declared::{Declared, Shape};
 use crate::job::Job;
-use crate::options::{Declared, Options, Shape};
+use crate::options::Options;
 
 #[derive(clap::Args)]
 pub struct Emit {
-    /// The shape of x, such as 64,4096
+    /// The shape of x, or of a formula's inputs, such as 64,4096
     #[arg(long)]
     shape: Shape,
     /// The GPU architecture, from sm_75 up
@@ -22,6 +23,7 @@ pub struct Emit {
 
 impl Emit {
     pub fn execute(self) -> Result<()> {
+        self.options.check()?;
         let job = Job::new(&self.options, &self.declared.forms(&self.shape, &self.options)?, true)?;
         crate::print(job.norm.ptx(&self.arch, &job.layout)?)
     }

@@ -2,13 +2,16 @@
 
 mod bench;
 mod check;
+mod declared;
 mod device;
 mod emit;
 mod files;
 mod job;
+mod names;
 mod options;
 mod passes;
 mod random;
+mod roles;
 mod run;
 mod sets;
 mod tensor;
@@ -19,7 +22,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::Parser;
 
-/// LayerNorm, RMSNorm, GroupNorm, InstanceNorm and mean-variance normalization, on NVIDIA GPUs and the CPU.
+/// LayerNorm, RMSNorm, GroupNorm, InstanceNorm and formulas around them, on NVIDIA GPUs and the CPU.
 #[derive(Parser)]
 #[command(name = "mvnorm", version)]
 enum Command {

@@ -1,19 +1,23 @@
 //! The options that the commands share.
 
-use anyhow::{Context, Result, ensure};
-use clap::{Args, ValueEnum};
-use mvn_runtime::{Activation, DType, Norm, Role};
+use std::ffi::OsStr;
 
-use crate::sets::Sets;
-use crate::tensor::{Form, Forms};
+use anyhow::{Context, Result, bail, ensure};
+use clap::builder::{StringValueParser, TypedValueParser};
+use clap::error::ErrorKind;
+use clap::{Arg, Args, Command, ValueEnum};
+use mvn_runtime::{Activation, DType, Formula, Norm};
 
-const INPUT_TYPES: &[DType] = &[DType::F16, DType::BF16, DType::F32];
+pub const INPUT_TYPES: &[DType] = &[DType::F16, DType::BF16, DType::F32];
 const OUTPUT_TYPES: &[DType] = &[DType::F16, DType::BF16, DType::F32, DType::F8E4M3, DType::F8E5M2, DType::I8];
 
 /// What to compute.
 #[derive(Args, Clone)]
 #[command(next_help_heading = "The operation")]
 pub struct Options {
+    /// What to compute, such as 'y = rms(x) * w * silu(g)'
+    #[arg(long, value_name = "TEXT", value_parser = FormulaParser)]
+    pub formula: Option<Formula>,
     /// The axes to reduce
     #[arg(long, value_delimiter = ',', allow_hyphen_values = true, default_value = "-1", conflicts_with = "groups")]
     #[arg(value_parser = axis)]
@@ -42,8 +46,8 @@ pub struct Options {
     #[arg(long)]
     pub nan_to_zero: bool,
     /// Added to the scale; 1 for Gemma and adaLN
-    #[arg(long, value_name = "F", allow_hyphen_values = true, default_value_t = 0.0)]
-    pub scale_offset: f32,
+    #[arg(long, value_name = "F", allow_hyphen_values = true)]
+    pub scale_offset: Option<f32>,
     /// The type of y: f16, bf16, f32, f8e4m3, f8e5m2 or i8 [default: x's]
     #[arg(long, value_name = "TYPE", value_parser = one_of(OUTPUT_TYPES))]
     pub out_dtype: Option<DType>,
@@ -81,31 +85,63 @@ pub enum StepName {
 }
 
 impl Options {
+    /// LayerNorm over the chosen sets.
+    pub fn sets(&self) -> Norm {
+        let norm = self.groups.map_or_else(|| Norm::axes(&self.axes), Norm::group);
+        self.channel_axis.into_iter().fold(norm, Norm::channel_axis)
+    }
+
     /// The operation, less its step, which depends on the inputs.
     pub fn norm(&self) -> Norm {
-        let norm = self.groups.map_or_else(|| Norm::axes(&self.axes), Norm::group);
-        (self.channel_axis.into_iter().fold(norm, Norm::channel_axis))
+        (self.formula.iter().fold(self.sets(), Norm::formula))
             .mean(!self.no_mean)
             .variance(!self.no_variance)
             .epsilon_outside(self.epsilon_outside)
             .activation(self.activation.map(|(activation, _)| activation))
             .nan_to_zero(self.nan_to_zero)
-            .scale_offset(self.scale_offset)
+            .scale_offset(self.scale_offset.unwrap_or(0.0))
             .round_before_scale(self.round_before_scale)
             .batch_invariant(self.batch_invariant)
             .block(self.block)
             .portable(self.portable)
     }
 
-    /// The tensors that an input file may hold. The first is required, and is what a file with one tensor gives.
-    pub fn input_roles(&self) -> Vec<Role> {
-        let mut roles = vec![Role::X, Role::Scale, Role::Bias, Role::Residual, Role::OutScale, Role::Dy, Role::Dsum];
-        match self.step {
-            Some(StepName::Merge) => roles = vec![Role::Shards],
-            Some(StepName::Apply) => roles.extend([Role::GivenMoments, Role::GivenMean, Role::GivenVariance]),
-            Some(StepName::Moments) | None => {}
+    /// Refuses the options that a formula replaces, if there is one.
+    pub fn check(&self) -> Result<()> {
+        self.refuse_beside_formula(&[
+            (self.no_mean, "--no-mean", "write `rms(x)`"),
+            (self.no_variance, "--no-variance", "write `x - mean(x)`"),
+            (self.epsilon_outside, "--epsilon-outside", "write `(x - mean(x)) / (sqrt(var(x)) + 1e-9)`"),
+            (self.activation.is_some(), "--activation", "write a call such as `silu(norm(x))`"),
+            (self.nan_to_zero, "--nan-to-zero", "write `if v == v { v } else { 0 }`"),
+            (self.scale_offset.is_some(), "--scale-offset", "write `norm(x) * (1 + scale)`"),
+            (self.out_dtype.is_some(), "--out-dtype", "write `y = norm(x) as bf16`"),
+            (self.sum_dtype.is_some(), "--sum-dtype", "write `sum = (x + residual) as f32`"),
+            (self.round_before_scale, "--round-before-scale", "write `norm(x) as bf16 * scale`"),
+            (self.stats, "--stats", "add outputs such as `m = mean(x); v = var(x)`"),
+            (self.step.is_some(), "--step", "leave it out, since a formula is done in one step"),
+        ])
+    }
+
+    /// Each option comes with whether it is given, and what to do instead.
+    pub fn refuse_beside_formula(&self, options: &[(bool, &str, &str)]) -> Result<()> {
+        match options.iter().find(|(is_given, ..)| *is_given && self.formula.is_some()) {
+            Some((_, option, fix)) => bail!("{option} cannot be used with --formula; {fix}"),
+            None => Ok(()),
         }
-        roles
+    }
+}
+
+/// A mistake quotes its own part of the text. The usual message would repeat all of it, however long.
+#[derive(Clone)]
+struct FormulaParser;
+
+impl TypedValueParser for FormulaParser {
+    type Value = Formula;
+
+    fn parse_ref(&self, command: &Command, arg: Option<&Arg>, value: &OsStr) -> Result<Formula, clap::Error> {
+        let text = StringValueParser::new().parse_ref(command, arg, value)?;
+        text.parse().map_err(|error| clap::Error::raw(ErrorKind::ValueValidation, format!("{error}\n")))
     }
 }
 
@@ -114,7 +150,7 @@ fn axis(text: &str) -> Result<isize> {
 }
 
 /// Reads a type. A mistake is told only of those that are `allowed` in this place.
-fn one_of(allowed: &'static [DType]) -> impl Fn(&str) -> Result<DType> + Clone {
+pub fn one_of(allowed: &'static [DType]) -> impl Fn(&str) -> Result<DType> + Clone {
     move |text| {
         let names = || allowed.iter().map(DType::to_string).collect::<Vec<_>>().join(", ");
         text.parse().ok().filter(|dtype| allowed.contains(dtype)).with_context(|| format!("choose one of {}", names()))
@@ -142,100 +178,4 @@ fn activation(text: &str) -> Result<(Activation, Option<f32>)> {
     ensure!(activation.default_alpha().is_some(), "{activation} takes no alpha; leave out `:{alpha}`");
     let alpha = alpha.parse().ok().filter(|alpha: &f32| alpha.is_finite()).context("alpha must be a finite number")?;
     Ok((activation, Some(alpha)))
-}
-
-/// Sizes with commas between them.
-#[derive(Clone)]
-pub struct Shape(pub Vec<usize>);
-
-impl std::str::FromStr for Shape {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let sizes: Result<_, _> = text.split(',').map(|size| size.trim().parse()).collect();
-        sizes.map(Self).map_err(|_| "give sizes with commas between them, such as 64,4096")
-    }
-}
-
-/// The inputs, where no file says what they are.
-#[derive(Args)]
-#[command(next_help_heading = "The tensors, with no input file")]
-pub struct Declared {
-    /// The type of x: f16, bf16 or f32 [default: f32]
-    #[arg(long, value_name = "TYPE", value_parser = one_of(INPUT_TYPES))]
-    dtype: Option<DType>,
-    /// There is a scale; by default one for each channel, or else for each element of a set
-    #[arg(long, value_name = "SHAPE", require_equals = true)]
-    scale: Option<Option<Shape>>,
-    /// There is a bias, shaped by default like the default scale
-    #[arg(long, value_name = "SHAPE", require_equals = true)]
-    bias: Option<Option<Shape>>,
-    /// The type of scale and bias [default: x's]
-    #[arg(long, value_name = "TYPE", value_parser = one_of(INPUT_TYPES))]
-    scale_dtype: Option<DType>,
-    /// There is a residual, shaped by default like x
-    #[arg(long, value_name = "SHAPE", require_equals = true)]
-    residual: Option<Option<Shape>>,
-    /// A quantized y has a given scale, not one computed for each set
-    #[arg(long)]
-    out_scale: bool,
-    /// There is a dy, shaped by default like x, and with --residual a dsum; emit and bench then take the backward step
-    #[arg(long, value_name = "SHAPE", require_equals = true)]
-    backward: Option<Option<Shape>>,
-    /// The number of shards for --step merge [default: 2]
-    #[arg(long, value_name = "N")]
-    shards: Option<usize>,
-    /// --step apply takes a mean and a variance, not moments
-    #[arg(long)]
-    stored: bool,
-}
-
-impl Declared {
-    pub fn forms(&self, x: &Shape, options: &Options) -> Result<Forms> {
-        let step = options.step;
-        ensure!(self.shards.is_none() || step == Some(StepName::Merge), "--shards needs --step merge");
-        ensure!(!self.stored || step == Some(StepName::Apply), "--stored needs --step apply");
-        ensure!(
-            self.backward.is_none() || step.is_none(),
-            "there are no gradients in steps; leave out --step or --backward"
-        );
-        let has_affine = self.scale.is_some() || self.bias.is_some();
-        ensure!(self.scale_dtype.is_none() || has_affine, "--scale-dtype needs --scale or --bias");
-
-        let dtype = self.dtype.unwrap_or(DType::F32);
-        let x = Form::new(dtype, &x.0)?;
-        let sets = Sets::new(options, &x)?;
-        let mut forms = Forms::new();
-        let mut add = |role, dtype, shape: &[usize]| Form::new(dtype, shape).map(|form| drop(forms.insert(role, form)));
-        match step {
-            Some(StepName::Merge) => {
-                let shape = [&[self.shards.unwrap_or(2)], sets.shape_of(Role::Moments).as_slice()].concat();
-                return add(Role::Shards, DType::F64, &shape).map(|()| forms);
-            }
-            Some(StepName::Apply) if self.stored => {
-                add(Role::GivenMean, DType::F32, &sets.shape_of(Role::GivenMean))?;
-                add(Role::GivenVariance, DType::F32, &sets.shape_of(Role::GivenVariance))?;
-            }
-            Some(StepName::Apply) => add(Role::GivenMoments, DType::F64, &sets.shape_of(Role::GivenMoments))?,
-            Some(StepName::Moments) | None => {}
-        }
-        let (affine, sum) = (self.scale_dtype.unwrap_or(dtype), options.sum_dtype.unwrap_or(dtype));
-        let has_dsum = self.backward.is_some() && self.residual.is_some();
-        for (role, dtype, declared) in [
-            (Role::X, dtype, &Some(None)),
-            (Role::Scale, affine, &self.scale),
-            (Role::Bias, affine, &self.bias),
-            (Role::Residual, sum, &self.residual),
-            (Role::OutScale, DType::F32, &self.out_scale.then_some(None)),
-            (Role::Dy, options.out_dtype.unwrap_or(dtype), &self.backward),
-            (Role::Dsum, sum, &has_dsum.then_some(None)),
-        ] {
-            match declared {
-                Some(Some(shape)) => add(role, dtype, &shape.0)?,
-                Some(None) => add(role, dtype, &sets.shape_of(role))?,
-                None => {}
-            }
-        }
-        Ok(forms)
-    }
 }

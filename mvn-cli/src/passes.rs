@@ -1,72 +1,74 @@
 //! What `run` does: a forward call and, given dy, a backward one on the statistics that the first saves.
 
 use anyhow::Result;
+use mvn_codegen::Operand;
 use mvn_runtime::Role;
 
 use crate::device::Device;
 use crate::job::Job;
 use crate::options::Options;
-use crate::tensor::{Form, Forms, Tensor, Tensors};
-
-/// Each statistic as the forward call writes it, and as the backward call reads it.
-const SAVED: [(Role, Role); 2] = [(Role::Mean, Role::GivenMean), (Role::Rstd, Role::GivenRstd)];
+use crate::tensor::{Forms, Tensor, Tensors};
 
 pub struct Passes {
-    forward: Job,
-    backward: Option<Job>,
+    pub forward: Job,
+    pub backward: Option<Job>,
+    /// Each statistic as the forward call writes it, and as the backward call reads it.
+    pub saved: Vec<(Operand, Operand)>,
+    /// The outputs that the user gets.
+    pub results: Forms,
     /// Where sets are so short that their saved statistics would show in the memory, y makes way for them and is
     /// computed again by this call.
     repeated: Option<Job>,
-    wants_statistics: bool,
 }
 
 impl Passes {
     pub fn new(options: &Options, inputs: &Forms, wants_sum: bool) -> Result<Self> {
-        let (job, wants_statistics) = (Job::new(options, inputs, wants_sum)?, options.stats);
-        if !job.forms.contains_key(&Role::Dy) {
-            return Ok(Self { forward: job, backward: None, repeated: None, wants_statistics });
+        let job = Job::new(options, inputs, wants_sum)?;
+        let mut passes =
+            Self { forward: job, backward: None, saved: Vec::new(), results: Forms::new(), repeated: None };
+        if passes.forward.problem.spec.is_backward() {
+            let mut inputs = inputs.clone();
+            inputs.retain(|&operand, _| !matches!(options.role(operand), Some(Role::Dy | Role::Dsum)));
+            let forward = Job::new(&Options { stats: true, ..options.clone() }, &inputs, wants_sum)?;
+            let saved = [(Role::Mean, Role::GivenMean), (Role::Rstd, Role::GivenRstd)];
+            passes.saved = saved.map(|(written, read)| (written.into(), read.into())).into();
+            let bytes: usize = passes.saved.iter().map(|(written, _)| forward.forms[written].bytes()).sum();
+            let is_repeated = !options.stats && bytes > forward.forms[&Role::X.into()].bytes() / 2;
+            passes.repeated = is_repeated.then(|| Job::new(options, &inputs, wants_sum)).transpose()?;
+            passes.backward = Some(std::mem::replace(&mut passes.forward, forward));
         }
-        let mut inputs = inputs.clone();
-        inputs.retain(|role, _| !matches!(role, Role::Dy | Role::Dsum));
-        let forward = Job::new(&Options { stats: true, ..options.clone() }, &inputs, wants_sum)?;
-        let saved: usize = SAVED.iter().map(|(role, _)| forward.forms[role].bytes()).sum();
-        let is_repeated = !wants_statistics && saved > forward.forms[&Role::X].bytes() / 2;
-        let repeated = is_repeated.then(|| Job::new(options, &inputs, wants_sum)).transpose()?;
-        Ok(Self { forward, backward: Some(job), repeated, wants_statistics })
-    }
-
-    /// The tensors that [`run`](Self::run) gives.
-    pub fn forms(&self) -> Forms {
-        let forms = self.forward.forms.iter().chain(self.backward.iter().flat_map(|job| &job.forms));
-        forms.filter(|&(&role, _)| self.gives(role)).map(|(&role, form)| (role, form.clone())).collect()
-    }
-
-    fn gives(&self, role: Role) -> bool {
-        match role {
-            Role::Mean | Role::Rstd => self.wants_statistics,
-            Role::GivenMean | Role::GivenRstd => self.backward.is_none(),
+        let is_wanted = |operand| match options.role(operand) {
+            Some(Role::Mean | Role::Rstd) => options.stats,
+            Some(Role::Sum) => wants_sum,
             _ => true,
+        };
+        for job in passes.backward.iter().chain([&passes.forward]) {
+            let wanted = job.problem.spec.outputs().such_that(is_wanted);
+            passes.results.extend(wanted.map(|output| (output, job.forms[&output].clone())));
         }
+        Ok(passes)
     }
 
-    /// Lets y replace x, unless the backward call needs it.
-    pub fn consume_x(&mut self) {
+    /// Lets outputs replace inputs, unless the backward call needs those.
+    pub fn consume_inputs(&mut self) {
         if self.backward.is_none() {
-            self.forward.consume_x();
+            self.forward.consume_inputs();
         }
     }
 
     /// The inputs that `load` gives, and the results.
-    pub fn run(&self, device: &Device, mut load: impl FnMut(Role, &Form) -> Result<Tensor>) -> Result<Tensors> {
+    pub fn run(&self, device: &Device, mut load: impl FnMut(&Job, Operand) -> Result<Tensor>) -> Result<Tensors> {
         let mut tensors = self.forward.tensors(Tensors::new(), &mut load)?;
         device.run(&self.forward, &mut tensors)?;
         if let Some(backward) = &self.backward {
-            rename(&mut tensors, SAVED);
-            tensors.retain(|&role, _| role != Role::Y || self.repeated.is_none());
+            self.saved.iter().for_each(|&(written, read)| rename(&mut tensors, written, read));
+            tensors.retain(|&operand, _| self.repeated.as_ref().is_none_or(|job| !job.writes(operand)));
             tensors = backward.tensors(tensors, &mut load)?;
             device.run(backward, &mut tensors)?;
-            rename(&mut tensors, SAVED.map(|(written, read)| (read, written)));
-            tensors.retain(|&role, _| self.gives(role));
+            for &(written, read) in &self.saved {
+                rename(&mut tensors, read, written);
+                tensors.retain(|&operand, _| operand != written || self.results.contains_key(&written));
+            }
         }
         if let Some(repeated) = &self.repeated {
             tensors = repeated.tensors(tensors, load)?;
@@ -76,10 +78,8 @@ impl Passes {
     }
 }
 
-fn rename(tensors: &mut Tensors, roles: impl IntoIterator<Item = (Role, Role)>) {
-    for (from, to) in roles {
-        if let Some(tensor) = tensors.remove(&from) {
-            tensors.insert(to, tensor);
-        }
+fn rename(tensors: &mut Tensors, from: Operand, to: Operand) {
+    if let Some(tensor) = tensors.remove(&from) {
+        tensors.insert(to, tensor);
     }
 }

@@ -4,10 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use clap::ArgGroup;
+use mvn_codegen::Operand;
 
+use crate::declared::{Declared, Shape};
 use crate::device::{Choice, Device};
 use crate::files::{Destination, Source};
-use crate::options::{Declared, Options, Shape};
+use crate::options::Options;
 use crate::passes::Passes;
 use crate::tensor::Forms;
 use crate::{check, random};
@@ -15,13 +17,13 @@ use crate::{check, random};
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("source").required(true).args(["input", "random"])))]
 pub struct Run {
-    /// A .npy array, or a .safetensors file with x and any of scale, bias, residual, out_scale, dy and dsum
+    /// A .npy array, or a .safetensors file with a formula's inputs, or x and any of scale, bias, residual, out_scale, dy and dsum
     #[arg(conflicts_with_all = ["Declared", "seed"])]
     input: Option<PathBuf>,
-    /// A .npy file for y alone, or a .safetensors file for every result
+    /// A .npy file for one result, or a .safetensors file for every result
     #[arg(short, long)]
     output: Option<PathBuf>,
-    /// Use a random x of this shape, such as 64,4096; implies --check
+    /// Use random inputs of this shape, such as 64,4096; implies --check
     #[arg(long, value_name = "SHAPE")]
     random: Option<Shape>,
     /// The seed of --random
@@ -41,6 +43,7 @@ pub struct Run {
 
 impl Run {
     pub fn execute(self) -> Result<()> {
+        self.options.check()?;
         // Before the tensors take the memory that threads need.
         mvn_runtime::cpu::threads::ensure_pool();
         let checks = self.check || self.random.is_some();
@@ -48,26 +51,28 @@ impl Run {
             bail!("there is nowhere to put the result; add -o OUTPUT, or --check");
         }
         let destination = self.output.as_deref().map(Destination::new).transpose()?;
-        let source = self.input.as_deref().map(|path| Source::open(path, &self.options.input_roles())).transpose()?;
+        let source = self.input.as_deref().map(|path| Source::open(path, &self.options)).transpose()?;
         let wants_sum = destination.as_ref().is_none_or(Destination::holds_every_result);
         let mut passes = Passes::new(&self.options, &self.inputs(source.as_ref())?, wants_sum)?;
+        let name = |operand: &Operand| self.options.name(*operand);
         if let Some(destination) = &destination {
-            destination.accepts(&passes.forms())?;
+            destination
+                .accepts(&passes.results.iter().map(|(result, form)| (name(result), form)).collect::<Vec<_>>())?;
         }
         if !checks {
-            passes.consume_x();
+            passes.consume_inputs();
         }
 
         // Notes wait until no mistake can follow them, so that a mistake gives one message.
         let mut notes = Vec::new();
         let device = Device::open(self.device, &mut notes)?;
-        let tensors = passes.run(&device, |role, form| match &source {
-            Some(source) => source.read(role, &mut notes),
-            None => random::tensor(self.seed, role, form),
+        let tensors = passes.run(&device, |job, operand| match &source {
+            Some(source) => source.read(operand, &mut notes),
+            None => random::tensor(self.seed, job, operand),
         })?;
-        let report = checks.then(|| check::compare(&self.options, &tensors)).transpose()?;
+        let report = checks.then(|| check::compare(&self.options, &passes, &tensors)).transpose()?;
         if let Some(destination) = destination.filter(|_| report.as_ref().is_none_or(check::Report::passes)) {
-            destination.write(&tensors)?;
+            destination.write(passes.results.keys().map(|result| (name(result), &tensors[result])).collect())?;
         }
         notes.iter().for_each(crate::tell);
         report.map_or(Ok(()), |report| crate::print(&report).and(report.verdict()))

@@ -4,23 +4,13 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use bytemuck::{bytes_of, pod_read_unaligned};
+use mvn_codegen::Operand;
+use mvn_runtime::DType;
 use mvn_runtime::float8::{F8E4M3, F8E5M2};
 use mvn_runtime::half::{bf16, f16};
-use mvn_runtime::{DType, Role};
 
-pub type Forms = BTreeMap<Role, Form>;
-pub type Tensors = BTreeMap<Role, Tensor>;
-
-/// The name of a role in files and messages.
-pub fn name(role: Role) -> &'static str {
-    match role {
-        Role::RowScale => "out_scale",
-        Role::GivenMoments | Role::Shards => "moments",
-        Role::GivenMean => "mean",
-        Role::GivenVariance => "variance",
-        _ => role.name(),
-    }
-}
+pub type Forms = BTreeMap<Operand, Form>;
+pub type Tensors = BTreeMap<Operand, Tensor>;
 
 /// A type and a shape, whose strides in bytes all fit an `isize`.
 #[derive(Clone, Debug, PartialEq)]
@@ -107,12 +97,17 @@ pub fn decode(dtype: DType, bytes: &[u8]) -> f64 {
     }
 }
 
-/// Rounds `value` into one element's bytes. Inputs have only these four types, and all but f64 go by way of f32.
+/// Rounds `value` into one element's bytes. All types but f64 go by way of f32, and the quantized ones saturate.
 pub fn encode(dtype: DType, value: f64, bytes: &mut [u8]) {
+    let value = dtype.saturation().map_or(value, |largest| value.clamp((-largest).into(), largest.into()));
     match dtype {
         DType::F16 => bytes.copy_from_slice(bytes_of(&f16::from_f32(value as f32))),
         DType::BF16 => bytes.copy_from_slice(bytes_of(&bf16::from_f32(value as f32))),
         DType::F32 => bytes.copy_from_slice(bytes_of(&(value as f32))),
-        _ => bytes.copy_from_slice(bytes_of(&value)),
+        DType::F64 => bytes.copy_from_slice(bytes_of(&value)),
+        DType::F8E4M3 => bytes[0] = F8E4M3::from_f32(value as f32).to_bits(),
+        DType::F8E5M2 => bytes[0] = F8E5M2::from_f32(value as f32).to_bits(),
+        DType::I8 => bytes[0] = (value.round_ties_even() as i8).cast_unsigned(),
+        _ => bytes[0] = value as u8,
     }
 }

@@ -1,21 +1,22 @@
 //! The L2 error of a gradient, and its bound.
 
+use std::iter::Sum;
 use std::ops::{Add, Mul};
 
 use mvn_runtime::DType;
 
-use super::exact::{round, ulp};
 use super::report::Sample;
+use super::steps::{round, ulp};
 use crate::tensor::Tensor;
 
 /// An exact sum that remembers how large its terms were.
 #[derive(Clone, Copy, Default)]
 pub struct Terms {
-    sum: f64,
+    pub sum: f64,
     magnitudes: f64,
     squares: f64,
     /// How far from the sum another answer that is just as right may be.
-    doubt: f64,
+    pub doubt: f64,
 }
 
 impl Terms {
@@ -23,8 +24,8 @@ impl Terms {
         Self { sum: term, magnitudes: term.abs(), squares: term * term, doubt: 0.0 }
     }
 
-    pub fn give_or_take(self, doubt: f64) -> Self {
-        Self { doubt, ..self }
+    pub fn summing_to(self, sum: f64) -> Self {
+        Self { sum, ..self }
     }
 }
 
@@ -38,6 +39,12 @@ impl Add for Terms {
             squares: self.squares + other.squares,
             doubt: self.doubt + other.doubt,
         }
+    }
+}
+
+impl Sum for Terms {
+    fn sum<I: Iterator<Item = Self>>(terms: I) -> Self {
+        terms.fold(Self::default(), Add::add)
     }
 }
 

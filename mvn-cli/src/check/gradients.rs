@@ -1,153 +1,109 @@
-//! The gradients in f64. With u = z·scale + bias, du = dy·activation′(u) and g = du·scale:
-//!
-//! ```text
-//! dscale = Σ du·z      dbias = Σ du      dx = rstd·(g − mean(g) − z·mean(g·z)) + dsum
-//! ```
+//! Holds each output of the backward step against its exact terms.
 
-use anyhow::{Context, Result};
-use mvn_runtime::{DType, Role};
+use mvn_codegen::Operand;
+use mvn_codegen::formula::Function;
+use mvn_codegen::graph::{Id, Node, Usage};
+use mvn_runtime::DType;
 use rayon::prelude::*;
 
 use super::distance::Terms;
-use super::exact::round;
-use super::walk::Place;
-use super::{Reference, Report, each_set};
-use crate::tensor::{Tensor, Tensors};
+use super::evaluator::{Evaluator, Lanes};
+use super::report::Findings;
+use super::set::{Overflow, Set};
 
-/// The bound holds for sets whose mean is within this many deviations of zero.
-const FARTHEST_MEAN: f64 = 10.0;
-
-/// From this size of a set on, its moments are at most a sixth of x, y and dx.
-const LEAST_KEPT_BYTES: usize = 2 * size_of::<[f64; 2]>();
-
-#[derive(Clone, Copy)]
-struct Statistics {
-    mean: f64,
-    deviation: f64,
-    rstd: f64,
+struct Gradient<'a> {
+    evaluator: &'a Evaluator<'a>,
+    output: Operand,
+    node: Id,
+    nodes: Vec<Id>,
+    pass: Vec<Id>,
+    /// The type whose bound it is held to.
+    precision: DType,
 }
 
-/// What the gradients need of one element.
-struct Element {
-    z: f64,
-    /// z as it was multiplied by the scale.
-    scaled: f64,
-    du: Terms,
-    g: Terms,
+pub fn compare(evaluator: &Evaluator) -> Findings {
+    let (spec, graph) = (&evaluator.job.problem.spec, evaluator.graph);
+    let mut findings = Findings::default();
+    for &(output, node) in graph.results() {
+        let (nodes, pass) = (graph.reach([node], |_| false), evaluator.pass([node]));
+        let precision = precision(evaluator, spec.dtype(output), node, &nodes);
+        let gradient = Gradient { evaluator, output, node, nodes, pass, precision };
+        let found = if spec.tensor(output).usage == Usage::Summed { gradient.sums() } else { gradient.elements() };
+        // Each gradient meets the same sets.
+        let uncovered = findings.uncovered.max(found.uncovered);
+        findings = findings.merge(found);
+        findings.uncovered = uncovered;
+    }
+    findings
 }
 
-/// With an empty x, the gradients of scale and bias are sums of nothing.
-pub fn compare_empty(tensors: &Tensors) -> Report {
-    let mut report = Report::default();
-    for (&role, tensor) in tensors.iter().filter(|(role, _)| matches!(role, Role::Dscale | Role::Dbias)) {
-        (0..tensor.form.len()).for_each(|index| report.of(role).add(tensor, index, 0.0, 0.0));
-    }
-    report
+/// An f32 gradient is no finer than a z that was rounded on the way.
+fn precision(evaluator: &Evaluator, own: DType, root: Id, nodes: &[Id]) -> DType {
+    let graph = evaluator.graph;
+    let is_z = |id| matches!(graph[id], Node::Apply(Function::Normalize, _));
+    let rounded = nodes.iter().filter_map(|&id| match graph[id] {
+        Node::Round(dtype, value) if id != root && graph.reach([value], is_z).into_iter().any(is_z) => Some(dtype),
+        _ => None,
+    });
+    rounded.filter(|_| own == DType::F32).max_by_key(|&dtype| dtype == DType::BF16).unwrap_or(own)
 }
 
-impl Reference<'_> {
-    pub(super) fn compare_gradients(&self) -> Result<Report> {
-        let Some(dx) = self.tensors.get(&Role::Dx) else { return Ok(Report::default()) };
-        let mut report = each_set(self.walk.sets(), |set| self.compare_dx(dx, set));
-        let sums = [Role::Dscale, Role::Dbias].into_iter().filter(|role| self.tensors.contains_key(role));
-        if sums.clone().next().is_some() {
-            let kept = self.kept_moments()?;
-            report = sums.map(|role| self.compare_total(role, &kept)).fold(report, Report::merge);
-        }
-        Ok(report)
+impl Gradient<'_> {
+    /// The set with this `first` position, if the bound covers it.
+    fn set(&self, first: usize, lanes: &mut Lanes) -> Option<Set> {
+        Some(self.evaluator.measure(first, &self.nodes, Overflow::Exact, lanes)).filter(|set| set.is_covered)
     }
 
-    /// The elements of dscale and dbias cut across the sets, so each set's moments are kept. Those of sets so short that
-    /// this would show in the memory are not: they are soon found again.
-    fn kept_moments(&self) -> Result<Vec<[f64; 2]>> {
-        let (sets, mut kept) = (self.walk.sets(), Vec::new());
-        if self.x.form.bytes() / sets >= LEAST_KEPT_BYTES {
-            kept.try_reserve_exact(sets).context("there is not enough memory to check the gradients")?;
-            kept.par_extend((0..sets).into_par_iter().map(|set| self.covered_moments(set)));
-        }
-        Ok(kept)
+    fn add(&self, findings: &mut Findings, position: usize, terms: Terms) {
+        let (tensor, index) = self.evaluator.place(self.output, position);
+        findings.of_gradient(self.output, self.precision).add(tensor, index, terms);
     }
 
-    /// A set's mean and variance, or NaN if the bound does not cover its gradients.
-    fn covered_moments(&self, set: usize) -> [f64; 2] {
-        let moments = self.moments(set);
-        let is_in_range = self.rstd(moments.variance()).is_finite() && !self.underflows(moments);
-        let is_near_zero = moments.mean().abs() <= FARTHEST_MEAN * moments.spread();
-        let is_covered = is_in_range && is_near_zero && !self.overflows(set, moments);
-        if is_covered { [moments.mean(), moments.variance()] } else { [f64::NAN; 2] }
-    }
-
-    fn statistics(&self, [mean, variance]: [f64; 2]) -> Option<Statistics> {
-        (!mean.is_nan()).then(|| Statistics { mean, deviation: variance.sqrt(), rstd: self.rstd(variance) })
-    }
-
-    fn element(&self, place: Place, Statistics { mean, deviation, rstd }: Statistics) -> Element {
-        let (z, (gain, bias)) = ((self.s(place) - mean) * rstd, self.affine(place));
-        let scaled = |z| if self.options.round_before_scale { round(self.x.form.dtype(), z) } else { z };
-        let dy = self.at(Role::Dy, place).unwrap_or(0.0);
-        let du = self.activation.map_or(Terms::one(dy), |(activation, alpha)| {
-            let curve = activation.definition();
-            let u = |z| scaled(z) * gain + bias;
-            let du = |z| dy * (curve.slope)(u(z), alpha);
-            // Where z's own bound leaves the side of a kink open, either slope is right.
-            let margin = self.t() * (if self.options.no_variance { deviation } else { 1.0 } + z.abs());
-            let (below, above) = (z - margin, z + margin);
-            let is_on_kink = curve.kinks.iter().any(|&kink| (u(below) > kink) != (u(above) > kink));
-            let doubt = if is_on_kink { (du(above) - du(below)).abs() } else { 0.0 };
-            Terms::one(du(z)).give_or_take(doubt)
-        });
-        Element { z, scaled: scaled(z), du, g: du * gain }
-    }
-
-    fn compare_dx(&self, dx: &Tensor, set: usize) -> Report {
-        let Some(statistics) = self.statistics(self.covered_moments(set)) else { return Report::uncovered() };
-        let (mut count, mut of_one, mut of_z) = (0.0, Terms::default(), Terms::default());
-        self.walk.each(set, |place| {
-            let Element { z, g, .. } = self.element(place, statistics);
-            (count, of_one, of_z) = (count + 1.0, of_one + g, of_z + g * z);
-        });
-        let Statistics { deviation, rstd, .. } = statistics;
-        let of_one = if self.options.no_mean { Terms::default() } else { of_one * (-1.0 / count) };
-        let of_z = match self.options.epsilon_outside {
-            _ if self.options.no_variance || deviation == 0.0 => Terms::default(),
-            true => of_z * (-1.0 / (count * deviation * rstd)),
-            false => of_z * (-1.0 / count),
-        };
-
-        let mut report = Report::default();
-        let distance = report.of_gradient(Role::Dx, self.precision(dx));
-        self.walk.each(set, |place| {
-            let (Element { z, g, .. }, dsum) = (self.element(place, statistics), self.at(Role::Dsum, place));
-            distance.add(dx, place.of(Role::Dx), (g + of_one + of_z * z) * rstd + Terms::one(dsum.unwrap_or(0.0)));
-        });
-        report
-    }
-
-    /// dscale or dbias. An element is let off if it depends on a set that the bound does not cover.
-    fn compare_total(&self, role: Role, kept: &[[f64; 2]]) -> Report {
-        let (stored, is_scale) = (&self.tensors[&role], role == Role::Dscale);
-        let walk = self.walk.by_element_of(if is_scale { Role::Scale } else { Role::Bias });
-        let term = |place: Place| {
-            if !is_scale && self.activation.is_none() {
-                return self.at(Role::Dy, place).map(Terms::one);
-            }
-            let moments = kept.get(place.set()).copied().unwrap_or_else(|| self.covered_moments(place.set()));
-            let Element { du, scaled, .. } = self.element(place, self.statistics(moments)?);
-            Some(if is_scale { du * scaled } else { du })
-        };
-        each_set(walk.sets(), |index| {
-            let (mut total, mut report) = (Some(Terms::default()), Report::default());
-            walk.each(index, |place| total = total.and_then(|total| Some(total + term(place)?)));
-            if let Some(total) = total {
-                report.of_gradient(role, self.precision(stored)).add(stored, index, total);
-            }
-            report
+    fn elements(&self) -> Findings {
+        let (evaluator, sets) = (self.evaluator, &self.evaluator.walk.sets);
+        Findings::gather((0..sets.len()).into_par_iter(), evaluator, |findings, lanes, set| {
+            let Some(set) = self.set(sets.at(set), lanes) else { return findings.uncovered += 1 };
+            evaluator.each(&set, &self.pass, lanes, |at| self.add(findings, at.position(), at.read(self.node).terms));
         })
     }
 
-    /// The type whose bound a gradient is held to. It is no finer than a z that was rounded on the way.
-    fn precision(&self, gradient: &Tensor) -> DType {
-        let own = gradient.form.dtype();
-        if own == DType::F32 && self.options.round_before_scale { self.x.form.dtype() } else { own }
+    /// A sum over a broadcast, which is let off if the bound does not cover one of its sets.
+    ///
+    /// The tensor falls into slabs, in which each of some sums has terms from each of some sets. Of those two, the fewer
+    /// are kept in memory, and so never more than the square root of the number of elements.
+    fn sums(&self) -> Findings {
+        let (evaluator, index) = (self.evaluator, self.evaluator.tensor(self.output).1);
+        let [slabs, sets, sums, within] = [(false, true), (false, false), (true, true), (true, false)]
+            .map(|(is_reduced, varies)| evaluator.walk.part(index, is_reduced, varies));
+        let share = |set: &Set, sum: usize, lanes: &mut Lanes| {
+            let positions = (0..within.len()).map(|number| set.first + sums.at(sum) + within.at(number));
+            positions
+                .map(|position| evaluator.at(set, &self.pass, lanes, position).read(self.node).terms)
+                .sum::<Terms>()
+        };
+        let slab = |first: usize| {
+            let each_set = (0..sets.len()).into_par_iter().map(|set| first + sets.at(set));
+            let each_sum = (0..sums.len()).into_par_iter();
+            if sets.len() <= sums.len() {
+                let kept: Vec<_> =
+                    each_set.map(|first| self.set(first, &mut evaluator.lanes())).collect::<Option<_>>()?;
+                return Some(Findings::gather(each_sum, evaluator, |findings, lanes, sum| {
+                    self.add(findings, first + sums.at(sum), kept.iter().map(|set| share(set, sum, lanes)).sum());
+                }));
+            }
+            let zeros = || vec![Terms::default(); sums.len()];
+            let add_set = |(mut totals, mut lanes): (Vec<Terms>, Lanes), first| {
+                let set = self.set(first, &mut lanes)?;
+                totals.iter_mut().enumerate().for_each(|(sum, total)| *total = *total + share(&set, sum, &mut lanes));
+                Some((totals, lanes))
+            };
+            let parts = each_set.try_fold(|| (zeros(), evaluator.lanes()), add_set).map(|part| Some(part?.0));
+            let totals = parts.try_reduce(zeros, |a, b| Some(a.into_iter().zip(b).map(|(a, b)| a + b).collect()))?;
+            Some(Findings::gather(each_sum, evaluator, |findings, _, sum| {
+                self.add(findings, first + sums.at(sum), totals[sum]);
+            }))
+        };
+        let found = (0..slabs.len()).into_par_iter().filter_map(|number| slab(slabs.at(number)));
+        found.reduce(Findings::default, Findings::merge)
     }
 }

@@ -4,11 +4,16 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use anyhow::{Result, bail};
-use mvn_runtime::{DType, Role};
+use mvn_codegen::Operand;
+use mvn_runtime::DType;
+use rayon::prelude::*;
 
 use super::distance::Distance;
-use super::exact::round;
-use crate::tensor::{Tensor, name};
+use super::evaluator::{Evaluator, Lanes};
+use super::range::Range;
+use super::steps::round;
+use crate::options::Options;
+use crate::tensor::Tensor;
 
 /// A stored element beside its exact value.
 #[derive(Clone, Copy, Default)]
@@ -25,8 +30,8 @@ impl Sample {
         if other.share > self.share { other } else { self }
     }
 
-    fn describe(self, role: Role) -> String {
-        format!("element {} of {} is {:e}, and should be {:e}", self.index, name(role), self.got, self.exact)
+    fn describe(self, name: &str) -> String {
+        format!("element {} of {name} is {:e}, and should be {:e}", self.index, self.got, self.exact)
     }
 }
 
@@ -35,61 +40,78 @@ impl Sample {
 pub struct Errors {
     largest: f64,
     worst: Sample,
+    /// The elements for which any result is allowed.
+    open: usize,
 }
 
 impl Errors {
-    /// Holds an element against `exact`. NaN and infinity must be matched, and overflow is right near the type's end.
-    pub fn add(&mut self, tensor: &Tensor, index: usize, exact: f64, bound: f64) {
-        let got = tensor.get(index);
-        let dtype = tensor.form.dtype();
-        let overflows = || matches!(dtype.bytes(), 2 | 4) && round(dtype, exact + bound.copysign(exact)) == got;
+    /// Holds an element against its range. NaN and infinity must be matched, and overflow is right near the type's end.
+    pub fn add(&mut self, tensor: &Tensor, index: usize, allowed: Range) {
+        let (got, exact, dtype) = (tensor.get(index), allowed.value, tensor.form.dtype());
+        if allowed.is_open() {
+            return self.open += 1;
+        }
+        let bound = if got < exact { exact - allowed.low } else { allowed.high - exact };
         let (error, share) = match (got - exact).abs() {
             _ if got == exact || (got.is_nan() && exact.is_nan()) => (0.0, 0.0),
-            error if error.is_finite() && bound.is_finite() => (error, error / bound),
-            _ if got.is_infinite() && overflows() => (0.0, 0.0),
+            error if error.is_finite() => (error, error / bound),
+            _ if (round(dtype, allowed.low)..=round(dtype, allowed.high)).contains(&got) => (0.0, 0.0),
             _ => (f64::INFINITY, f64::INFINITY),
         };
-        *self = self.merge(Self { largest: error, worst: Sample { index, got, exact, share } });
+        self.merge(Self { largest: error, worst: Sample { index, got, exact, share }, open: 0 });
     }
 
-    fn merge(self, other: Self) -> Self {
-        Self { largest: self.largest.max(other.largest), worst: self.worst.or_worse(other.worst) }
+    pub fn merge(&mut self, other: Self) {
+        let (largest, worst) = (self.largest.max(other.largest), self.worst.or_worse(other.worst));
+        *self = Self { largest, worst, open: self.open + other.open };
+    }
+
+    pub fn pass(&self) -> bool {
+        self.worst.share <= 1.0
     }
 }
 
 #[derive(Default)]
-pub struct Report {
-    outputs: BTreeMap<Role, Errors>,
-    gradients: BTreeMap<Role, Distance>,
+pub struct Findings {
+    outputs: BTreeMap<Operand, Errors>,
+    gradients: BTreeMap<Operand, Distance>,
     /// Sets on which the bound makes no promise.
-    out_of_range: usize,
+    pub out_of_range: usize,
     /// The same for the gradients' bound.
-    uncovered: usize,
+    pub uncovered: usize,
 }
 
-impl Report {
-    pub fn out_of_range() -> Self {
-        Self { out_of_range: 1, ..Self::default() }
+impl Findings {
+    /// What `add` finds for all `items`, with lanes to compute in.
+    pub fn gather(
+        items: impl ParallelIterator<Item = usize>,
+        evaluator: &Evaluator,
+        add: impl Fn(&mut Self, &mut Lanes, usize) + Send + Sync,
+    ) -> Self {
+        let parts = items.fold(
+            || (Self::default(), evaluator.lanes()),
+            |(mut findings, mut lanes), item| {
+                add(&mut findings, &mut lanes, item);
+                (findings, lanes)
+            },
+        );
+        parts.map(|(findings, _)| findings).reduce(Self::default, Self::merge)
     }
 
-    pub fn uncovered() -> Self {
-        Self { uncovered: 1, ..Self::default() }
+    pub fn of_gradient(&mut self, output: Operand, precision: DType) -> &mut Distance {
+        self.gradients.entry(output).or_insert_with(|| Distance::new(precision))
     }
 
-    pub fn of_gradient(&mut self, role: Role, precision: DType) -> &mut Distance {
-        self.gradients.entry(role).or_insert_with(|| Distance::new(precision))
-    }
-
-    pub fn of(&mut self, role: Role) -> &mut Errors {
-        self.outputs.entry(role).or_default()
+    pub fn of(&mut self, output: Operand) -> &mut Errors {
+        self.outputs.entry(output).or_default()
     }
 
     pub fn merge(mut self, other: Self) -> Self {
-        for (role, errors) in other.outputs {
-            *self.of(role) = self.of(role).merge(errors);
+        for (output, errors) in other.outputs {
+            self.of(output).merge(errors);
         }
-        for (role, distance) in other.gradients {
-            self.gradients.entry(role).and_modify(|own| *own = own.merge(distance)).or_insert(distance);
+        for (output, distance) in other.gradients {
+            self.gradients.entry(output).and_modify(|own| *own = own.merge(distance)).or_insert(distance);
         }
         Self {
             out_of_range: self.out_of_range + other.out_of_range,
@@ -97,39 +119,50 @@ impl Report {
             ..self
         }
     }
+}
 
+/// The findings, and the options that name their outputs.
+pub struct Report<'a> {
+    pub(super) options: &'a Options,
+    pub(super) findings: Findings,
+}
+
+impl Report<'_> {
     pub fn passes(&self) -> bool {
         self.verdict().is_ok()
     }
 
     pub fn verdict(&self) -> Result<()> {
-        if let Some((&role, errors)) = self.outputs.iter().find(|(_, errors)| errors.worst.share > 1.0) {
-            bail!("{}: that is past the bound", errors.worst.describe(role));
+        let Findings { outputs, gradients, .. } = &self.findings;
+        if let Some((&output, errors)) = outputs.iter().find(|(_, errors)| !errors.pass()) {
+            bail!("{}: that is past the bound", errors.worst.describe(self.options.name(output)));
         }
-        if let Some((&role, distance)) = self.gradients.iter().find(|(_, distance)| distance.share() > 1.0) {
-            bail!("{}: the L2 error is past the bound", distance.worst.describe(role));
+        if let Some((&output, distance)) = gradients.iter().find(|(_, distance)| distance.share() > 1.0) {
+            bail!("{}: the L2 error is past the bound", distance.worst.describe(self.options.name(output)));
         }
         Ok(())
     }
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for Report<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        for (&role, Errors { largest, worst }) in &self.outputs {
-            writeln!(f, "{}: largest error {largest:.2e}, at most {:.3} of the bound", name(role), worst.share)?;
+        let Findings { outputs, gradients, out_of_range, uncovered } = &self.findings;
+        for (&output, Errors { largest, worst, .. }) in outputs {
+            let name = self.options.name(output);
+            writeln!(f, "{name}: largest error {largest:.2e}, at most {:.3} of the bound", worst.share)?;
         }
-        for (&role, distance) in &self.gradients {
-            let (largest, share) = (distance.worst.share, distance.share());
-            writeln!(f, "{}: largest error {largest:.2e}, L2 error {share:.3} of the bound", name(role))?;
+        for (&output, distance) in gradients {
+            let (name, largest, share) = (self.options.name(output), distance.worst.share, distance.share());
+            writeln!(f, "{name}: largest error {largest:.2e}, L2 error {share:.3} of the bound")?;
         }
-        match self.out_of_range {
-            0 if self.outputs.is_empty() => writeln!(f, "the tensor is empty, so there is nothing to check")?,
-            0 => {}
-            sets => writeln!(f, "sets outside the range in which the bound holds: {sets}")?,
+        if outputs.is_empty() && *out_of_range == 0 {
+            writeln!(f, "the tensor is empty, so there is nothing to check")?;
         }
-        match self.uncovered {
-            0 => Ok(()),
-            sets => writeln!(f, "sets whose gradients the bound does not cover: {sets}"),
-        }
+        let let_off = [
+            ("elements on which the bound sets no limit", outputs.values().map(|errors| errors.open).sum()),
+            ("sets outside the range in which the bound holds", *out_of_range),
+            ("sets whose gradients the bound does not cover", *uncovered),
+        ];
+        let_off.iter().filter(|(_, count)| *count > 0).try_for_each(|(what, count)| writeln!(f, "{what}: {count}"))
     }
 }

@@ -1,117 +1,253 @@
 //! The check fails when it should, which no device can be made to show.
 
 use clap::Parser;
+use mvn_codegen::Operand;
+use mvn_runtime::{Activation, DType};
 
+use super::steps::{round, ulp};
 use super::*;
+use crate::declared::{Declared, Shape};
 use crate::device::Device;
-use crate::options::{Declared, Shape};
-use crate::passes::Passes;
 use crate::random;
 
 #[derive(Parser)]
 struct Line {
+    #[arg(long, default_value = "3,40")]
+    shape: Shape,
     #[command(flatten)]
     declared: Declared,
     #[command(flatten)]
     options: Options,
 }
 
-/// Right results for a random x of shape [3, 40].
-fn solved(line: &str) -> (Options, Tensors) {
-    let Line { declared, options } = Line::parse_from(["mvnorm"].into_iter().chain(line.split_whitespace()));
-    let passes = Passes::new(&options, &declared.forms(&Shape(vec![3, 40]), &options).unwrap(), true).unwrap();
-    let tensors = passes.run(&Device::Sim, |role, form| random::tensor(1, role, form)).unwrap();
-    compare(&options, &tensors).unwrap().verdict().unwrap();
-    (options, tensors)
+/// Right results for random inputs.
+struct Solved {
+    options: Options,
+    passes: Passes,
+    tensors: Tensors,
 }
 
-fn change(tensors: &mut Tensors, role: Role, index: usize, to: impl Fn(f64) -> f64) {
-    let tensor = tensors.get_mut(&role).unwrap();
-    tensor.set(index, to(tensor.get(index)));
+impl Solved {
+    /// A formula follows the other options, after ` -- `.
+    fn new(line: &str) -> Self {
+        let (line, formula) =
+            line.split_once(" -- ").map_or((line, vec![]), |(line, it)| (line, vec!["--formula", it]));
+        let words = ["mvnorm"].into_iter().chain(line.split_whitespace()).chain(formula);
+        let Line { shape, declared, options } = Line::parse_from(words);
+        let passes = Passes::new(&options, &declared.forms(&shape, &options).unwrap(), true).unwrap();
+        let tensors = passes.run(&Device::Sim, |job, operand| random::tensor(1, job, operand)).unwrap();
+        let solved = Self { options, passes, tensors };
+        solved.report().verdict().expect(line);
+        solved
+    }
+
+    /// For inputs that were changed.
+    fn solve_again(&mut self) {
+        let old = &mut self.tensors;
+        self.tensors = self.passes.run(&Device::Sim, |_, operand| Ok(old.remove(&operand).unwrap())).unwrap();
+        self.report().verdict().unwrap();
+    }
+
+    fn report(&self) -> Report<'_> {
+        compare(&self.options, &self.passes, &self.tensors).unwrap()
+    }
+
+    fn operand(&self, name: &str) -> Option<Operand> {
+        self.tensors.keys().copied().rfind(|&operand| self.options.name(operand) == name)
+    }
+
+    fn get(&self, name: &str, index: usize) -> f64 {
+        self.tensors[&self.operand(name).unwrap()].get(index)
+    }
+
+    fn set(&mut self, name: &str, index: usize, value: f64) {
+        let operand = self.operand(name).unwrap();
+        self.tensors.get_mut(&operand).unwrap().set(index, value);
+    }
+
+    /// Whether the check passes with this one element changed.
+    fn allows(&mut self, name: &str, index: usize, value: f64) -> bool {
+        let right = self.get(name, index);
+        self.set(name, index, value);
+        let passes = self.report().passes();
+        self.set(name, index, right);
+        passes
+    }
 }
 
 #[test]
 fn a_slightly_wrong_element_of_any_output_fails() {
-    for (line, role, error) in [
-        ("", Role::Y, 3e-5),
-        ("--dtype f16", Role::Y, 8e-3),
-        ("--activation gelu", Role::Y, 2e-4),
-        ("--residual", Role::Sum, 4e-6),
-        ("--stats", Role::Mean, 2e-5),
-        ("--stats", Role::Rstd, 1e-5),
-        ("--out-dtype i8", Role::RowScale, 2e-5),
-        ("--step moments", Role::Moments, 1e-2),
-        ("--step merge", Role::Moments, 1e-2),
-        ("--step apply", Role::Y, 3e-5),
-        ("--step apply --stored", Role::Y, 3e-5),
-        ("--backward", Role::Dx, 2e-4),
-        ("--backward --dtype f16", Role::Dx, 2e-2),
-        ("--backward --dtype bf16 --residual", Role::Dx, 0.2),
-        ("--backward --activation relu", Role::Dx, 2e-4),
-        ("--backward --scale", Role::Dscale, 4e-4),
-        ("--backward --dtype bf16 --scale --scale-dtype f32", Role::Dscale, 4e-4),
-        ("--backward --scale=3,1 --axes 0", Role::Dscale, 2e-3),
-        ("--backward --bias", Role::Dbias, 4e-4),
-        ("--backward --bias", Role::Dbias, f64::NAN),
-        ("--backward", Role::Dx, f64::INFINITY),
-        ("", Role::Y, f64::NAN),
-        ("", Role::Y, f64::INFINITY),
+    for (line, name, error) in [
+        ("", "y", 3e-5),
+        ("--dtype f16", "y", 8e-3),
+        ("--activation gelu", "y", 2e-4),
+        ("--residual", "sum", 4e-6),
+        ("--stats", "mean", 2e-5),
+        ("--stats", "rstd", 1e-5),
+        ("--out-dtype i8", "out_scale", 2e-5),
+        ("--step moments", "moments", 1e-2),
+        ("--step merge", "moments", 1e-2),
+        ("--step apply", "y", 3e-5),
+        ("--step apply --stored", "y", 3e-5),
+        ("--backward", "dx", 2e-4),
+        ("--backward --dtype f16", "dx", 2e-2),
+        ("--backward --dtype bf16 --residual", "dx", 0.2),
+        ("--backward --activation relu", "dx", 2e-4),
+        ("--backward --scale", "dscale", 4e-4),
+        ("--backward --dtype bf16 --scale --scale-dtype f32", "dscale", 4e-4),
+        ("--backward --scale=3,1 --axes 0", "dscale", 2e-3),
+        ("--backward --bias", "dbias", 4e-4),
+        ("--backward --bias", "dbias", f64::NAN),
+        ("--backward", "dx", f64::INFINITY),
+        ("", "y", f64::NAN),
+        ("", "y", f64::INFINITY),
+        (" -- y = rms(x) * w * silu(g)", "y", 4e-4),
+        (" -- s = h + g * x; y = norm(s)", "s", 8e-6),
+        (" -- s = h + rms(x); y = rms(s)", "y", 3e-5),
+        (" -- y = rms(h + norm(x))", "y", 4e-5),
+        (" -- m = mean(x); v = var(x)", "m", 2e-5),
+        (" -- m = mean(x); v = var(x)", "v", 6e-5),
+        (" -- m = mean_square(x)", "m", 2e-4),
+        (" -- a = amax(x)", "a", 1e-6),
+        (" -- y = x / amax(x)", "y", 4e-7),
+        (" -- y = exp(-abs(x)) + 0 * amax(x)", "y", 2e-6),
+        (" -- y = rotate(norm(x), 4)", "y", 3e-5),
+        ("--input m:bool --input a:scalar -- y = norm(x * m) * a", "y", 3e-5),
+        ("--shape 3,32 -- s = amax(rms(x), 16)", "s", 3e-5),
+        (" -- y = if x < 0 { x } else { norm(x) }", "y", 3e-5),
     ] {
-        let (options, mut tensors) = solved(line);
-        change(&mut tensors, role, 2, |value| value + error);
-        let message = compare(&options, &tensors).unwrap().verdict().expect_err(line).to_string();
-        assert!(message.starts_with(&format!("element 2 of {} is", crate::tensor::name(role))), "{line}: {message}");
+        let mut solved = Solved::new(line);
+        solved.set(name, 2, solved.get(name, 2) + error);
+        let message = solved.report().verdict().expect_err(line).to_string();
+        assert!(message.starts_with(&format!("element 2 of {name} is")), "{line}: {message}");
+    }
+}
+
+/// The promise is written out here, apart from the graph.
+#[test]
+fn no_element_of_y_may_pass_the_promised_bound() {
+    let activations = Activation::ALL.iter().map(|name| format!("--scale --bias --activation {name}"));
+    let others = [
+        "",
+        "--scale",
+        "--no-mean --scale --scale-offset 1",
+        "--no-variance --bias",
+        "--epsilon 3 --epsilon-outside --scale --stats",
+        "--residual --scale --bias",
+        "--round-before-scale --scale --out-dtype f32",
+    ];
+    for line in activations.chain(others.map(String::from)) {
+        for x_type in [DType::F32, DType::F16, DType::BF16] {
+            let mut solved = Solved::new(&format!("--shape 1,40 --dtype {x_type} {line}"));
+            let options = solved.options.clone();
+            let y_type = options.out_dtype.unwrap_or(x_type);
+            let t = if y_type == DType::F32 { T_WIDE } else { T_NARROW };
+            let all = |name| solved.operand(name).map(|_| (0..40).map(|index| solved.get(name, index)).collect());
+            let [x, sum, scale, bias]: [Option<Vec<f64>>; 4] = ["x", "sum", "scale", "bias"].map(all);
+            let s = sum.or(x).unwrap();
+            let mean = if options.no_mean { 0.0 } else { s.iter().sum::<f64>() / 40.0 };
+            let deviation = (s.iter().map(|s| (s - mean).powi(2)).sum::<f64>() / 40.0).sqrt();
+            let epsilon = f64::from(options.epsilon);
+            let (divisor, unit) = match options {
+                Options { no_variance: true, .. } => (1.0, deviation),
+                Options { epsilon_outside: true, .. } => (deviation + epsilon, 1.0),
+                _ => (deviation.hypot(epsilon.sqrt()), 1.0),
+            };
+            for (index, s) in s.iter().enumerate() {
+                let (z, bias) = ((s - mean) / divisor, bias.as_ref().map_or(0.0, |bias| bias[index]));
+                let offset = f64::from(options.scale_offset.unwrap_or(0.0));
+                let gain = scale.as_ref().map_or(1.0, |scale| scale[index] + offset);
+                let (mut y, mut slack) = (z * gain + bias, t * (gain.abs() * (unit + z.abs()) + bias.abs()));
+                if let Some((activation, alpha)) = options.activation {
+                    y = (activation.definition().value)(y, alpha.unwrap_or(0.0).into());
+                    slack = if activation == Activation::Relu { slack } else { 4.0 * (slack + t * y.abs()) };
+                }
+                let rounding = if options.round_before_scale { gain.abs() * ulp(x_type, z) } else { 0.0 };
+                let bound = ulp(y_type, y) + slack + rounding;
+                for side in [-1.0, 1.0] {
+                    let mut beyond = (0..).map(|step| round(y_type, y + side * bound * (1.0 + f64::from(step) / 64.0)));
+                    let nearest = beyond.find(|wrong| (wrong - y).abs() > bound).unwrap();
+                    assert!(!solved.allows("y", index, nearest), "{x_type} {line}: {nearest} for {y} at {index}");
+                }
+            }
+        }
     }
 }
 
 #[test]
 fn a_quantized_element_two_steps_off_fails() {
-    for line in ["--out-dtype i8 --out-scale", "--out-dtype f8e4m3", "--out-dtype f8e5m2"] {
-        let (options, mut tensors) = solved(line);
-        tensors.get_mut(&Role::Y).unwrap().bytes_mut()[7] ^= 2;
-        assert!(!compare(&options, &tensors).unwrap().passes(), "{line}");
+    let blocks = "--shape 3,32 -- let n = rms(x); s = amax(n, 16) / 448; y = (n / s) as f8e4m3";
+    for line in ["--out-dtype i8 --out-scale", "--out-dtype f8e4m3", "--out-dtype f8e5m2", blocks] {
+        let mut solved = Solved::new(line);
+        let y = solved.operand("y").unwrap();
+        solved.tensors.get_mut(&y).unwrap().bytes_mut()[7] ^= 2;
+        assert!(!solved.report().passes(), "{line}");
+    }
+}
+
+/// x is ±1, so z is too, and may be a little more or less.
+#[test]
+fn a_step_may_fall_either_way_only_at_its_edge() {
+    for (formula, right, wrong) in [
+        ("y = ceil_pow2(norm(x))", [1.0, 2.0], [0.5, 4.0]),
+        ("y = ceil_pow2(norm(x) * 1.001)", [2.0, 2.0], [1.0, 4.0]),
+        ("y = if norm(x) < 1 { 3 } else { 7 }", [3.0, 7.0], [5.0, 7.001]),
+        ("y = if norm(x) < 1.001 { 3 } else { 7 }", [3.0, 3.0], [7.0, 3.001]),
+        ("y = (norm(x) * 257) as bf16 + 0", [256.0, 258.0], [255.0, 260.0]),
+        ("y = (norm(x) * 257.1) as bf16 + 0", [258.0, 258.0], [256.0, 257.1]),
+    ] {
+        let mut solved = Solved::new(&format!("--shape 2 --epsilon 0 -- {formula}"));
+        [1.0, -1.0].into_iter().enumerate().for_each(|(index, x)| solved.set("x", index, x));
+        solved.solve_again();
+        assert!(right.into_iter().all(|y| solved.allows("y", 0, y)), "{formula}");
+        assert!(!wrong.into_iter().any(|y| solved.allows("y", 0, y)), "{formula}");
     }
 }
 
 #[test]
+fn elements_with_no_limit_are_counted() {
+    let mut solved = Solved::new("--shape 3 -- y = 1 / norm(x)");
+    (0..3).for_each(|index| solved.set("x", index, index as f64));
+    solved.solve_again();
+    assert!(solved.report().to_string().ends_with("elements on which the bound sets no limit: 1\n"));
+    assert!(solved.allows("y", 1, 5.0) && !solved.allows("y", 2, 5.0));
+}
+
+#[test]
 fn a_set_that_overflows_may_be_all_nan_but_not_plausible() {
-    let (options, mut tensors) = solved("");
-    change(&mut tensors, Role::X, 0, |_| 1e30);
-    assert!(!compare(&options, &tensors).unwrap().passes());
-    (1..40).for_each(|index| change(&mut tensors, Role::Y, index, |_| f64::NAN));
-    assert!(!compare(&options, &tensors).unwrap().passes());
-    change(&mut tensors, Role::Y, 0, |_| f64::NAN);
-    assert!(compare(&options, &tensors).unwrap().passes());
+    for line in ["", " -- y = norm(x)"] {
+        let mut solved = Solved::new(line);
+        solved.set("x", 0, 1e30);
+        assert!(!solved.report().passes());
+        (1..40).for_each(|index| solved.set("y", index, f64::NAN));
+        assert!(!solved.report().passes() && solved.allows("y", 0, f64::NAN));
+    }
 }
 
 #[test]
 fn a_set_within_range_may_not_be_nan() {
-    let (options, mut tensors) = solved("");
-    (0..40).for_each(|index| change(&mut tensors, Role::Y, index, |_| f64::NAN));
-    assert!(!compare(&options, &tensors).unwrap().passes());
+    let mut solved = Solved::new("");
+    (0..40).for_each(|index| solved.set("y", index, f64::NAN));
+    assert!(!solved.report().passes());
 }
 
 #[test]
 fn a_gradient_that_is_slightly_off_everywhere_fails() {
-    for (role, len) in [(Role::Dx, 120), (Role::Dscale, 40), (Role::Dbias, 40)] {
-        let (options, mut tensors) = solved("--backward --scale --bias");
-        (0..len).for_each(|index| change(&mut tensors, role, index, |value| value * (1.0 + 3e-5)));
-        assert!(!compare(&options, &tensors).unwrap().passes(), "{role}");
+    for (name, len) in [("dx", 120), ("dscale", 40), ("dbias", 40)] {
+        let mut solved = Solved::new("--backward --scale --bias");
+        (0..len).for_each(|index| solved.set(name, index, solved.get(name, index) * (1.0 + 3e-5)));
+        assert!(!solved.report().passes(), "{name}");
     }
 }
 
 #[test]
 fn either_slope_is_right_on_a_kink_and_no_other() {
-    let (options, mut tensors) = solved("--backward --no-mean --scale=1 --bias=3,40 --activation relu");
-    let [x, scale] = [Role::X, Role::Scale].map(|role| &tensors[&role]);
-    let squares: f64 = (0..40).map(|index| x.get(index).powi(2)).sum();
-    let u = x.get(0) / (squares / 40.0 + 1e-5).sqrt() * scale.get(0);
-    change(&mut tensors, Role::Bias, 0, |_| -u);
-    let passes = Passes::new(&options, &tensors.iter().map(|(&role, it)| (role, it.form.clone())).collect(), true);
-    let mut tensors = passes.unwrap().run(&Device::Sim, |role, _| Ok(tensors.remove(&role).unwrap())).unwrap();
-    let dy = tensors[&Role::Dy].get(0);
+    let mut solved = Solved::new("--backward --no-mean --scale=1 --bias=3,40 --activation relu");
+    let squares: f64 = (0..40).map(|index| solved.get("x", index).powi(2)).sum();
+    solved.set("bias", 0, -solved.get("x", 0) / (squares / 40.0 + 1e-5).sqrt() * solved.get("scale", 0));
+    solved.solve_again();
+    let dy = solved.get("dy", 0);
     for (dbias, is_right) in [(0.0, true), (dy, true), (dy * 2.5, false), (dy * -1.5, false)] {
-        change(&mut tensors, Role::Dbias, 0, |_| dbias);
-        assert_eq!(compare(&options, &tensors).unwrap().passes(), is_right, "{dbias}");
+        assert_eq!(solved.allows("dbias", 0, dbias), is_right, "{dbias}");
     }
 }

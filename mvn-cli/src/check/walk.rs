@@ -1,110 +1,133 @@
-//! Finds the elements of each set in the tensors, without copying them.
+//! Finds the elements of each set, and their places in the tensors. An element's *position* is its row-major index in
+//! the operation's whole shape.
 
-use mvn_runtime::Role;
+use mvn_codegen::graph::Graph;
 
 use crate::sets::Sets;
-use crate::tensor::{Tensors, dense_strides};
+use crate::tensor::dense_strides;
 
-/// The tensors that have a shape of their own. The mean stands for the sets, and other outputs lie like x.
-const SHAPED: [Role; 7] = [Role::X, Role::Residual, Role::Scale, Role::Bias, Role::Dy, Role::Dsum, Role::Mean];
+/// Counts through some axes, the last one fastest, and adds up a step for each.
+#[derive(Clone, Default)]
+pub struct Counter {
+    /// Each axis's size and step.
+    axes: Vec<(usize, usize)>,
+}
 
-/// An index into each tensor, or a step along an axis.
-#[derive(Clone, Copy, Default)]
-pub struct Place([usize; SHAPED.len()]);
-
-impl Place {
-    pub fn of(self, role: Role) -> usize {
-        self.0[slot(role)]
+impl Counter {
+    fn new(axes: impl IntoIterator<Item = (usize, usize)>) -> Self {
+        let mut merged: Vec<(usize, usize)> = Vec::new();
+        for (size, step) in axes.into_iter().filter(|&(size, _)| size != 1) {
+            match merged.last_mut() {
+                Some(outer) if outer.1 == size * step => *outer = (outer.0 * size, step),
+                _ => merged.push((size, step)),
+            }
+        }
+        Self { axes: merged }
     }
 
-    pub fn set(self) -> usize {
-        self.of(Role::Mean)
+    pub fn len(&self) -> usize {
+        self.axes.iter().map(|(size, _)| size).product()
     }
 
-    fn moved(self, step: Place, times: usize) -> Self {
-        Self(std::array::from_fn(|tensor| self.0[tensor] + step.0[tensor] * times))
+    pub fn at(&self, mut count: usize) -> usize {
+        let ([(_, outermost), inner @ ..], mut total) = (&self.axes[..], 0) else { return 0 };
+        for (size, step) in inner.iter().rev() {
+            (total, count) = (total + count % size * step, count / size);
+        }
+        total + count * outermost
     }
 }
 
-fn slot(role: Role) -> usize {
-    SHAPED.iter().position(|&shaped| shaped == role).unwrap_or(0)
+/// An axis of the whole shape. The channels make two: the groups, and the channels of one.
+struct Axis {
+    size: usize,
+    stride: usize,
+    is_reduced: bool,
 }
-
-/// A size and a step.
-type Axis = (usize, Place);
 
 pub struct Walk {
-    kept: Vec<Axis>,
-    reduced: Vec<Axis>,
-    /// Both kinds, in x's order.
     axes: Vec<Axis>,
+    shape: Vec<usize>,
+    channel_axis: Option<usize>,
+    /// From a set's number to its first position.
+    pub sets: Counter,
+    /// From a position to its set's number.
+    pub set_of: Counter,
+    /// From an element's number in its set to its distance from the first.
+    pub elements: Counter,
 }
 
 impl Walk {
-    pub fn new(sets: &Sets, tensors: &Tensors) -> Self {
-        let shape = |role| tensors.get(&role).filter(|_| role != Role::Mean).map_or(&[][..], |it| it.form.shape());
-        let strides = SHAPED.map(|role| broadcast(shape(role), sets));
-        // From the last axis, since the sets are numbered along the kept ones.
-        let (mut axes, mut later_sets) = (Vec::new(), 1);
-        let mut prepend = |size, mut step: Place, is_reduced: bool| {
-            if !is_reduced {
-                (step.0[slot(Role::Mean)], later_sets) = (later_sets, later_sets * size);
-            }
-            axes.insert(0, (size, step));
-        };
-        for (axis, &size) in sets.x.iter().enumerate().rev() {
-            let step = Place(strides.each_ref().map(|strides| strides[axis]));
+    pub fn new(sets: &Sets) -> Self {
+        let mut axes = Vec::new();
+        for (axis, (&size, stride)) in sets.shape.iter().zip(dense_strides(&sets.shape)).enumerate() {
             match sets.groups {
-                Some((channel_axis, groups)) if axis == channel_axis => {
-                    prepend(size / groups, step, true);
-                    prepend(groups, Place::default().moved(step, size / groups), false);
-                }
-                _ => prepend(size, step, sets.reduced[axis]),
+                Some((channel_axis, groups)) if axis == channel_axis => axes.extend([
+                    Axis { size: groups, stride: stride * (size / groups), is_reduced: false },
+                    Axis { size: size / groups, stride, is_reduced: true },
+                ]),
+                _ => axes.push(Axis { size, stride, is_reduced: sets.reduced[axis] }),
             }
         }
-        Self::along(axes, Role::Mean)
-    }
-
-    /// The walk in which a set is all that one element of `role` is broadcast to.
-    pub fn by_element_of(&self, role: Role) -> Self {
-        Self::along(self.axes.clone(), role)
-    }
-
-    fn along(axes: Vec<Axis>, role: Role) -> Self {
-        let (kept, reduced) = axes.iter().partition(|(_, step)| step.of(role) > 0);
-        Self { kept, reduced, axes }
-    }
-
-    pub fn sets(&self) -> usize {
-        self.kept.iter().map(|(size, _)| size).product()
-    }
-
-    /// Visits each element of a set.
-    pub fn each(&self, mut set: usize, mut visit: impl FnMut(Place)) {
-        let mut first = Place::default();
-        for &(size, step) in self.kept.iter().rev() {
-            (first, set) = (first.moved(step, set % size), set / size);
+        let kept_sizes: Vec<_> = axes.iter().map(|axis| if axis.is_reduced { 1 } else { axis.size }).collect();
+        let set_steps = axes.iter().zip(dense_strides(&kept_sizes));
+        Self {
+            set_of: Counter::new(set_steps.map(|(axis, step)| (axis.size, if axis.is_reduced { 0 } else { step }))),
+            sets: along(&axes, |axis| !axis.is_reduced),
+            elements: along(&axes, |axis| axis.is_reduced),
+            shape: sets.shape.clone(),
+            channel_axis: sets.groups.map(|(axis, _)| axis),
+            axes,
         }
-        descend(&self.reduced, first, &mut visit);
+    }
+
+    /// From a position to the index in a tensor of `shape` that is broadcast.
+    pub fn broadcast(&self, shape: &[usize]) -> Counter {
+        let first = self.channel_axis.filter(|_| shape.len() == 1).unwrap_or(self.shape.len() - shape.len());
+        let mut steps = vec![0; self.shape.len()];
+        for (axis, stride) in dense_strides(shape).into_iter().enumerate().filter(|&(axis, _)| shape[axis] > 1) {
+            steps[first + axis] = stride;
+        }
+        Counter::new(self.shape.iter().copied().zip(steps))
+    }
+
+    /// The positions along the axes that are reduced or not, and along which a tensor's `index` varies or not.
+    pub fn part(&self, index: &Counter, is_reduced: bool, varies: bool) -> Counter {
+        along(&self.axes, |axis| axis.is_reduced == is_reduced && (index.at(axis.stride) > 0) == varies)
     }
 }
 
-fn descend(axes: &[Axis], first: Place, visit: &mut impl FnMut(Place)) {
-    match axes {
-        [] => visit(first),
-        [(size, step), inner @ ..] => (0..*size).for_each(|index| descend(inner, first.moved(*step, index), visit)),
-    }
+fn along(axes: &[Axis], is_taken: impl Fn(&Axis) -> bool) -> Counter {
+    Counter::new(axes.iter().filter(|axis| is_taken(axis)).map(|axis| (axis.size, axis.stride)))
 }
 
-/// The stride of a tensor along each axis of x.
-fn broadcast(shape: &[usize], sets: &Sets) -> Vec<usize> {
-    let first_axis = match sets.groups {
-        Some((channel_axis, _)) if shape.len() == 1 => channel_axis,
-        _ => sets.x.len() - shape.len(),
-    };
-    let mut strides = vec![0; sets.x.len()];
-    for (axis, stride) in dense_strides(shape).into_iter().enumerate().filter(|&(axis, _)| shape[axis] > 1) {
-        strides[first_axis + axis] = stride;
+/// The few elements that blocks and rotations tie together: a longest block, and its partners. Each has a *lane*.
+pub struct Bundle {
+    /// Each lane's distance from the first.
+    pub offsets: Vec<usize>,
+    pub block: usize,
+    /// The distances of the rotations that leave a block.
+    far: Vec<usize>,
+}
+
+impl Bundle {
+    pub fn new(graph: &Graph) -> Self {
+        let block = graph.blocks().last().copied().unwrap_or(1);
+        let far: Vec<_> = graph.partners(block).into_iter().map(|distance| distance as usize).collect();
+        let mut offsets: Vec<_> = (0..block as usize).collect();
+        for distance in &far {
+            offsets.extend(offsets.clone().iter().map(|offset| offset + distance));
+        }
+        Self { offsets, block: block as usize, far }
     }
-    strides
+
+    /// The first position of the bundle that has this one.
+    pub fn start(&self, position: usize) -> usize {
+        self.far.iter().fold(position & !(self.block - 1), |start, distance| start - start / distance % 2 * distance)
+    }
+
+    /// The bit in which the lanes of a rotation's partners differ.
+    pub fn bit(&self, distance: usize) -> usize {
+        self.far.iter().position(|&far| far == distance).map_or(distance, |which| self.block << which)
+    }
 }

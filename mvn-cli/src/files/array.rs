@@ -53,7 +53,7 @@ impl fmt::Display for Element {
 
 /// What a header claims.
 pub struct Array {
-    pub name: String,
+    pub name: Option<String>,
     pub element: Element,
     pub shape: Vec<usize>,
     /// The offset of its first byte in the file.

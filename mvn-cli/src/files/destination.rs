@@ -5,11 +5,11 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use mvn_runtime::Role;
 use tempfile::NamedTempFile;
 
 use super::{npy, safetensors};
-use crate::tensor::{Forms, Tensors, name};
+use crate::names::list;
+use crate::tensor::{Form, Tensor};
 
 pub struct Destination {
     path: PathBuf,
@@ -39,36 +39,26 @@ impl Destination {
         self.format == Format::Safetensors
     }
 
-    /// Refuses results that the format cannot hold. Only the sum, which nobody asked for, may be left out.
-    pub fn accepts(&self, forms: &Forms) -> Result<()> {
-        if self.holds_every_result() {
-            return Ok(());
-        }
-        let mut results = forms.iter().filter(|&(&role, _)| role.is_output() && role != Role::Sum);
-        if let Some((_, form)) = results.next() {
+    /// Refuses results that the format cannot hold.
+    pub fn accepts(&self, results: &[(&str, &Form)]) -> Result<()> {
+        if let ([(first, form), others @ ..], Format::Npy) = (results, &self.format) {
             npy::descr(form.dtype())?;
+            let others = list(others.iter().map(|&(name, _)| name));
+            ensure!(others.is_empty(), "a .npy file holds {first} alone; write a .safetensors file to keep {others}");
         }
-        let others: Vec<_> = results.map(|(&role, _)| name(role)).collect();
-        ensure!(
-            others.is_empty(),
-            "a .npy file holds y alone; write a .safetensors file to keep {}",
-            others.join(", ")
-        );
         Ok(())
     }
 
-    pub fn write(&self, tensors: &Tensors) -> Result<()> {
-        self.replace(tensors).with_context(|| self.cannot_write())
+    pub fn write(&self, results: Vec<(&str, &Tensor)>) -> Result<()> {
+        self.replace(results).with_context(|| self.cannot_write())
     }
 
-    fn replace(&self, tensors: &Tensors) -> Result<()> {
+    fn replace(&self, results: Vec<(&str, &Tensor)>) -> Result<()> {
         // A limit on file sizes then gives an error, as a full disk does, and does not kill the process.
         #[cfg(unix)]
         signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Default::default())?;
 
         let (draft, target) = self.draft()?;
-        let results = tensors.iter().filter(|(role, _)| role.is_output());
-        let results: Vec<_> = results.map(|(&role, tensor)| (name(role), tensor)).collect();
         let mut writer = BufWriter::new(draft.as_file());
         match self.format {
             Format::Npy => npy::write(&mut writer, results[0].1)?,

@@ -37,7 +37,7 @@ pub fn array(mut file: &File) -> Result<Array> {
         bail!("its elements are {}; save it as floats of up to 64 bits, or integers", header.dtype().descr());
     };
     Ok(Array {
-        name: String::new(),
+        name: None,
         element,
         shape: header.shape().iter().map(|&size| usize::try_from(size)).collect::<Result<_, _>>()?,
         start: file.stream_position()?,
@@ -79,7 +79,7 @@ pub fn descr(dtype: DType) -> Result<TypeStr> {
         DType::F32 => "<f4",
         DType::F64 => "<f8",
         DType::I8 => "|i1",
-        _ => bail!("a .npy file cannot hold {dtype}; write a .safetensors file, or add --out-dtype f32"),
+        _ => bail!("a .npy file cannot hold {dtype}; write a .safetensors file, or make the output f32"),
     };
     Ok(descr.parse()?)
 }

@@ -45,7 +45,14 @@ pub fn arrays(mut file: &File, file_len: u64) -> Result<Vec<Array>> {
     let array = |(name, info): (String, &TensorInfo)| {
         let element = element(info.dtype).with_context(|| format!("`{name}` is {}; save it as F32", info.dtype))?;
         let start = data_start.saturating_add(info.data_offsets.0 as u64);
-        Ok(Array { name, element, shape: info.shape.clone(), start, big_endian: false, fortran_order: false })
+        Ok(Array {
+            name: Some(name),
+            element,
+            shape: info.shape.clone(),
+            start,
+            big_endian: false,
+            fortran_order: false,
+        })
     };
     tensors.into_iter().map(array).collect()
 }

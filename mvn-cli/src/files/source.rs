@@ -6,60 +6,59 @@ use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use mvn_codegen::Operand;
 use mvn_runtime::{DType, Role};
 
 use super::array::{Array, Element};
 use super::{npy, safetensors};
-use crate::tensor::{Form, Forms, Tensor, name};
+use crate::options::Options;
+use crate::tensor::{Form, Forms, Tensor};
 
 pub struct Source {
     path: PathBuf,
     file: File,
-    /// Each array with the form that it takes in memory.
-    arrays: BTreeMap<Role, (Array, Form)>,
+    /// Each array with its operand's name, and the form that it takes in memory.
+    arrays: BTreeMap<Operand, (Array, String, Form)>,
 }
 
 impl Source {
-    /// The file may hold any of `roles`. The first is required, and is what a lone array gives.
-    pub fn open(path: &Path, roles: &[Role]) -> Result<Self> {
-        Self::parse(path, roles).with_context(|| cannot_read(path))
+    pub fn open(path: &Path, options: &Options) -> Result<Self> {
+        Self::parse(path, options).with_context(|| cannot_read(path))
     }
 
-    fn parse(path: &Path, roles: &[Role]) -> Result<Self> {
+    fn parse(path: &Path, options: &Options) -> Result<Self> {
         let metadata = fs::metadata(path)?;
         ensure!(metadata.is_file(), "it is not a regular file");
         let (file, len) = (File::open(path)?, metadata.len());
         let listed = list(&file, len)?;
-        let is_alone = listed.len() == 1;
+        let operands = options.identify(&listed.iter().map(|array| array.name.as_deref()).collect::<Vec<_>>())?;
         let mut arrays = BTreeMap::new();
-        for array in listed {
-            let role = if is_alone { roles[0] } else { role_named(&array.name, roles)? };
-            let form = Form::new(dtype_in_memory(role, array.element), &array.shape)?;
+        for (array, operand) in listed.into_iter().zip(operands) {
+            let name = options.name(operand).to_owned();
+            let form = Form::new(dtype_in_memory(options.role(operand), array.element), &array.shape)?;
             let end = array.start.saturating_add((form.len() * array.element.bytes()) as u64);
             ensure!(
                 end <= len,
-                "the file is cut off: it has {len} bytes, and {} of shape {:?} needs {end}",
-                name(role),
+                "the file is cut off: it has {len} bytes, and {name} of shape {:?} needs {end}",
                 array.shape
             );
-            arrays.insert(role, (array, form));
+            arrays.insert(operand, (array, name, form));
         }
-        ensure!(arrays.contains_key(&roles[0]), "it has no tensor named `{}`", name(roles[0]));
         Ok(Self { path: path.to_owned(), file, arrays })
     }
 
     pub fn forms(&self) -> Forms {
-        self.arrays.iter().map(|(&role, (_, form))| (role, form.clone())).collect()
+        self.arrays.iter().map(|(&operand, (.., form))| (operand, form.clone())).collect()
     }
 
     /// Reads one of the [`forms`](Self::forms). A change of type is told in `notes`.
-    pub fn read(&self, role: Role, notes: &mut Vec<String>) -> Result<Tensor> {
-        let ((array, form), mut file) = (&self.arrays[&role], &self.file);
+    pub fn read(&self, operand: Operand, notes: &mut Vec<String>) -> Result<Tensor> {
+        let ((array, name, form), mut file) = (&self.arrays[&operand], &self.file);
         let mut tensor = Tensor::zeros(form)?;
         let read = file.seek(SeekFrom::Start(array.start)).and_then(|_| array.read(file, &mut tensor));
         let overflows = read.with_context(|| cannot_read(&self.path))?;
-        if array.element != Element::Float(form.dtype()) {
-            notes.push(format!("note: {} is {}, and was converted to {}", name(role), array.element, form.dtype()));
+        if array.element != Element::Float(form.dtype()) && form.dtype() != DType::U8 {
+            notes.push(format!("note: {name} is {}, and was converted to {}", array.element, form.dtype()));
         }
         if overflows > 0 {
             notes.push(format!("note: {overflows} of its values are too large for {}, and are infinite", form.dtype()));
@@ -86,25 +85,12 @@ fn list(mut file: &File, len: u64) -> Result<Vec<Array>> {
     }
 }
 
-fn role_named(given: &str, roles: &[Role]) -> Result<Role> {
-    roles.iter().copied().find(|&role| name(role) == given).with_context(|| {
-        let known = roles.iter().map(|&role| name(role)).collect::<Vec<_>>().join(", ");
-        let fix = match given {
-            "input" | "X" => "rename it to `x`",
-            "weight" | "gamma" | "w" => "rename it to `scale`",
-            "beta" | "b" => "rename it to `bias`",
-            "grad" | "grad_output" | "grad_y" => "rename it to `dy`",
-            "moments" | "mean" | "variance" if roles[0] == Role::X => "add --step apply to use it",
-            _ => "rename or remove it",
-        };
-        format!("the tensor `{}` is none of {known}; {fix}", given.escape_debug())
-    })
-}
-
-fn dtype_in_memory(role: Role, element: Element) -> DType {
+/// Only a formula takes masks.
+fn dtype_in_memory(role: Option<Role>, element: Element) -> DType {
     match (role, element) {
-        (Role::GivenMoments | Role::Shards, _) => DType::F64,
-        (_, Element::Float(dtype @ (DType::F16 | DType::BF16))) if role.is_elementwise() => dtype,
+        (Some(Role::GivenMoments | Role::Shards), _) => DType::F64,
+        (_, Element::Float(dtype @ (DType::F16 | DType::BF16))) if role.is_none_or(Role::is_elementwise) => dtype,
+        (None, Element::Bool | Element::Integer { signed: false, bytes: 1 }) => DType::U8,
         _ => DType::F32,
     }
 }

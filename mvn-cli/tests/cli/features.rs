@@ -11,9 +11,14 @@ pub const OUT: &str = "out.safetensors";
 pub fn run(folder: &Folder, device: &str, options: &str) {
     let line = format!("run in.safetensors -o {OUT} --device {device} {options}");
     assert!(folder.ok(&format!("{line} --check")).stdout.contains("of the bound"));
-    let checked = folder.read(OUT);
+    // In print, each value has all its bits but a NaN's, whose sign is up to the compiler.
+    let results = || {
+        let names = folder.tensor_names(OUT);
+        names.split(' ').map(|name| format!("{name} {:?}", folder.tensor(OUT, name))).collect::<Vec<_>>()
+    };
+    let checked = results();
     folder.ok(&line);
-    assert_eq!(folder.read(OUT), checked);
+    assert_eq!(results(), checked);
 }
 
 fn layer_norm_with_statistics(device: &str) {

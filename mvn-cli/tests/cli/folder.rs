@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
-use mvn_runtime::float8::F8E4M3;
+use mvn_runtime::float8::{F8E4M3, F8E5M2};
 use mvn_runtime::half::{bf16, f16};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
@@ -56,7 +56,11 @@ impl Folder {
 
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(binary());
-        command.args(line.split_whitespace()).current_dir(&self.0);
+        // As in a shell, what stands between single quotes is one word.
+        let parts = line.split('\'').enumerate();
+        let words = parts
+            .flat_map(|(number, part)| if number % 2 == 1 { vec![part] } else { part.split_whitespace().collect() });
+        command.args(words).current_dir(&self.0);
         command
     }
 
@@ -113,6 +117,7 @@ impl Folder {
             Dtype::BF16 => bytemuck::pod_read_unaligned::<bf16>(bytes).to_f64(),
             Dtype::F32 => bytemuck::pod_read_unaligned::<f32>(bytes).into(),
             Dtype::F8_E4M3 => F8E4M3::from_bits(bytes[0]).to_f64(),
+            Dtype::F8_E5M2 => F8E5M2::from_bits(bytes[0]).to_f64(),
             Dtype::I8 => bytes[0].cast_signed().into(),
             _ => bytemuck::pod_read_unaligned(bytes),
         };

@@ -17,6 +17,10 @@ fn bench_reports_a_time_beside_a_copy() {
         ("4096,4096 --dtype f16 --scale", 2 * 2 * 4096 * 4096 + 2 * 4096),
         ("1,256,256,64 --groups 32 --channel-axis -1", 2 * 4 * 256 * 256 * 64),
         ("4096,1024 --dtype bf16 --scale --backward", 3 * 2 * 4096 * 1024 + 2 * 2 * 1024 + 2 * 4 * 4096),
+        (
+            "4096,4096 --dtype bf16 --formula 'y = rms(x) * w * a' --input w:4096 --input a:scalar",
+            4 * 4096 * 4096 + 8192,
+        ),
         ("1,4096", 2 * 4 * 4096),
     ] {
         let stdout = Folder::new().ok(&format!("bench --shape {options}")).stdout;

@@ -1,8 +1,12 @@
-//! The operation's arithmetic in f64, and the steps between the values of each type.
+//! The moments of a set in f64, and the check of stored ones.
 
 use mvn_runtime::DType;
 
-use crate::tensor::{Tensor, decode, encode};
+use super::range::Range;
+use super::report::Errors;
+use super::steps::ulp;
+use super::{LEAST_VARIANCE, T_WIDE};
+use crate::tensor::Tensor;
 
 /// What is known of a set. Its mean is `pivot + offset`, which is finer than one f64.
 #[derive(Clone, Copy, Default)]
@@ -14,15 +18,18 @@ pub struct Moments {
 }
 
 impl Moments {
-    /// `each` gives the moments of every part, twice over. With the mean off, M2 is taken about zero.
-    pub fn of_parts(has_mean: bool, each: impl Fn(&mut dyn FnMut(Self))) -> Self {
+    /// `each` gives the moments of every part, up to twice over. With the mean off, M2 is taken about zero.
+    pub fn of_parts(has_mean: bool, mut each: impl FnMut(&mut dyn FnMut(Self))) -> Self {
         let (mut count, mut total) = (0.0, 0.0);
-        each(&mut |part| (count, total) = (count + part.count, total + part.count * part.pivot));
-        let pivot = if has_mean && count > 0.0 { total / count } else { 0.0 };
+        if has_mean {
+            each(&mut |part| (count, total) = (count + part.count, total + part.count * part.pivot));
+        }
+        let pivot = if count > 0.0 { total / count } else { 0.0 };
 
-        let (mut sum, mut m2) = (0.0, 0.0);
+        let (mut count, mut sum, mut m2) = (0.0, 0.0, 0.0);
         each(&mut |part| {
             let distance = part.pivot - pivot;
+            count += part.count;
             sum += part.count * distance;
             m2 += part.m2 + part.count * distance * distance;
         });
@@ -53,25 +60,14 @@ impl Moments {
     pub fn spread(self) -> f64 {
         Some(self.variance().sqrt()).filter(|spread| spread.is_finite()).unwrap_or(0.0)
     }
-}
 
-/// Rounds to f16, bf16 or f32.
-pub fn round(dtype: DType, value: f64) -> f64 {
-    let bytes = &mut [0; 4][..dtype.bytes()];
-    encode(dtype, value, bytes);
-    decode(dtype, bytes)
-}
-
-/// The step between the values of `dtype` at `value`.
-pub fn ulp(dtype: DType, value: f64) -> f64 {
-    let (fraction_bits, least_exponent) = match dtype {
-        DType::F16 => (10, -14),
-        DType::BF16 => (7, -126),
-        DType::F32 => (23, -126),
-        DType::F64 => (52, -1022),
-        DType::F8E4M3 => (3, -6),
-        DType::F8E5M2 => (2, -14),
-        _ => return 1.0,
-    };
-    libm::scalbn(1.0, libm::ilogb(value).clamp(least_exponent, f64::MAX_EXP) - fraction_bits)
+    /// Holds `stored` against these. Moments are as good as an f32 y needs them to be.
+    pub fn compare(self, stored: &Tensor, set: usize, errors: &mut Errors) {
+        let mean_bound = 4.0 * ulp(DType::F64, self.mean()) + T_WIDE * (self.spread() + LEAST_VARIANCE.sqrt());
+        let m2_bound = 2.0 * T_WIDE * (self.m2 + self.count * LEAST_VARIANCE);
+        let expected = [(self.count, 0.0), (self.mean(), mean_bound), (self.m2, m2_bound)];
+        for (which, (value, bound)) in expected.into_iter().enumerate() {
+            errors.add(stored, 3 * set + which, Range::point(value).widened(0.0, bound));
+        }
+    }
 }

@@ -1,0 +1,297 @@
+//! A call's graph in f64, a few elements at a time.
+
+use mvn_codegen::formula::Function;
+use mvn_codegen::graph::{Graph, Id, Node, Scope};
+use mvn_codegen::{Operand, Operands, PerOperand};
+
+use super::distance::Terms;
+use super::range::{self, Range, TINIEST};
+use super::set::Set;
+use super::steps::round;
+use super::value::Value;
+use super::walk::{Bundle, Counter, Walk};
+use super::{T_NARROW, T_WIDE};
+use crate::job::Job;
+use crate::tensor::{Tensor, Tensors};
+
+/// The promise on y has to cover the roundings of scale and bias, which are counted on their own here.
+const AFFINE_ROUNDING: f64 = 2.0 * f32::EPSILON as f64;
+
+pub struct Evaluator<'a> {
+    pub job: &'a Job,
+    pub graph: &'a Graph,
+    pub walk: &'a Walk,
+    pub bundle: Bundle,
+    /// The t of the accuracy bound.
+    pub t: f64,
+    /// Going backward, where the saved statistics come from.
+    pub origin: Option<Origin<'a>>,
+    /// For each node.
+    pub facts: Vec<Facts>,
+    /// Each tensor, and the way from a position to its index.
+    tensors: PerOperand<Option<(&'a Tensor, Counter)>>,
+    /// The inputs that are gradients.
+    gradients: Operands,
+}
+
+/// The saved statistics count as the forward step's exact ones, so that their rounding is part of the error.
+pub struct Origin<'a> {
+    pub forward: &'a Evaluator<'a>,
+    /// Each saved input with its node in the forward step.
+    pub saved: Vec<(Operand, Id)>,
+    /// The nodes that those depend on.
+    pub nodes: Vec<Id>,
+}
+
+#[derive(Clone, Default)]
+pub struct Facts {
+    pub is_shared: bool,
+    pub is_rstd: bool,
+    /// The output that holds it. Later nodes read what was stored, which is checked on its own.
+    stored: Option<Operand>,
+    /// For a reduction, the nodes to compute at each element.
+    pub pass: Vec<Id>,
+}
+
+/// The values of each node in one bundle.
+pub struct Lanes {
+    start: usize,
+    values: Vec<Value>,
+}
+
+impl<'a> Evaluator<'a> {
+    pub fn forward(job: &'a Job, walk: &'a Walk, tensors: &'a Tensors) -> Self {
+        let mut evaluator = Self::new(job, walk, tensors);
+        let (graph, spec) = (evaluator.graph, &job.problem.spec);
+        let is_statistical = |id| !graph.reach([id], |_| false).into_iter().all(|id| is_plain(&graph[id]));
+        let widest = (graph.results().iter())
+            .filter(|&&(output, id)| spec.tensor(output).scope == Scope::Element && is_statistical(id))
+            .map(|&(output, _)| spec.dtype(output).bytes())
+            .max();
+        evaluator.t = if widest.is_some_and(|bytes| bytes < 4) { T_NARROW } else { T_WIDE };
+        for &(output, id) in graph.results() {
+            if tensors.contains_key(&output) && graph.scope(id) > Scope::Call && spec.dtype(output).bytes() < 8 {
+                evaluator.facts[id.number()].stored = Some(output);
+            }
+        }
+        evaluator.with_passes()
+    }
+
+    /// `saved` has each statistic as the forward call writes it, and as `job` reads it.
+    pub fn backward(job: &'a Job, tensors: &'a Tensors, forward: &'a Self, saved: &[(Operand, Operand)]) -> Self {
+        let read_as = |output| saved.iter().find(|pair| pair.0 == output).map(|pair| pair.1);
+        let saved: Vec<_> = forward.graph.results().iter().filter_map(|&(it, id)| Some((read_as(it)?, id))).collect();
+        let nodes = forward.graph.reach(saved.iter().map(|&(_, id)| id), |_| false);
+        let known = forward.job.problem.spec.tensors() | saved.iter().map(|&(input, _)| input).collect::<Operands>();
+        let (gradients, origin) = (job.problem.spec.tensors() - known, Some(Origin { forward, saved, nodes }));
+        Self { t: forward.t, origin, gradients, ..Self::new(job, forward.walk, tensors) }.with_passes()
+    }
+
+    fn new(job: &'a Job, walk: &'a Walk, tensors: &'a Tensors) -> Self {
+        let (spec, graph) = (&job.problem.spec, &job.problem.spec.graph);
+        let counter = |operand, tensor: &Tensor| {
+            let is_per_set = || spec.tensor(operand).scope == Scope::Set;
+            match tensor.form.len() {
+                1 if !job.writes(operand) => Counter::default(),
+                _ if is_per_set() && (job.writes(operand) || spec.role(operand).is_some()) => walk.set_of.clone(),
+                _ if spec.stored_by_element().has(operand) => walk.broadcast(job.problem.shape()),
+                _ => walk.broadcast(tensor.form.shape()),
+            }
+        };
+        let own = tensors.iter().filter(|(operand, _)| job.forms.contains_key(operand));
+        let tensors = own.map(|(&operand, tensor)| (operand, Some((tensor, counter(operand, tensor))))).collect();
+
+        let mut facts = vec![Facts::default(); graph.nodes().len()];
+        for (id, node) in graph.nodes() {
+            facts[id.number()].is_shared = graph.scope(id) <= Scope::Set;
+            if let Node::Apply(Function::Normalize, arguments) = node {
+                facts[arguments[1].number()].is_rstd = true;
+            }
+        }
+        let (bundle, gradients) = (Bundle::new(graph), Operands::default());
+        Self { job, graph, walk, bundle, t: T_WIDE, origin: None, facts, tensors, gradients }
+    }
+
+    fn with_passes(mut self) -> Self {
+        for (id, node) in self.graph.nodes() {
+            if let Node::Reduce(_, value) = *node {
+                let is_known = |id: Id| self.facts[id.number()].is_shared || self.facts[id.number()].stored.is_some();
+                let pass = self.graph.reach([value], is_known).into_iter().filter(|&id| !is_known(id)).collect();
+                self.facts[id.number()].pass = pass;
+            }
+        }
+        self
+    }
+
+    /// The nodes to compute at each element, in order to have `roots`.
+    pub fn pass(&self, roots: impl IntoIterator<Item = Id>) -> Vec<Id> {
+        let is_shared = |id: Id| self.facts[id.number()].is_shared;
+        self.graph.reach(roots, is_shared).into_iter().filter(|&id| !is_shared(id)).collect()
+    }
+
+    pub fn has(&self, operand: Operand) -> bool {
+        self.tensors[operand].is_some()
+    }
+
+    /// A tensor of the call, and the way from a position to its index.
+    pub fn tensor(&self, operand: Operand) -> (&'a Tensor, &Counter) {
+        let (tensor, counter) = self.tensors[operand].as_ref().expect("the tensors of a call outlast its check");
+        (tensor, counter)
+    }
+
+    /// An output, and its index for a position.
+    pub fn place(&self, output: Operand, position: usize) -> (&'a Tensor, usize) {
+        let (tensor, counter) = self.tensor(output);
+        match self.job.problem.spec.tensor(output).scope {
+            Scope::Block(len) => (tensor, counter.at(position) / len.0 as usize),
+            _ => (tensor, counter.at(position)),
+        }
+    }
+
+    pub fn lanes(&self) -> Lanes {
+        Lanes { start: 0, values: vec![Value::default(); self.facts.len() * self.bundle.offsets.len()] }
+    }
+
+    /// Computes `pass` all over a set, and visits each element.
+    pub fn each(&self, set: &Set, pass: &[Id], lanes: &mut Lanes, mut visit: impl FnMut(Element)) {
+        let (elements, bundle) = (&self.walk.elements, &self.bundle);
+        for number in (0..elements.len()).step_by(bundle.block).filter(|&number| bundle.start(number) == number) {
+            self.fill(set, pass, lanes, set.first + elements.at(number));
+            (0..bundle.offsets.len()).for_each(|lane| visit(Element { of: self, set, lanes, lane }));
+        }
+    }
+
+    /// Computes `pass` at one position of a set.
+    pub fn at<'b>(&'b self, set: &'b Set, pass: &[Id], lanes: &'b mut Lanes, position: usize) -> Element<'b> {
+        let start = self.bundle.start(position);
+        self.fill(set, pass, lanes, start);
+        Element { of: self, set, lanes, lane: self.bundle.offsets.partition_point(|offset| start + offset < position) }
+    }
+
+    fn fill(&self, set: &Set, pass: &[Id], lanes: &mut Lanes, start: usize) {
+        let width = self.bundle.offsets.len();
+        lanes.start = start;
+        for &id in pass {
+            for lane in 0..width {
+                let slot = id.number() * width + lane;
+                lanes.values[slot] = match self.graph[id] {
+                    Node::BlockMax(len, _) if lane % len as usize > 0 => lanes.values[slot - 1],
+                    _ => Element { of: self, set, lanes, lane }.compute(id),
+                };
+            }
+        }
+    }
+}
+
+/// Whether it has nothing to do with a set's statistics.
+pub fn is_plain(node: &Node) -> bool {
+    !matches!(node, Node::Reduce(..) | Node::Given(..) | Node::Apply(Function::Normalize, _))
+}
+
+/// The larger magnitude of `largest`, which is one already, and `other`.
+pub fn larger_magnitude(largest: Range, other: Range) -> Range {
+    let other = range::exact(Function::Abs, &[other]);
+    range::exact(Function::Max, &[largest, other])
+}
+
+/// One lane of a bundle in a set.
+#[derive(Clone, Copy)]
+pub struct Element<'a> {
+    of: &'a Evaluator<'a>,
+    set: &'a Set,
+    lanes: &'a Lanes,
+    lane: usize,
+}
+
+impl Element<'_> {
+    pub fn position(self) -> usize {
+        self.lanes.start + self.of.bundle.offsets[self.lane]
+    }
+
+    /// A node's value from its arguments, whatever was stored for it.
+    pub fn computed(self, id: Id) -> Value {
+        match self.of.facts[id.number()].is_shared {
+            true => self.set.values[id.number()],
+            false => self.lanes.values[id.number() * self.of.bundle.offsets.len() + self.lane],
+        }
+    }
+
+    /// A node's value as later nodes read it.
+    pub fn read(self, id: Id) -> Value {
+        let Some(output) = self.of.facts[id.number()].stored else { return self.computed(id) };
+        let (tensor, index) = self.of.place(output, self.position());
+        Value::of(Range::point(tensor.get(index)))
+    }
+
+    /// Of any node but a statistic.
+    pub fn compute(self, id: Id) -> Value {
+        let Evaluator { job, graph, bundle, .. } = self.of;
+        let number = |value: f32| Value::of(Range::point(value.into()));
+        match graph[id] {
+            Node::Constant(bits) => number(f32::from_bits(bits)),
+            Node::Epsilon => number(job.epsilon),
+            Node::Alpha => number(job.alpha.unwrap_or_default()),
+            Node::Scalar(operand) | Node::Input(operand) => {
+                let (tensor, counter) = self.of.tensor(operand);
+                let value = tensor.get(counter.at(self.position()));
+                if self.of.gradients.has(operand) { Value::gradient(Terms::one(value)) } else { number(value as f32) }
+            }
+            Node::Apply(Function::Normalize, ref arguments) => Value::of(self.normalized(arguments)),
+            Node::Apply(function, ref arguments) if self.of.origin.is_some() => {
+                let values =
+                    [0, 1, 2, 3].map(|which| arguments.get(which).map_or_else(Value::default, |&it| self.read(it)));
+                Value::derived(function, &values[..arguments.len()])
+            }
+            Node::Apply(function, ref arguments) => {
+                let ranges = ranges(function, arguments, |argument| self.read(argument).range);
+                Value::of(range::computed(function, &ranges[..arguments.len()]))
+            }
+            Node::Round(dtype, value) => match self.read(value) {
+                value if value.is_gradient => value,
+                value => Value::of(value.range.map(|value| round(dtype, value))),
+            },
+            Node::BlockMax(len, value) => {
+                let block = (self.lane..self.lane + len as usize).map(|lane| Self { lane, ..self }.read(value).range);
+                Value::of(block.fold(Range::default(), larger_magnitude))
+            }
+            Node::Rotate(distance, value) => {
+                let bit = bundle.bit(distance as usize);
+                let partner = Self { lane: self.lane ^ bit, ..self }.read(value);
+                if self.lane & bit == 0 { partner.negated() } else { partner }
+            }
+            Node::Reduce(..) | Node::Given(..) => self.computed(id),
+        }
+    }
+
+    /// A node's value if the statistics and the arithmetic on them had no errors of their own.
+    pub fn ideal(self, id: Id) -> Range {
+        self.set.ideals[id.number()].unwrap_or_else(|| self.read(id).range)
+    }
+
+    /// z is within t · (1 + |z|), which takes in the errors of its statistics. With no variance, the error that the mean
+    /// has of its own stands in for the 1.
+    fn normalized(self, arguments: &[Id]) -> Range {
+        let has_variance = !matches!(self.of.graph[arguments[1]], Node::Constant(_));
+        let mut ranges = [self.read(arguments[0]).range; 4];
+        for (range, &statistic) in ranges.iter_mut().zip(arguments).skip(1) {
+            *range = if has_variance { self.ideal(statistic) } else { self.computed(statistic).range };
+        }
+        let z = range::exact(Function::Normalize, &ranges[..arguments.len()]);
+        z.widened(self.of.t - AFFINE_ROUNDING, if has_variance { self.of.t } else { TINIEST }).overflowed()
+    }
+}
+
+/// The ranges of a function's arguments. Wherever a value lies, it equals itself and its square is not negative.
+pub fn ranges(function: Function, arguments: &[Id], range_of: impl Fn(Id) -> Range) -> [Range; 4] {
+    let mut ranges = [Range::default(); 4];
+    ranges.iter_mut().zip(arguments).for_each(|(range, &argument)| *range = range_of(argument));
+    if matches!(arguments, [a, b, ..] if a == b) && !ranges[0].is_open() {
+        let both = match function {
+            Function::Sub | Function::Select(_) => Range::point(ranges[0].value),
+            Function::Mul | Function::MulAdd => range::exact(Function::Abs, &ranges[..1]),
+            _ => ranges[0],
+        };
+        ranges[..2].fill(both);
+    }
+    ranges
+}
