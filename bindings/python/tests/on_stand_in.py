@@ -26,18 +26,21 @@ class Launched(NamedTuple):
     dependent: int
 
 
-def normalize(width: int, stream: int = 0, gpu: int = 0) -> Launched:
+def on_gpu(stream: int = 0, gpu: int = 0) -> _native.Library:
     def export(array: np.ndarray) -> object:
         capsule = array.__dlpack__(max_version=(1, 0))
         address = ctypes.pythonapi.PyCapsule_GetPointer(ctypes.py_object(capsule), b"dltensor_versioned")
         (ctypes.c_int * 2).from_address(address + DEVICE_OFFSET)[:] = CUDA, gpu
         return capsule
 
+    return _native.Library(export, lambda _: stream, lambda _, size: np.empty(size, np.uint8))
+
+
+def normalize(width: int, stream: int = 0, gpu: int = 0) -> Launched:
     seen, before = (ctypes.c_size_t * 4).in_dll(DRIVER, "LAUNCHED"), current()
     seen[:] = [0] * 4
     x, y = np.empty((2, 4, width), np.float16)
-    library = _native.Library(export, lambda _: stream, lambda _, size: np.empty(size, np.uint8))
-    library.run("normalize", Options(), {"x": x, "y": y})
+    on_gpu(stream, gpu).run("normalize", Options(), {"x": x, "y": y})
     assert current() == before
     return Launched(*seen)
 
@@ -110,6 +113,22 @@ def a_first_call_may_evict_kernels_during_a_capture() -> None:
     normalize(600)
     assert DRIVER.cuStreamEndCapture(None, ctypes.byref(ctypes.c_void_p())) == 0
     assert counts[1] > unloads
+
+
+def a_formula_is_compiled_once_for_every_batch_and_scalar() -> None:
+    counts = (ctypes.c_size_t * 3).in_dll(DRIVER, "COUNTS")
+    formula = _native.Formula("q2 = rms(q) * cos * gain; k2 = rms(k) * cos")
+
+    def loads(tokens: int, width: int) -> int:
+        packed, cos = np.empty((tokens, 6, width), np.float16), np.empty((tokens, 1, width), np.float32)
+        q, k, before = packed[:, :2], packed[:, 2:4], counts[0]
+        inputs = {"q": q, "k": k, "cos": cos, "gain": float(tokens)}
+        on_gpu().evaluate(formula, Options((-1,)), inputs, {}, {"q2": q, "k2": k})
+        return counts[0] - before
+
+    # The longer sets need a workspace.
+    for width in 64, COOPERATIVE:
+        assert [loads(tokens, width) > 0 for tokens in (2, 3, 5)] == [True, False, False]
 
 
 if __name__ == "__main__":

@@ -35,6 +35,7 @@ def stand_in(tmp_path_factory: pytest.TempPathFactory) -> Path:
         "each_stream_gets_a_plan_that_its_context_can_run",
         "plans_are_portable_on_request_and_among_several_ranks",
         "a_first_call_may_evict_kernels_during_a_capture",
+        "a_formula_is_compiled_once_for_every_batch_and_scalar",
     ],
 )
 def test_on_the_stand_in(stand_in: Path, check: str) -> None:

@@ -38,6 +38,21 @@ class Standard:
                     return dtype
         raise wrong_dtype(keyword, given, self.namespace.__name__)
 
+    def type_name(self, dtype: Any) -> str:
+        """The standard gives types no names."""
+        if hasattr(dtype, "name"):
+            return str(dtype.name)
+        known = (name for name in (*_RESULT_TYPES, "bool", "uint8") if dtype == getattr(self.namespace, name, name))
+        return next(known, str(dtype).rpartition(".")[2])
+
+    def named_type(self, output: str, name: str) -> object:
+        """The type that a formula gives an output."""
+        try:
+            return self.dtype(output, name)
+        except _native.Error:
+            library = self.namespace.__name__
+            raise _native.Error(f"{output} is {name}, which {library} lacks; end it with another `as`") from None
+
     def is_quantized(self, dtype: Any) -> bool:
         """The standard gives types no size, and has no fp8."""
         return bool(dtype.itemsize == 1 if hasattr(dtype, "itemsize") else dtype == self.namespace.int8)
@@ -47,6 +62,10 @@ class Standard:
 
     def empty(self, shape: Sequence[int], dtype: object) -> Any:
         return self.namespace.empty(shape, dtype=dtype, device=self.x.device)
+
+    def empty_in_order(self, shape: Sequence[int], dtype: object, order: Sequence[int]) -> Any:
+        """`order` has the axes as they lie in memory, from the outermost. The standard has no say in that."""
+        return self.empty(shape, dtype)
 
     def stream(self) -> int:
         return _DEFAULT_STREAM
@@ -68,8 +87,16 @@ class Standard:
         return _native.Library(self.export, lambda _: self.stream(), workspace, waits=self.waits)
 
 
-class NumPy(Standard):
-    """An input that the runtime cannot address is copied. Outputs are made so that none is."""
+class Strided(Standard):
+    """A library whose transposes are views."""
+
+    def empty_in_order(self, shape: Sequence[int], dtype: object, order: Sequence[int]) -> Any:
+        array, places = self.empty([shape[axis] for axis in order], dtype), list(map(order.index, range(len(order))))
+        return array if places == sorted(places) else array.transpose(places)
+
+
+class NumPy(Strided):
+    """An input that the runtime cannot address is copied. Outputs are made, or checked, so that none is."""
 
     def empty(self, shape: Sequence[int], dtype: object) -> Any:
         return self.namespace.empty(shape, self.namespace.dtype(dtype).newbyteorder("="))
@@ -78,9 +105,7 @@ class NumPy(Standard):
         numpy = self.namespace
         if isinstance(array, numpy.generic):
             array = numpy.asarray(array)
-        if isinstance(array, numpy.ndarray) and not (
-            array.flags.aligned and array.dtype.isnative and min(array.strides, default=0) >= 0
-        ):
+        if isinstance(array, numpy.ndarray) and not _is_addressable(array):
             array = array.astype(array.dtype.newbyteorder("="), order="C")
         try:
             return super().export(array)
@@ -89,7 +114,7 @@ class NumPy(Standard):
             raise _native.Error(f"{message}; use f16 or f32, and NumPy 2.1 or later") from None
 
 
-class CuPy(Standard):
+class CuPy(Strided):
     """Work is queued on the current stream."""
 
     waits = False
@@ -104,6 +129,10 @@ class CuPy(Standard):
 
     def stream(self) -> int:
         return int(self.namespace.cuda.get_current_stream().ptr) or _DEFAULT_STREAM
+
+
+def _is_addressable(array: Any) -> bool:
+    return bool(array.flags.aligned and array.dtype.isnative and min(array.strides, default=0) >= 0)
 
 
 def is_instance(x: object, module: str, name: str) -> bool:
@@ -123,11 +152,21 @@ def check_array(name: str, array: Any) -> None:
             raise _native.Error(f"{name}'s storage is freed or negated lazily; pass a tensor that holds its values")
 
 
-def library_of(x: Any) -> Standard:
+def check_output(name: str, array: Any) -> None:
+    """Refuses what DLPack would let be written, though it must not be or is only a copy."""
+    check_array(name, array)
+    is_numpy = is_instance(array, "numpy", "ndarray")
+    if is_instance(array, "jax", "Array") or (is_numpy and not array.flags.writeable):
+        raise _native.Error(f"{name} is read-only; pass an array that can be written, or leave it out")
+    if is_numpy and not _is_addressable(array):
+        raise _native.Error(f"{name} has a negative stride, a foreign byte order or a misaligned address; leave it out")
+
+
+def library_of(name: str, x: Any) -> Standard:
     if is_instance(x, "numpy", "ndarray"):
         return NumPy(x, sys.modules["numpy"])
     if is_instance(x, "cupy", "ndarray"):
         return CuPy(x, sys.modules["cupy"])
     if hasattr(x, "__dlpack_device__") and hasattr(x, "__array_namespace__"):
         return Standard(x, x.__array_namespace__())
-    raise TypeError(f"x is a {type(x).__name__}; pass an array of NumPy, CuPy, JAX (outside jit) or PyTorch")
+    raise TypeError(f"{name} is a {type(x).__name__}; pass an array of NumPy, CuPy, JAX (outside jit) or PyTorch")

@@ -54,6 +54,8 @@ def evaluate(
         sets = (axes, groups, channel_axis, eps, batch_invariant)
         if not out:
             return dict(zip(output_names, torch.ops.mvnorm.evaluate(*call, *sets), strict=True))
+        if torch.jit.is_tracing():
+            raise Error("torch.jit.trace would lose the writes to out; leave it out, or use torch.export")
         missing = [name for name in output_names if name not in out]
         fresh = torch.ops.mvnorm.empty_outputs(*call, " ".join([*out]), *sets) if missing else []
         results = dict(zip(missing, fresh, strict=True))
