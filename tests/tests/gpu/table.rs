@@ -79,18 +79,15 @@ fn large_sums() {
     let cases = [
         Case::planar("odd planes", F32, &[1, 4, 2047, 2047], 2),
         Case::planar("one odd plane", F32, &[1, 1, 8191, 8191], 1),
-        Case::planar("odd maps", F16, &[1, 128, 1025, 1025], 32),
+        Case::planar("odd maps", F16, &[1, 32, 1025, 1025], 8),
         Case::planar("odd frames", F32, &[4, 3, 1079, 1919], 3),
         Case::interleaved("odd frames", F32, &[4, 1079, 1919, 3], 3),
         Case::layer("rows in laps", F32, &[300_001, 512]),
     ];
     let x = Data::normal(0.0, 1.0);
     let dy = Data::new(move |at| if x.at(at) > 0.0 { 0.2 } else { 0.0 });
-    // One at a time, for the sake of memory.
-    for case in cases {
-        let case = case.affine().backward().x(Data::normal(0.0, 1.0)).holding(Role::Dy, dy.clone());
-        check(&Card::new(), &case).unwrap_or_else(|wrong| panic!("{}: {wrong}", case.name));
-    }
+    let cases = cases.map(|case| case.affine().backward().x(Data::normal(0.0, 1.0)).holding(Role::Dy, dy.clone()));
+    mvn_tests::check_all(&Card::new(), &cases);
 }
 
 /// Enough blocks to fill the GPU several times over, with the schedules that the planner keeps for that.

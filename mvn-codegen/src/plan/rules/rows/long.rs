@@ -34,12 +34,13 @@ impl Rows<'_> {
             return self.stepped(1, SMALL_SHARE_BYTES).into();
         }
         let whole = |schedule| Strategy::from(request.overlapped(schedule));
-        // Large clusters leave multiprocessors idle, which matters most where each has long weights to read too.
-        let few_with_weights = self.long_weights() > 0 && request.sets() <= FEW_SETS;
+        // Large clusters leave multiprocessors idle, which matters most with long weights to read or a further pass.
+        let has_more_to_read = self.long_weights() > 0 || request.problem.spec.phases.depth() > 1;
+        let are_few_and_heavy = has_more_to_read && request.sets() <= FEW_SETS;
         self.thin()
             .or_else(|| self.small_shares())
             .map(whole)
-            .or_else(|| self.cooperative().filter(|_| few_with_weights))
+            .or_else(|| self.cooperative().filter(|_| are_few_and_heavy))
             .or_else(|| self.large_shares().map(whole))
             .or_else(|| self.cooperative())
             .unwrap_or_else(|| self.split())
