@@ -1,4 +1,4 @@
-"""The benchmark's functions as formulas written by hand, for the `--more` option of `compare_formulas.py`.
+"""The functions of `formulas.py` as mvn's formulas, written by hand.
 
 Each has the name, the arguments and the results of the PyTorch function that it stands for, and is one call of mvn.
 """
