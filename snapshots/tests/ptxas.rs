@@ -39,19 +39,21 @@ fn assert_all_pass<T: Sync, R: Send>(items: &[T], check: impl Fn(&T) -> Result<R
     results.into_iter().flatten().collect()
 }
 
+/// `SPILL_ONLY` keeps the cases whose names hold it.
 #[test]
 #[ignore = "needs ptxas"]
 fn every_variant_assembles_without_spills() {
     // Plans have many kernels in common, and each is assembled once.
     let (mut modules, mut seen) = (Vec::new(), HashSet::new());
-    for case in matrix() {
+    let wanted = std::env::var("SPILL_ONLY").unwrap_or_default();
+    for case in matrix().into_iter().filter(|case| case.name.contains(&wanted)) {
         for (sm, plan) in TARGETS.into_iter().filter_map(|sm| Some((sm, case.plan(sm)?))) {
             let mut kernels: Vec<_> = plan.variants().iter().map(Variant::generate).collect();
             kernels.retain(|kernel| seen.insert(print_module(sm, [kernel])));
             modules.extend((!kernels.is_empty()).then(|| (case.name.clone(), sm, print_module(sm, &kernels))));
         }
     }
-    for sample in gallery() {
+    for sample in gallery().into_iter().filter(|sample| sample.case.name.contains(&wanted)) {
         modules.push((sample.case.name.clone(), sample.sm, print_module(sample.sm, &sample.kernels())));
     }
     assert_all_pass(&modules, |(name, sm, ptx)| assemble(ptx, *sm).map_err(|log| format!("{name} on sm_{sm}: {log}")));

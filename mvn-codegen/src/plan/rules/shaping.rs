@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::Request;
 use crate::gpu::PORTABLE_CLUSTER;
 use crate::plan::{Split, Strategy};
+use crate::ptx::WARP;
 use crate::{Hints, Schedule, Tiling};
 
 /// How far blocks look ahead: enough to cover the latency of memory, and little of L2.
@@ -23,8 +24,11 @@ impl Request<'_> {
         // Left alone, ptxas is leanest, which the common kernels need. In these it then spills.
         let (sm, backward) = (self.gpu.sm, self.problem.spec.is_backward());
         let spare_registers = match tiling {
-            Tiling::Rows { peeled, .. } => !aligned || peeled || (backward && !(90..120).contains(&sm)),
-            Tiling::Interleaved { .. } => !aligned || sm < 90 || (backward && sm >= 120),
+            Tiling::Rows { peeled, team, .. } => {
+                let is_crowded = self.demand.is_costly && team < WARP;
+                !aligned || peeled || (backward && (is_crowded || !(90..120).contains(&sm)))
+            }
+            Tiling::Interleaved { .. } => !aligned || sm < 90 || (backward && (self.problem.open_len || sm >= 120)),
         };
         Schedule {
             tiling,
