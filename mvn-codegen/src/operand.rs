@@ -25,7 +25,8 @@ impl Operand {
     /// Its number.
     #[inline]
     pub const fn number(self) -> usize {
-        self.0 as usize
+        // The remainder changes nothing, and saves each table its bounds check.
+        self.0 as usize % MAX_OPERANDS
     }
 
     /// The role that it has in an operation that options spell.

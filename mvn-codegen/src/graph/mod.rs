@@ -253,6 +253,7 @@ impl Graph {
         numbers
     }
 
+    #[inline]
     pub(crate) fn tensor(&self, operand: Operand) -> Tensor {
         self.tensors[operand].expect("a node names only tensors that the call has")
     }
