@@ -1,4 +1,7 @@
 //! The buffers and numbers of one call.
+//!
+//! An [`Args`] is large, and each setter moves it. The moves cost nothing if the compiler can take it apart into its
+//! fields. For that the setters of roles are inlined, index it by constants only, and let no reference into it escape.
 
 use mvn_codegen::{DType, Formula, Operand, Operands, PerOperand, Role};
 
@@ -11,14 +14,49 @@ pub struct Args<B> {
     pub(crate) arguments: PerOperand<Argument<B>>,
     /// Those that have been set, which saves a launch from looking at all of them.
     pub(crate) given: Operands,
-    /// What names the operands, unless they are roles.
-    pub(crate) formula: Option<Formula>,
-    /// The first name that stood for no operand.
-    pub(crate) unknown: Option<Box<str>>,
+    pub(crate) names: Names,
     pub(crate) epsilon: Option<f32>,
     pub(crate) alpha: Option<f32>,
     pub(crate) batch: Option<usize>,
     pub(crate) len: Option<usize>,
+}
+
+/// How a call names its operands.
+#[derive(Debug, Default)]
+pub(crate) struct Names {
+    /// Without one, they are the roles.
+    pub formula: Option<Formula>,
+    /// The first name that stood for no operand.
+    pub unknown: Option<Box<str>>,
+}
+
+// By value, so that no reference escapes.
+impl Drop for Names {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[inline(never)]
+        fn release(_: Option<Formula>, _: Option<Box<str>>) {}
+        release(self.formula.take(), self.unknown.take());
+    }
+}
+
+impl Names {
+    #[inline]
+    pub fn are_roles(&self) -> bool {
+        self.formula.is_none() && self.unknown.is_none()
+    }
+
+    /// The operand of this name. If there is none, the name is kept for the error.
+    fn look_up(mut self, name: &str) -> (Self, Option<Operand>) {
+        let operand = match &self.formula {
+            Some(formula) => formula.operand(name),
+            None => Role::ALL.iter().find(|role| role.name() == name).map(|&role| role.into()),
+        };
+        if operand.is_none() {
+            self.unknown.get_or_insert_with(|| name.into());
+        }
+        (self, operand)
+    }
 }
 
 /// What a call gives for one operand.
@@ -59,14 +97,14 @@ impl<B: Buffer> Default for Args<B> {
     #[inline]
     fn default() -> Self {
         let (arguments, given) = (PerOperand::from_fn(|_| Argument::Absent), Operands::default());
-        Self { arguments, given, formula: None, unknown: None, epsilon: None, alpha: None, batch: None, len: None }
+        Self { arguments, given, names: Names::default(), epsilon: None, alpha: None, batch: None, len: None }
     }
 }
 
 macro_rules! setters {
     ($trait:ident::$convert:ident: $($method:ident $role:ident),+) => {$(
         #[doc = concat!("Sets [`Role::", stringify!($role), "`].")]
-        #[inline]
+        #[cfg_attr(not(debug_assertions), inline(always))]
         pub fn $method<T: $trait<B>>(self, buffer: T) -> Self {
             self.set_role(Role::$role, Argument::$convert(buffer))
         }
@@ -83,7 +121,7 @@ impl<B: Buffer> Args<B> {
     /// No buffers yet, for an operation with this formula. Its inputs and outputs go by their names in the text.
     #[inline]
     pub fn of(formula: &Formula) -> Self {
-        Self { formula: Some(formula.clone()), ..Self::default() }
+        Self { names: Names { formula: Some(formula.clone()), unknown: None }, ..Self::default() }
     }
 
     /// Sets the input of this name.
@@ -112,10 +150,12 @@ impl<B: Buffer> Args<B> {
 
     /// Reads `input` from the buffer of `output`, which replaces it. The two have the same type, shape and strides.
     #[inline]
-    pub fn in_place(self, input: &str, output: &str) -> Self {
-        match self.operand(output) {
-            Some(output) => self.set_named(input, Argument::ReplacedBy(output)),
-            None => self.set_named(output, Argument::Absent),
+    pub fn in_place(mut self, input: &str, output: &str) -> Self {
+        let holder;
+        (self.names, holder) = self.names.look_up(output);
+        match holder {
+            Some(holder) => self.set_named(input, Argument::ReplacedBy(holder)),
+            None => self,
         }
     }
 
@@ -138,25 +178,25 @@ impl<B: Buffer> Args<B> {
     setters!(Output::output: dx Dx, dscale Dscale, dbias Dbias, workspace Workspace);
 
     /// Reads x from this buffer and writes y over it.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn x_in_place<T: Output<B>>(self, buffer: T) -> Self {
         self.set_in_place(Role::X, T::Element::DTYPE, buffer.into_output())
     }
 
     /// Reads the residual from this buffer and writes the sum over it.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn residual_in_place<T: Output<B>>(self, buffer: T) -> Self {
         self.set_in_place(Role::Residual, T::Element::DTYPE, buffer.into_output())
     }
 
     /// Sets an input whose type is known only at run time.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn input_bytes(self, role: Role, dtype: DType, bytes: impl Input<B, Element = u8>) -> Self {
         self.set_role(role, Argument::Tensor(dtype, bytes.into_input()))
     }
 
     /// Sets an output whose type is known only at run time. Under x or residual, it is used in place.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn output_bytes(self, role: Role, dtype: DType, bytes: impl Output<B, Element = u8>) -> Self {
         self.set_in_place(role, dtype, bytes.into_output())
     }
@@ -189,17 +229,9 @@ impl<B: Buffer> Args<B> {
         self
     }
 
-    #[inline]
-    fn operand(&self, name: &str) -> Option<Operand> {
-        match &self.formula {
-            Some(formula) => formula.operand(name),
-            None => Role::ALL.iter().find(|role| role.name() == name).map(|&role| role.into()),
-        }
-    }
-
     /// For the macro, which has looked its names up already.
     #[doc(hidden)]
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn set(mut self, operand: Operand, argument: Argument<B>) -> Self {
         self.arguments[operand] = argument;
         self.given = self.given | operand;
@@ -208,27 +240,39 @@ impl<B: Buffer> Args<B> {
 
     #[inline]
     fn set_named(mut self, name: &str, argument: Argument<B>) -> Self {
-        let Some(operand) = self.operand(name) else {
-            self.unknown.get_or_insert_with(|| name.into());
-            return self;
-        };
-        self.set(operand, argument)
+        let operand;
+        (self.names, operand) = self.names.look_up(name);
+        match operand {
+            Some(operand) => self.set(operand, argument),
+            None => self,
+        }
     }
 
     /// With a formula, a role is only a name.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn set_role(self, role: Role, argument: Argument<B>) -> Self {
-        if self.formula.is_none() || role == Role::Workspace {
+        if self.names.formula.is_none() || role == Role::Workspace {
             return self.set(role.into(), argument);
         }
-        self.set_named(role.name(), argument)
+        // This index is not constant, so it goes into a copy.
+        let (mut arguments, mut given) = (self.arguments, self.given);
+        let (names, operand) = self.names.look_up(role.name());
+        if let Some(operand) = operand {
+            (arguments[operand], given) = (argument, given | operand);
+        }
+        Self { arguments, given, names, ..self }
     }
 
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn set_in_place(self, role: Role, dtype: DType, buffer: B) -> Self {
-        match role.in_place_output() {
-            Some(output) => self.set_role(output, Argument::Tensor(dtype, buffer)).in_place(role.name(), output.name()),
-            None => self.set_role(role, Argument::Tensor(dtype, buffer)),
+        let Some(output) = role.in_place_output() else { return self.set_role(role, Argument::Tensor(dtype, buffer)) };
+        let (mut args, mut holder) = (self.set_role(output, Argument::Tensor(dtype, buffer)), Some(output.into()));
+        if args.names.formula.is_some() {
+            (args.names, holder) = args.names.look_up(output.name());
+        }
+        match holder {
+            Some(holder) => args.set_role(role, Argument::ReplacedBy(holder)),
+            None => args,
         }
     }
 

@@ -43,17 +43,27 @@ impl Checked {
 }
 
 /// Checks all but addresses and the workspace.
+#[inline(always)]
 pub(crate) fn check<B: Buffer>(problem: &Problem, args: &Args<B>) -> Result<Checked, Error> {
+    let call = Call { addresses: PerOperand::default(), sizes: Sizes { count: 0, len: 0 }, epsilon: 0.0, alpha: 0.0 };
+    let mut checked =
+        Checked { call, spans: PerOperand::default(), holders: PerOperand::default(), in_place: Operands::default() };
+    check_into(problem, args, &mut checked)?;
+    Ok(checked)
+}
+
+/// The tables are filled where they lie, since copying them would cost a small call as much as its checks.
+fn check_into<B: Buffer>(problem: &Problem, args: &Args<B>, checked: &mut Checked) -> Result<(), Error> {
+    let Checked { call, spans, holders, in_place } = checked;
     let (spec, refuse) = (&problem.spec, |operand, flaw| Err(Error::about(problem, operand, flaw)));
-    if args.formula != problem.formula {
+    if args.names.formula != problem.formula {
         return Err(Error::OtherFormula);
     }
-    if let Some(name) = &args.unknown {
+    if let Some(name) = &args.names.unknown {
         return Err(Error::Argument { name: name.to_string(), flaw: unknown(problem) });
     }
 
-    let (mut lens, mut holders, mut in_place) =
-        (PerOperand::<u64>::default(), PerOperand::default(), Operands::default());
+    let mut lens = PerOperand::<u64>::default();
     for operand in spec.tensors() {
         let (holder, expected) = (args.holder(operand), spec.dtype(operand));
         let (given, buffer) = match &args.arguments[holder] {
@@ -69,30 +79,30 @@ pub(crate) fn check<B: Buffer>(problem: &Problem, args: &Args<B>) -> Result<Chec
         }
         lens[operand] = (buffer.bytes() >> given.bytes().trailing_zeros()) as u64;
         if holder != operand {
-            (holders[operand], in_place) = (Some(holder), in_place | operand);
+            (holders[operand], *in_place) = (Some(holder), *in_place | operand);
         }
     }
     if let Some(operand) = (args.given - spec.tensors() - spec.scalars() - Operand::WORKSPACE).first() {
         return refuse(operand, unknown(problem));
     }
 
-    let sizes = sizes(problem, args.batch, args.len, Some(&lens))?;
-    let spans = problem.spans(sizes)?;
+    let sizes = sizes(problem, args.batch, args.len, Some(&|operand| lens[operand]))?;
+    *spans = problem.spans(sizes)?;
     if let Some(operand) = spec.tensors().find(|&operand| lens[operand] < spans[operand]) {
         return refuse(operand, Flaw::TooShort { given: lens[operand], needed: spans[operand] });
     }
     problem.check_batch(sizes)?;
-    in_place.into_iter().try_for_each(|input| check_in_place(problem, input, args.holder(input), sizes))?;
+    { *in_place }.try_for_each(|input| check_in_place(problem, input, args.holder(input), sizes))?;
 
-    let ((epsilon, alpha), mut addresses) = (scalars(problem, args)?, PerOperand::default());
+    (call.sizes, (call.epsilon, call.alpha)) = (sizes, scalars(problem, args)?);
     for operand in spec.scalars() {
-        addresses[operand] = match args.arguments[operand] {
+        call.addresses[operand] = match args.arguments[operand] {
             Argument::Scalar(value) => value.to_bits().into(),
             Argument::Absent => return refuse(operand, Flaw::Missing),
             _ => return refuse(operand, Flaw::WrongKind { expected: "a scalar" }),
         };
     }
-    Ok(Checked { call: Call { addresses, sizes, epsilon, alpha }, spans, holders, in_place })
+    Ok(())
 }
 
 fn unknown(problem: &Problem) -> Flaw {
@@ -125,7 +135,7 @@ pub(crate) fn sizes(
     problem: &Problem,
     batch: Option<usize>,
     len: Option<usize>,
-    lens: Option<&PerOperand<u64>>,
+    lens: Option<&dyn Fn(Operand) -> u64>,
 ) -> Result<Sizes, Error> {
     let len = match (len, problem.open_len) {
         (None, true) => return Err(Error::Open { name: "len" }),
@@ -141,12 +151,12 @@ pub(crate) fn sizes(
 }
 
 /// The lead input tells the batch, unless it is broadcast or made of empty sets: then an output does.
-fn infer_batch(problem: &Problem, len: usize, lens: &PerOperand<u64>) -> Result<usize, Error> {
+fn infer_batch(problem: &Problem, len: usize, lens: &dyn Fn(Operand) -> u64) -> Result<usize, Error> {
     let (spec, lead) = (&problem.spec, problem.spec.lead());
     let input = Some(lead).filter(|&lead| spec.tensor(lead).scope == Scope::Element);
     for operand in input.into_iter().chain(spec.outputs().filter(|&output| spec.tensor(output).usage == Usage::Stored))
     {
-        let (given, first) = (lens[operand], problem.span(operand, problem.sizes(1, len)));
+        let (given, first) = (lens(operand), problem.span(operand, problem.sizes(1, len)));
         return match problem.span(operand, problem.sizes(2, len)) - first {
             _ if given > 0 && first > MAX_SPAN => Err(problem.blame(operand, Flaw::TooLarge).into()),
             0 => continue,
@@ -158,7 +168,7 @@ fn infer_batch(problem: &Problem, len: usize, lens: &PerOperand<u64>) -> Result<
             each => Ok((given.saturating_sub(first) / each + 1) as usize),
         };
     }
-    if input.is_none_or(|input| lens[input] == 0) { Ok(0) } else { Err(Error::Open { name: "batch" }) }
+    if input.is_none_or(|input| lens(input) == 0) { Ok(0) } else { Err(Error::Open { name: "batch" }) }
 }
 
 fn check_in_place(problem: &Problem, input: Operand, output: Operand, sizes: Sizes) -> Result<(), Error> {

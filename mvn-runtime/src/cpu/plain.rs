@@ -4,7 +4,7 @@
 
 use bytemuck::{try_cast_slice, try_cast_slice_mut};
 use half::{bf16, f16};
-use mvn_codegen::{DType, Flags, Operation, PerOperand, Problem, Role, Step};
+use mvn_codegen::{DType, Flags, Operation, Problem, Role, Step};
 use rayon::prelude::*;
 
 use super::convert::{Narrow, Widen};
@@ -79,13 +79,11 @@ impl Plain {
         let row = |role| if problem.spec.has(role) { input(role)?.get(..self.len).map(Some) } else { Some(None) };
         let (x, scale, bias) = (input(Role::X)?, row(Role::Scale)?, row(Role::Bias)?);
 
-        let mut lens = PerOperand::default();
-        lens[Role::X] = x.len() as u64;
+        let lens = |operand| if operand == Role::X.into() { x.len() as u64 } else { 0 };
         let rows = sizes(problem, args.batch, args.len, Some(&lens)).ok()?.count;
         let x = x.get(..usize::try_from(rows).ok()?.checked_mul(self.len)?)?;
-        let (epsilon, _) = scalars(problem, args)
-            .ok()
-            .filter(|_| args.given == problem.spec.tensors() && args.formula.is_none() && args.unknown.is_none())?;
+        let (epsilon, _) =
+            scalars(problem, args).ok().filter(|_| args.given == problem.spec.tensors() && args.names.are_roles())?;
 
         let y = match &mut args.arguments[Role::Y] {
             Argument::Tensor(dtype, HostBuffer(Borrowed::Unique(bytes))) if *dtype == T::DTYPE => {
