@@ -29,6 +29,11 @@ impl Checked {
         }
     }
 
+    /// The outputs that inputs are read from.
+    pub fn replacing(&self) -> Operands {
+        self.in_place.filter_map(|input| self.holders[input]).collect()
+    }
+
     /// The outputs that a call with no elements fills with zeros, and their bytes: sums over nothing, and its moments.
     #[inline]
     pub fn zeroed(&self, problem: &Problem) -> impl Iterator<Item = (Operand, u64)> {

@@ -6,6 +6,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use mvn_codegen::DType;
 
+use super::function::Arguments;
 use super::vector::vectorized;
 
 /// Added to a smaller number, it leaves that number's nearest integer in the low bits of the sum.
@@ -136,7 +137,7 @@ pub(super) fn round_to(dtype: DType, values: &[f32], rounded: &mut [f32]) {
     }
     match dtype {
         DType::F16 => round::<f16>(values, rounded),
-        DType::BF16 => round::<bf16>(values, rounded),
+        DType::BF16 => Arguments(&[values], rounded).each(|[value]| bf16::narrow(value).widen()),
         DType::F8E4M3 => round::<F8E4M3>(values, rounded),
         DType::F8E5M2 => round::<F8E5M2>(values, rounded),
         DType::I8 => round::<i8>(values, rounded),

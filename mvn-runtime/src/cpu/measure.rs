@@ -5,6 +5,7 @@
 
 use super::reduce::{Reduction, for_each_tile_of_rows, reduce};
 use super::region::{Along, Range, Region, TILE};
+use super::scratch::Scratch;
 use super::vector::vectorized;
 
 /// Independent sums, which a vector unit can work on at once.
@@ -19,7 +20,8 @@ const STRIP: usize = 128;
 /// `N` quantities that have a value at each element.
 pub(super) trait Source<const N: usize>: Sync {
     type Total: Total;
-    type Scratch: Default;
+
+    fn with_scratch(&self, work: impl FnOnce(&mut Scratch));
 
     /// Whether the pivot is the first element of each piece, and not 0.
     fn is_centered(&self) -> bool {
@@ -27,7 +29,7 @@ pub(super) trait Source<const N: usize>: Sync {
     }
 
     /// Each quantity's values in a tile. One that is `None` is not wanted, and has a total of zero.
-    fn read<'a>(&'a self, scratch: &'a mut Self::Scratch, tile: &Region) -> [Option<&'a [f32]>; N];
+    fn read<'a>(&'a self, scratch: &'a mut Scratch, tile: &Region) -> [Option<&'a [f32]>; N];
 }
 
 /// What is kept of a quantity's values.
@@ -86,12 +88,14 @@ impl<S: Source<N>, const N: usize> Reduction for Rows<'_, S, N> {
     const BLANK: Self::Result = [S::Total::ZERO; N];
 
     fn of_pieces(&self, pieces: &Region, results: &mut [Self::Result]) {
-        let (mut scratch, len) = (S::Scratch::default(), pieces.size(Along::Reduced));
+        let len = pieces.size(Along::Reduced);
         let of_rows = if self.source.is_centered() { of_rows::<_, true, N> } else { of_rows::<_, false, N> };
-        for_each_tile_of_rows(pieces, results, |tile, results| {
-            for (quantity, values) in wanted(self.source.read(&mut scratch, tile)) {
-                of_rows(values, len, quantity, results);
-            }
+        self.source.with_scratch(|scratch| {
+            for_each_tile_of_rows(pieces, results, |tile, results| {
+                for (quantity, values) in wanted(self.source.read(scratch, tile)) {
+                    of_rows(values, len, quantity, results);
+                }
+            })
         });
     }
 
@@ -207,14 +211,17 @@ impl<S: Source<N>, const N: usize> Reduction for Columns<'_, S, N> {
     }
 
     fn of_pieces(&self, pieces: &Region, results: &mut [Self::Result]) {
-        let (mut scratch, mut lanes) = (S::Scratch::default(), std::array::from_fn(|_| Lanes::default()));
+        let mut lanes = std::array::from_fn(|_| Lanes::default());
         let runs_across = |range: &Range| !range.reduced || range.axis > self.last_kept;
-        pieces.ordered_by(runs_across).for_each_batch(self.neighbours(), results, |strip, results| {
-            self.sum(strip, &mut scratch, &mut lanes);
-            for (quantity, lanes) in lanes.iter_mut().enumerate().filter(|(_, lanes)| !lanes.pivots.is_empty()) {
-                let totals = self.totals(lanes, strip.size(Along::Reduced));
-                results.iter_mut().zip(totals).for_each(|(result, total)| result[quantity] = total);
-            }
+        let pieces = pieces.ordered_by(runs_across);
+        self.source.with_scratch(|scratch| {
+            pieces.for_each_batch(self.neighbours(), results, |strip, results| {
+                self.sum(strip, scratch, &mut lanes);
+                for (quantity, lanes) in lanes.iter_mut().enumerate().filter(|(_, lanes)| !lanes.pivots.is_empty()) {
+                    let totals = self.totals(lanes, strip.size(Along::Reduced));
+                    results.iter_mut().zip(totals).for_each(|(result, total)| result[quantity] = total);
+                }
+            })
         });
     }
 
@@ -224,7 +231,7 @@ impl<S: Source<N>, const N: usize> Reduction for Columns<'_, S, N> {
 }
 
 impl<S: Source<N>, const N: usize> Columns<'_, S, N> {
-    fn sum(&self, strip: &Region, scratch: &mut S::Scratch, lanes: &mut [Lanes; N]) {
+    fn sum(&self, strip: &Region, scratch: &mut Scratch, lanes: &mut [Lanes; N]) {
         let (columns, mut first_tile) = (strip.sets() * self.width, true);
         strip.for_each_part(Along::All, TILE, &mut |tile| {
             for (quantity, values) in wanted(self.source.read(scratch, tile)) {

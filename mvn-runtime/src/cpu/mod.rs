@@ -11,10 +11,12 @@ mod function;
 mod measure;
 mod moments;
 mod normalize;
+mod operation;
 mod passes;
 mod plain;
 mod reduce;
 mod region;
+mod scratch;
 mod steps;
 mod tables;
 mod task;
@@ -24,7 +26,7 @@ pub mod threads;
 mod vector;
 mod walk;
 
-use mvn_codegen::{PerOperand, Problem, Role, Step};
+use mvn_codegen::{Operand, PerOperand, Problem, Role, Step};
 
 use self::passes::Passes;
 use self::plain::Plain;
@@ -67,19 +69,28 @@ pub struct Prepared {
 struct Job {
     problem: Problem,
     axes: Axes,
+    /// The tensor whose memory order the work follows.
+    anchor: Operand,
     passes: Passes,
 }
 
 impl Prepared {
     /// Checks the arguments and runs the operation. It needs no workspace.
+    #[inline]
     pub fn run(&self, mut args: Args<HostBuffer<'_>>) -> Result<(), Error> {
-        threads::ensure_pool();
-        if self.plain.as_ref().and_then(|plain| plain.try_run(&self.job.problem, &mut args)).is_some() {
-            return Ok(());
-        }
-        self.run_checked(&mut args)
+        self.run_borrowed(&mut args)
     }
 
+    fn run_borrowed(&self, args: &mut Args<HostBuffer<'_>>) -> Result<(), Error> {
+        threads::ensure_pool();
+        if self.plain.as_ref().and_then(|plain| plain.try_run(&self.job.problem, args)).is_some() {
+            return Ok(());
+        }
+        self.run_checked(args)
+    }
+
+    // Its frame is large, and a plain call should not pay for that.
+    #[inline(never)]
     fn run_checked(&self, args: &mut Args<HostBuffer<'_>>) -> Result<(), Error> {
         let problem = &self.job.problem;
         let mut checked = check(problem, args)?;
@@ -89,9 +100,11 @@ impl Prepared {
         check_addresses(problem, &checked)?;
 
         let (Checked { call: numbers, spans, holders, .. }, sizes) = (&checked, checked.call.sizes);
-        let job = self.without_elements.as_deref().filter(|_| problem.set_len(sizes) == 0).unwrap_or(&self.job);
+        let (has_sets, are_empty) = (problem.sets(sizes) > 0, problem.set_len(sizes) == 0);
+        let job = self.without_elements.as_deref().filter(|_| are_empty).unwrap_or(&self.job);
         let (spec, axes) = (&*job.problem.spec, &job.axes);
-        let call = Call { spec, numbers, holders, order: axes.strides(spec.anchor(), sizes) };
+        let call =
+            Call { spec, numbers, holders, replacing: checked.replacing(), order: axes.strides(job.anchor, sizes) };
         let mut task = Task { call: &call, tensors: PerOperand::default() };
         for operand in spec.tensors().filter(|&operand| spans[operand] > 0) {
             let Argument::Tensor(dtype, HostBuffer(bytes)) = std::mem::take(&mut args.arguments[operand]) else {
@@ -102,11 +115,13 @@ impl Prepared {
             task.tensors[operand] = Some(Tensor { dtype, placement, bytes });
         }
 
-        checked.zeroed(problem).for_each(|(output, _)| task.zero(output));
+        if !has_sets || are_empty {
+            checked.zeroed(problem).for_each(|(output, _)| task.zero(output));
+        }
         match spec.step {
-            _ if problem.sets(sizes) == 0 => {}
-            Step::Merge(_) => merge(task),
-            _ if job.problem.set_len(sizes) == 0 => {}
+            _ if !has_sets => {}
+            Step::Merge(_) => merge(&mut task),
+            _ if are_empty && job.problem.set_len(sizes) == 0 => {}
             _ => job.passes.run(&mut task, &axes.whole(sizes)),
         }
         Ok(())
@@ -115,11 +130,11 @@ impl Prepared {
 
 impl Job {
     fn of(problem: Problem) -> Self {
-        Self { axes: Axes::of(&problem), passes: Passes::of(&problem), problem }
+        Self { axes: Axes::of(&problem), anchor: problem.spec.anchor(), passes: Passes::of(&problem), problem }
     }
 }
 
-fn merge(mut task: Task) {
+fn merge(task: &mut Task) {
     if let Some(mut merged) = task.tensors[Role::Moments].take() {
         moments::merge_shards(task.input(Role::Shards.into()).elements(), merged.elements_mut());
     }

@@ -1,16 +1,18 @@
 //! A graph on the CPU: for a few sets at a time, a pass for each reduction and then one that writes.
 
 use mvn_codegen::graph::{Fold, Graph, Id, Node, Reduction, Scope, Statistic, Usage};
-use mvn_codegen::{DType, Operand, Operands, Problem};
+use mvn_codegen::{DType, Operand, Operands, Problem, Role, Spec, Step};
 
 use super::function::largest_bits;
 use super::measure::{self, measure};
 use super::moments::Moments;
 use super::reduce::{self, for_each_tile_of_rows, reduce};
 use super::region::{Along, Region, TILE};
-use super::steps::{Scratch, Steps};
-use super::tables::Tables;
+use super::scratch::Scratch;
+use super::steps::{Sources, Steps};
+use super::tables::{Contents, Recipe, Tables};
 use super::task::Task;
+use super::vector::vectorized;
 
 /// The most values that one pass sums.
 const SUMS: usize = 3;
@@ -19,42 +21,63 @@ const SUMS: usize = 3;
 #[derive(Clone, Debug)]
 pub(super) struct Passes {
     /// For each of the graph's reductions.
-    reducing: Vec<Steps>,
-    /// The outputs with a value for each element or block, and the steps to those.
-    writing: (Operands, Steps),
-    /// The same for each group of outputs that are summed alike.
-    summing: Vec<(Operands, Steps)>,
+    reducing: Vec<Pass>,
+    /// The outputs with a value for each element or block, and the pass that finds those.
+    writing: (Operands, Pass),
+    /// The outputs with a value for each set, each with its table.
+    per_set: Vec<(Operand, usize)>,
+    /// How many tables all of the above have.
+    tables: usize,
+    /// Each group of outputs that are summed alike, and its pass.
+    summing: Vec<(Operands, Pass)>,
     stored: Operands,
+}
+
+#[derive(Clone, Debug)]
+struct Pass {
+    /// The tables to fill first.
+    recipes: Vec<Recipe>,
+    steps: Steps,
+}
+
+impl Pass {
+    /// Its values have tables up to the `finest` scope.
+    fn to(graph: &Graph, roots: &[Id], finest: Scope, contents: &mut Contents) -> Self {
+        let read = graph.reach(roots.iter().copied(), |id| graph.scope(id) <= Scope::Set);
+        let recipes = contents.plan(graph, read.into_iter().filter(|&id| graph.scope(id) <= finest));
+        Self { recipes, steps: Steps::new(graph, roots, contents) }
+    }
 }
 
 impl Passes {
     pub fn of(problem: &Problem) -> Self {
-        let (spec, graph) = (&problem.spec, &problem.spec.graph);
-        let steps = |outputs: Operands| {
-            let results = graph.results().iter().filter(|result| outputs.has(result.0));
-            // Storing rounds.
-            let unrounded = |&(output, id): &(Operand, Id)| match graph[id] {
-                Node::Round(dtype, value)
-                    if spec.tensor(output).usage == Usage::Stored && dtype == spec.dtype(output) =>
-                {
-                    value
-                }
-                _ => id,
-            };
-            (outputs, Steps::kept_apart(graph, results.map(unrounded).collect()))
+        let (spec, graph, mut contents) = (&problem.spec, &problem.spec.graph, Contents::default());
+        let reducing = spec.phases.reductions.iter().map(|reduction| {
+            let pass = Pass::to(graph, &reduction.values, Scope::Set, &mut contents);
+            contents.expect(&reduction.statistics);
+            pass
+        });
+        let reducing = reducing.collect();
+
+        let by_element = spec.stored_by_element();
+        let Pass { mut recipes, steps } = Pass::to(graph, &roots(spec, by_element), Scope::Set, &mut contents);
+        let is_per_set = |&&(output, _): &&(Operand, Id)| {
+            spec.tensor(output).scope == Scope::Set && spec.dtype(output) != DType::F64
         };
+        let per_set = || graph.results().iter().filter(is_per_set);
+        recipes.extend(contents.plan(graph, per_set().map(|result| result.1)));
+
         let few = |group: Operands| {
             group.collect::<Vec<_>>().chunks(SUMS).map(|few| few.iter().copied().collect()).collect::<Vec<_>>()
         };
+        // The sets of a sum are not the graph's, so only the call's values have tables.
+        let sum = |outputs| (outputs, Pass::to(graph, &roots(spec, outputs), Scope::Call, &mut Contents::default()));
         Self {
-            reducing: spec
-                .phases
-                .reductions
-                .iter()
-                .map(|reduction| Steps::new(graph, reduction.values.to_vec()))
-                .collect(),
-            writing: steps(spec.stored_by_element()),
-            summing: problem.summed_alike().into_iter().flat_map(few).map(steps).collect(),
+            reducing,
+            writing: (by_element, Pass { recipes, steps: steps.kept_apart() }),
+            per_set: per_set().filter_map(|&(output, id)| Some((output, contents.position(id)?))).collect(),
+            tables: contents.len(),
+            summing: problem.summed_alike().into_iter().flat_map(few).map(sum).collect(),
             stored: spec.used_as(Usage::Stored),
         }
     }
@@ -64,105 +87,123 @@ impl Passes {
             task.for_each_wave(self.stored, whole, &|task, sets| self.store(task, sets));
         }
         // The elements that share a sum are a set like any other, so no thread needs its own copy of the output.
-        for (outputs, steps) in &self.summing {
+        for (outputs, pass) in &self.summing {
             let Some(first) = outputs.first().and_then(|first| task.tensors[first].as_ref()) else { continue };
             let sets = whole.grouped_by(&first.placement.strides);
-            task.for_each_wave(*outputs, &sets, &|task, sets| write_sums(task, sets, *outputs, steps));
+            task.for_each_wave(*outputs, &sets, &|task, sets| write_sums(task, sets, *outputs, pass));
         }
     }
 
     /// Writes every stored output of whole `sets`.
     fn store(&self, task: &mut Task, sets: &Region) {
-        let (spec, mut tables) = (task.call.spec, Tables::new(task.call.spec, sets));
-        for (reduction, steps) in spec.phases.reductions.iter().zip(&self.reducing) {
-            tables.fill(task, steps.shared());
-            learn(task, &mut tables, sets, reduction, steps);
+        let (mut tables, positions) = (Tables::new(self.tables, sets), sets.only_sets());
+        for (reduction, pass) in task.call.spec.phases.reductions.iter().zip(&self.reducing) {
+            tables.fill(task, &positions, &pass.recipes);
+            learn(task, &mut tables, sets, reduction, &pass.steps);
         }
-        let is_per_set = |&&(output, _): &&(Operand, Id)| {
-            spec.tensor(output).scope == Scope::Set && spec.dtype(output) != DType::F64
-        };
-        let per_set = || spec.graph.results().iter().filter(is_per_set);
-        let (outputs, steps) = &self.writing;
-        tables.fill(task, per_set().map(|result| result.1).chain(steps.shared()));
-        per_set().for_each(|&(output, id)| task.write(output, &sets.only_sets(), tables.get(id)));
+        let (outputs, pass) = &self.writing;
+        tables.fill(task, &positions, &pass.recipes);
+        self.per_set.iter().for_each(|&(output, table)| task.write(output, &positions, tables.get(table)));
         if !outputs.is_empty() {
-            write(task, sets, &tables, *outputs, steps);
+            write(task, sets, &tables, *outputs, &pass.steps);
         }
     }
 }
 
+/// The values of these outputs, before the rounding that storing does anyway.
+fn roots(spec: &Spec, outputs: Operands) -> Vec<Id> {
+    let unrounded = |&(output, id): &(Operand, Id)| match spec.graph[id] {
+        Node::Round(dtype, value) if spec.tensor(output).usage == Usage::Stored && dtype == spec.dtype(output) => value,
+        _ => id,
+    };
+    spec.graph.results().iter().filter(|result| outputs.has(result.0)).map(unrounded).collect()
+}
+
 /// Fills the tables of a reduction's statistics.
 fn learn(task: &mut Task, tables: &mut Tables, sets: &Region, reduction: &Reduction, steps: &Steps) {
-    let (graph, values): (&Graph, _) = (&task.call.spec.graph, Values { task, tables, steps });
+    let (graph, values): (&Graph, _) = (&task.call.spec.graph, Values { sources: Sources { task, tables }, steps });
     match reduction.fold {
         Fold::Moments { centered, .. } => {
             let moments = measure(&MomentsOf { values, centered }, sets).into_flattened();
             for &id in &reduction.statistics {
-                let Node::Reduce(statistic, _) = graph[id] else { continue };
-                tables.learn_moments(id, statistic, &moments);
-                let is_moments =
-                    |result: &&(Operand, Id)| result.1 == id && task.call.spec.dtype(result.0) == DType::F64;
-                if let Some(output) = graph.results().iter().find(is_moments).and_then(|it| task.tensors[it.0].as_mut())
-                {
-                    let (walk, stored) = (output.placement.walk(&sets.only_sets()), output.elements_mut());
-                    walk.for_each(|offset, set| stored[offset..][..3].copy_from_slice(&moments[set].stored()));
-                }
+                let Node::Reduce(statistic, _) = graph[id] else { unreachable!("a statistic is a reduction's") };
+                tables.learn_moments(statistic, &moments);
+            }
+            if task.call.spec.step == Step::Moments {
+                store_moments(task, sets, &moments);
             }
         }
         Fold::Largest => {
             let largest = reduce(&values, sets);
-            tables.learn(reduction.statistics[0], largest.into_iter().map(f32::from_bits));
+            tables.learn(largest.iter().copied().map(f32::from_bits));
         }
         Fold::Averages(_) => {
             let (totals, count) = (measure(&values, sets), sets.size(Along::Reduced) as f64);
             for (position, &id) in reduction.statistics.iter().enumerate() {
                 debug_assert!(matches!(graph[id], Node::Reduce(Statistic::Average, _)));
-                tables.learn(id, totals.iter().map(|totals| (totals[position] / count) as f32));
+                tables.learn(totals.iter().map(|totals| (totals[position] / count) as f32));
             }
         }
     }
+}
+
+fn store_moments(task: &mut Task, sets: &Region, moments: &[Moments]) {
+    let Some(output) = &mut task.tensors[Role::Moments] else { return };
+    let (walk, stored) = (output.placement.walk(&sets.only_sets()), output.elements_mut());
+    walk.for_each(|offset, set| stored[offset..][..3].copy_from_slice(&moments[set].stored()));
 }
 
 fn write(task: &mut Task, region: &Region, tables: &Tables, outputs: Operands, steps: &Steps) {
     if let Some(halves) = task.halves(region) {
         return task.fork(outputs, &halves, |task, half| write(task, half, tables, outputs, steps));
     }
-    let mut scratch = Scratch::default();
-    region.for_each_part(Along::All, TILE, &mut |tile| {
-        steps.run(&mut scratch, task, tables, tile);
-        outputs.enumerate().for_each(|(root, output)| task.write(output, tile, steps.kept(&scratch, root)));
-    });
+    // The last step can write straight into its output, unless an input is read from there.
+    let is_direct = |&output: &Operand| task.call.spec.dtype(output) == DType::F32 && !task.call.replacing.has(output);
+    let direct = steps.last_root().and_then(|root| { outputs }.nth(root)).filter(is_direct);
+    let mut write_tile = |scratch: &mut Scratch, tile: &Region| {
+        let mut run =
+            |task: &Task, floats: Option<&mut [f32]>| steps.run(scratch, Sources { task, tables }, tile, floats);
+        let written = direct.filter(|&output| task.lend(output, tile, |task, floats| run(task, Some(floats))));
+        if written.is_none() {
+            run(task, None);
+        }
+        for (root, output) in outputs.enumerate().filter(|&(_, output)| Some(output) != written) {
+            task.write(output, tile, steps.kept(scratch, root));
+        }
+    };
+    steps.with_scratch(|scratch| region.for_each_part(Along::All, TILE, &mut |tile| write_tile(scratch, tile)));
 }
 
-fn write_sums(task: &mut Task, sets: &Region, outputs: Operands, steps: &Steps) {
-    // These sets are not the graph's, so only the call's values have tables.
-    let (graph, mut tables) = (&task.call.spec.graph, Tables::new(task.call.spec, sets));
-    tables.fill(task, steps.shared().filter(|&id| graph.scope(id) == Scope::Call));
-    let totals = measure(&Values { task, tables: &tables, steps }, sets);
+fn write_sums(task: &mut Task, sets: &Region, outputs: Operands, Pass { recipes, steps }: &Pass) {
+    let (mut tables, positions) = (Tables::new(recipes.len(), sets), sets.only_sets());
+    tables.fill(task, &positions, recipes);
+    let totals = measure(&Values { sources: Sources { task, tables: &tables }, steps }, sets);
     for (position, output) in outputs.enumerate() {
         let sums: Vec<_> = totals.iter().map(|totals| totals[position] as f32).collect();
-        task.write(output, &sets.only_sets(), &sums);
+        task.write(output, &positions, &sums);
     }
 }
 
 /// What a pass reduces.
 #[derive(Clone, Copy)]
 struct Values<'a> {
-    task: &'a Task<'a>,
-    tables: &'a Tables,
+    sources: Sources<'a>,
     steps: &'a Steps,
 }
 
 impl Values<'_> {
     fn at<'a, const N: usize>(&'a self, scratch: &'a mut Scratch, tile: &Region) -> [Option<&'a [f32]>; N] {
-        self.steps.run(scratch, self.task, self.tables, tile);
-        std::array::from_fn(|root| self.steps.root(scratch, self.task, self.tables, root))
+        self.steps.run(scratch, self.sources, tile, None);
+        std::array::from_fn(|root| self.steps.root(scratch, self.sources, root))
     }
 }
 
 impl measure::Source<SUMS> for Values<'_> {
     type Total = f64;
-    type Scratch = Scratch;
+
+    fn with_scratch(&self, work: impl FnOnce(&mut Scratch)) {
+        self.steps.with_scratch(work);
+    }
 
     fn read<'a>(&'a self, scratch: &'a mut Scratch, tile: &Region) -> [Option<&'a [f32]>; SUMS] {
         self.at(scratch, tile)
@@ -176,7 +217,10 @@ struct MomentsOf<'a> {
 
 impl measure::Source<1> for MomentsOf<'_> {
     type Total = Moments;
-    type Scratch = Scratch;
+
+    fn with_scratch(&self, work: impl FnOnce(&mut Scratch)) {
+        self.values.steps.with_scratch(work);
+    }
 
     fn is_centered(&self) -> bool {
         self.centered
@@ -193,12 +237,15 @@ impl reduce::Reduction for Values<'_> {
     const BLANK: u32 = 0;
 
     fn of_pieces(&self, pieces: &Region, largest: &mut [u32]) {
-        let (mut scratch, len) = (Scratch::default(), pieces.size(Along::Reduced));
-        for_each_tile_of_rows(pieces, largest, |tile, largest| {
-            let [values] = self.at(&mut scratch, tile);
-            for (row, largest) in values.unwrap_or_default().chunks_exact(len).zip(largest) {
-                *largest = largest_bits(row);
-            }
+        let len = pieces.size(Along::Reduced);
+        self.steps.with_scratch(|scratch| {
+            for_each_tile_of_rows(pieces, largest, |tile, largest| {
+                let [values] = self.at(scratch, tile);
+                let rows = values.unwrap_or_default().chunks_exact(len);
+                vectorized!(for (row, largest) in rows.zip(largest) {
+                    *largest = largest_bits(row);
+                });
+            })
         });
     }
 

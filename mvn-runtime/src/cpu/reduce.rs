@@ -43,9 +43,9 @@ fn reduce_into<R: Reduction>(reduction: &R, region: &Region, results: &mut [R::R
 
 /// Gives `visit` tiles in which one piece follows the other, each with its share of `results`.
 pub(super) fn for_each_tile_of_rows<T>(pieces: &Region, results: &mut [T], visit: impl FnMut(&Region, &mut [T])) {
-    pieces.ordered_by(|range| range.reduced).for_each_batch(
-        (TILE / pieces.size(Along::Reduced)).max(1),
-        results,
-        visit,
-    );
+    let limit = (TILE / pieces.size(Along::Reduced)).max(1);
+    if pieces.ranges().is_sorted_by_key(|range| range.reduced) {
+        return pieces.for_each_batch(limit, results, visit);
+    }
+    pieces.ordered_by(|range| range.reduced).for_each_batch(limit, results, visit);
 }

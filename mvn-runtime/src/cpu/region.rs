@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use arrayvec::ArrayVec;
-use mvn_codegen::{Dim, Extent, Geometry, Operand, Problem, Sizes};
+use mvn_codegen::{Dim, Extent, Geometry, Operand, PerOperand, Problem, Sizes};
 
 /// Rank 8, one more for the groups or for a batch that is not there, and one for each length of block.
 pub(super) const MAX_AXES: usize = 13;
@@ -24,7 +24,11 @@ pub(super) type Strides = [usize; MAX_AXES];
 ///
 /// The order does not depend on the call's sizes, so neither does the order in which a set is summed.
 #[derive(Clone, Debug)]
-pub(super) struct Axes(Vec<Axis>);
+pub(super) struct Axes {
+    all: Vec<Axis>,
+    /// Each tensor's strides where `len` is 1, as it is unless the layout leaves it open.
+    usual_strides: Box<PerOperand<Strides>>,
+}
 
 #[derive(Clone, Debug)]
 struct Axis {
@@ -48,25 +52,27 @@ impl Axes {
             let grain = period.min(axis.dim.size.factor).max(1);
             (axis.grain, period) = (grain as usize, period / grain);
         }
-        Self(axes)
+        Self { usual_strides: Box::new(PerOperand::from_fn(|tensor| strides(&axes, tensor, 1))), all: axes }
     }
 
+    #[inline(always)]
     pub fn strides(&self, tensor: Operand, sizes: Sizes) -> Strides {
-        let mut strides = Strides::default();
-        for (stride, axis) in strides.iter_mut().zip(&self.0) {
-            *stride = axis.dim.strides[tensor].at(sizes.len) as usize;
-        }
-        strides
+        if sizes.len == 1 { self.usual_strides[tensor] } else { strides(&self.all, tensor, sizes.len) }
     }
 
     /// Every element of a call.
+    #[inline]
     pub fn whole(&self, sizes: Sizes) -> Region {
         let range = |(axis, &Axis { dim, reduced, grain }): (usize, &Axis)| {
             let len = if axis == 0 { sizes.count } else { dim.size.at(sizes.len) };
             Range { axis, reduced, grain, start: 0, len: len as usize }
         };
-        Region(self.0.iter().enumerate().map(range).collect())
+        Region::of(self.all.iter().enumerate().map(range))
     }
+}
+
+fn strides(axes: &[Axis], tensor: Operand, len: u64) -> Strides {
+    std::array::from_fn(|axis| axes.get(axis).map_or(0, |axis| axis.dim.strides[tensor].at(len) as usize))
 }
 
 /// A region's positions along one axis.
@@ -99,46 +105,67 @@ impl Along {
 }
 
 /// A box that is not empty. Its elements, and its sets, are numbered with the last range running fastest.
-#[derive(Clone)]
-pub(super) struct Region(ArrayVec<Range, MAX_AXES>);
+pub(super) struct Region {
+    ranges: ArrayVec<Range, MAX_AXES>,
+    sets: usize,
+    /// The elements that it has of each set.
+    set_len: usize,
+}
 
 impl Region {
-    pub fn ranges(&self) -> &[Range] {
-        &self.0
+    #[inline(always)]
+    fn of(ranges: impl Iterator<Item = Range>) -> Self {
+        let mut region = Self { ranges: ArrayVec::new(), sets: 1, set_len: 1 };
+        for range in ranges {
+            *(if range.reduced { &mut region.set_len } else { &mut region.sets }) *= range.len;
+            region.ranges.push(range);
+        }
+        region
     }
 
+    pub fn ranges(&self) -> &[Range] {
+        &self.ranges
+    }
+
+    #[inline]
     pub fn size(&self, along: Along) -> usize {
-        self.0.iter().filter(|range| along.includes(range)).map(|range| range.len).product()
+        match along {
+            Along::All => self.sets * self.set_len,
+            Along::Kept => self.sets,
+            Along::Reduced => self.set_len,
+        }
     }
 
     pub fn sets(&self) -> usize {
-        self.size(Along::Kept)
+        self.sets
     }
 
     pub fn is_worth_sharing(&self) -> bool {
-        self.sets().saturating_mul(self.size(Along::Reduced) + SET_COST) > GRAIN
+        self.sets.saturating_mul(self.set_len + SET_COST) > GRAIN
     }
 
     /// One position for each set.
+    #[inline]
     pub fn only_sets(&self) -> Self {
-        Self(self.0.iter().copied().filter(|range| !range.reduced).collect())
+        Self::of(self.ranges.iter().copied().filter(|range| !range.reduced))
     }
 
     /// The same elements, in the sets that share a value of a tensor with these strides.
     pub fn grouped_by(&self, strides: &Strides) -> Self {
-        Self(self.0.iter().map(|&range| Range { reduced: strides[range.axis] == 0, ..range }).collect())
+        Self::of(self.ranges.iter().map(|&range| Range { reduced: strides[range.axis] == 0, ..range }))
     }
 
     /// The same elements, numbered another way.
     pub fn ordered_by<K: Ord>(&self, key: impl FnMut(&Range) -> K) -> Self {
-        let mut ranges = self.0.clone();
-        ranges.sort_by_key(key);
-        Self(ranges)
+        let mut ordered = Self::of(self.ranges.iter().copied());
+        ordered.ranges.sort_by_key(key);
+        ordered
     }
 
     /// Cuts the range in which `strides` takes the longest steps.
     pub fn halves_in_memory(&self, strides: &Strides, along: Along) -> Option<[Self; 2]> {
-        let cuttable = self.0.iter().enumerate().filter(|(_, range)| range.len > range.grain && along.includes(range));
+        let cuttable =
+            self.ranges.iter().enumerate().filter(|(_, range)| range.len > range.grain && along.includes(range));
         let (position, range) = cuttable.min_by_key(|(_, range)| Reverse(strides[range.axis]))?;
         Some(self.cut(position, range.len / range.grain / 2 * range.grain))
     }
@@ -146,13 +173,13 @@ impl Region {
     /// Cuts between two of the parts that [`for_each_part`](Self::for_each_part) visits, if there are two.
     pub fn halves(&self, along: Along, limit: usize) -> Option<[Self; 2]> {
         let (position, step) = self.first_cut(along, limit)?;
-        Some(self.cut(position, self.0[position].len.div_ceil(step) / 2 * step))
+        Some(self.cut(position, self.ranges[position].len.div_ceil(step) / 2 * step))
     }
 
     /// Visits, in order, parts whose [`size`](Self::size) is at most `limit`, or which cannot be cut.
     pub fn for_each_part(&self, along: Along, limit: usize, visit: &mut impl FnMut(&Self)) {
         let Some((position, step)) = self.first_cut(along, limit) else { return visit(self) };
-        let len = self.0[position].len;
+        let len = self.ranges[position].len;
         for skipped in (0..len).step_by(step) {
             self.narrowed(position, skipped, step.min(len - skipped)).for_each_part(along, limit, visit);
         }
@@ -168,21 +195,23 @@ impl Region {
     }
 
     /// The range to cut so as to get down to `limit`, and how much of it a part may have.
+    #[inline]
     fn first_cut(&self, along: Along, limit: usize) -> Option<(usize, usize)> {
         let size = Some(self.size(along)).filter(|&size| size > limit)?;
-        let position = self.0.iter().position(|range| range.len > range.grain && along.includes(range))?;
-        let Range { len, grain, .. } = self.0[position];
+        let position = self.ranges.iter().position(|range| range.len > range.grain && along.includes(range))?;
+        let Range { len, grain, .. } = self.ranges[position];
         Some((position, (limit / (size / len) / grain).max(1) * grain))
     }
 
     fn cut(&self, position: usize, at: usize) -> [Self; 2] {
-        [self.narrowed(position, 0, at), self.narrowed(position, at, self.0[position].len - at)]
+        [self.narrowed(position, 0, at), self.narrowed(position, at, self.ranges[position].len - at)]
     }
 
+    #[inline]
     fn narrowed(&self, position: usize, skipped: usize, len: usize) -> Self {
-        let mut part = self.clone();
-        part.0[position].start += skipped;
-        part.0[position].len = len;
-        part
+        let narrowed = |(at, &range): (usize, &Range)| {
+            if at == position { Range { start: range.start + skipped, len, ..range } } else { range }
+        };
+        Self::of(self.ranges.iter().enumerate().map(narrowed))
     }
 }

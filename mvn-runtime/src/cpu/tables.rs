@@ -1,103 +1,144 @@
 //! The values of whole sets, and of the call, for the few sets that a task works on.
 
-use mvn_codegen::Spec;
-use mvn_codegen::graph::{Id, Node, Scope, Statistic};
+use arrayvec::ArrayVec;
+use mvn_codegen::graph::{Graph, Id, Node, Scope, Statistic};
 
 use super::convert::round_to;
 use super::function::apply;
 use super::moments::Moments;
 use super::region::Region;
 use super::task::Task;
-use super::tensor::{Reader, Tensor};
+use super::tensor::View;
 use super::vector::vectorized;
 use super::walk::Placement;
 
-/// A table with an entry for each set, for each node that is known.
+/// The nodes that get a table, in the order in which every task finds them. A table goes by its position in it.
+#[derive(Default)]
+pub(super) struct Contents(Vec<Id>);
+
+/// How to work out one table.
+#[derive(Clone, Debug)]
+pub(super) struct Recipe {
+    node: Node,
+    /// The positions of their tables.
+    arguments: ArrayVec<usize, 4>,
+}
+
+impl Contents {
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn position(&self, id: Id) -> Option<usize> {
+        self.0.iter().position(|&known| known == id)
+    }
+
+    /// Adds the tables that a task [learns](Tables::learn) next.
+    pub fn expect(&mut self, statistics: &[Id]) {
+        self.0.extend(statistics);
+    }
+
+    /// Adds the tables that are missing on the way to `wanted`, which a task then [fills](Tables::fill).
+    pub fn plan(&mut self, graph: &Graph, wanted: impl IntoIterator<Item = Id>) -> Vec<Recipe> {
+        let mut missing = graph.reach(wanted, |id| self.0.contains(&id));
+        missing.retain(|id| !self.0.contains(id));
+        self.0.extend(&missing);
+        let recipe = |id: Id| Recipe {
+            node: graph[id].clone(),
+            arguments: graph[id].arguments().iter().filter_map(|&argument| self.position(argument)).collect(),
+        };
+        missing.into_iter().map(recipe).collect()
+    }
+}
+
+/// The first of some [`Contents`], each with an entry for each set.
 pub(super) struct Tables {
-    positions: Region,
+    sets: usize,
     placement: Placement,
     /// The tables, one after the other.
     entries: Vec<f32>,
-    /// For each node, where its table starts.
-    starts: Vec<Option<usize>>,
+    /// The entries that are known.
+    known: usize,
 }
 
 impl Tables {
-    pub fn new(spec: &Spec, sets: &Region) -> Self {
-        let shared = spec.graph.nodes().filter(|&(id, _)| spec.graph.scope(id) <= Scope::Set).count();
-        let (entries, starts) = (Vec::with_capacity(shared * sets.sets()), vec![None; spec.graph.nodes().len()]);
-        Self { positions: sets.only_sets(), placement: Placement::per_set(sets), entries, starts }
+    /// None yet, and room for `count`.
+    #[inline]
+    pub fn new(count: usize, sets: &Region) -> Self {
+        let (placement, sets) = (Placement::per_set(sets), sets.sets());
+        Self { sets, placement, entries: vec![f32::NAN; count * sets], known: 0 }
     }
 
-    /// Empty if the node is not known.
-    pub fn get(&self, id: Id) -> &[f32] {
-        self.starts[id.number()].map_or(&[], |start| &self.entries[start..][..self.positions.sets()])
+    #[inline]
+    pub fn get(&self, table: usize) -> &[f32] {
+        &self.entries[table * self.sets..][..self.sets]
     }
 
-    /// A node's table as a tensor, if it is known. The call's values are the same everywhere, so their tiles are too.
-    pub fn tensor(&self, id: Id, scope: Scope) -> Option<Tensor<'_>> {
-        let placement = if scope == Scope::Call { Placement::default() } else { self.placement };
-        self.starts[id.number()].map(|_| Tensor::of_floats(placement, self.get(id)))
+    /// The call's values are the same everywhere, so their tiles are too.
+    #[inline]
+    pub fn view(&self, table: usize, scope: Scope) -> View<'_> {
+        View::of_floats(if scope == Scope::Call { &Placement::UNIFORM } else { &self.placement }, self.get(table))
     }
 
-    pub fn learn(&mut self, id: Id, values: impl Iterator<Item = f32>) {
-        self.starts[id.number()] = Some(self.entries.len());
-        vectorized!(self.entries.extend(values));
+    /// Adds the next table.
+    pub fn learn(&mut self, values: impl Iterator<Item = f32>) {
+        let (_, table) = self.next();
+        vectorized!(table.iter_mut().zip(values).for_each(|(entry, value)| *entry = value));
     }
 
-    pub fn learn_moments(&mut self, id: Id, statistic: Statistic, moments: &[Moments]) {
+    pub fn learn_moments(&mut self, statistic: Statistic, moments: &[Moments]) {
         let sets = moments.iter();
         match statistic {
-            Statistic::Pivot => self.learn(id, sets.map(|set| set.rounded_mean())),
-            Statistic::Offset => self.learn(id, sets.map(|set| set.rest_of_mean())),
-            _ => self.learn(id, sets.map(|set| set.variance())),
+            Statistic::Pivot => self.learn(sets.map(|set| set.rounded_mean())),
+            Statistic::Offset => self.learn(sets.map(|set| set.rest_of_mean())),
+            _ => self.learn(sets.map(|set| set.variance())),
         }
     }
 
-    /// Works out the tables of `wanted`, whose reductions have been learned.
-    pub fn fill(&mut self, task: &Task, wanted: impl Iterator<Item = Id>) {
-        let (call, sets) = (task.call, self.positions.sets());
-        for id in call.spec.graph.reach(wanted, |id| self.starts[id.number()].is_some()) {
-            let everywhere = |value| std::iter::repeat_n(value, sets);
-            match &call.spec.graph[id] {
-                _ if self.starts[id.number()].is_some() => {}
-                &Node::Constant(bits) => self.learn(id, everywhere(f32::from_bits(bits))),
-                Node::Epsilon => self.learn(id, everywhere(call.numbers.epsilon)),
-                Node::Alpha => self.learn(id, everywhere(call.numbers.alpha)),
-                &Node::Scalar(input) => {
-                    self.learn(id, everywhere(f32::from_bits(call.numbers.addresses[input] as u32)))
+    /// Adds a table for each recipe. `positions` has one element of each set.
+    pub fn fill(&mut self, task: &Task, positions: &Region, recipes: &[Recipe]) {
+        let numbers = task.call.numbers;
+        for Recipe { node, arguments } in recipes {
+            match *node {
+                Node::Constant(bits) => self.next().1.fill(f32::from_bits(bits)),
+                Node::Epsilon => self.next().1.fill(numbers.epsilon),
+                Node::Alpha => self.next().1.fill(numbers.alpha),
+                Node::Scalar(input) => self.next().1.fill(f32::from_bits(numbers.addresses[input] as u32)),
+                Node::Input(input) => task.input(input).read(positions, self.next().1),
+                Node::Given(statistic, input) => {
+                    self.learn_moments(statistic, &given(task.input(input), positions, statistic));
                 }
-                &Node::Input(input) => {
-                    let (mut reader, tensor) = (Reader::default(), task.input(input).shared());
-                    reader.load(&tensor, &self.positions);
-                    self.learn(id, reader.tile(&tensor).iter().copied());
-                }
-                &Node::Given(statistic, input) => {
-                    self.learn_moments(id, statistic, &self.given(task.input(input), statistic))
-                }
-                node @ (Node::Apply(..) | Node::Round(..)) => {
-                    self.learn(id, everywhere(0.0));
-                    let known = self.entries.len() - sets;
-                    let (known, table) = self.entries.split_at_mut(known);
-                    let starts = node.arguments().iter().filter_map(|argument| self.starts[argument.number()]);
-                    let arguments: arrayvec::ArrayVec<_, 4> = starts.map(|start| &known[start..][..sets]).collect();
-                    match *node {
-                        Node::Apply(function, _) => apply(function, &arguments, table),
-                        _ => round_to(call.spec.graph.dtype(id), arguments[0], table),
-                    }
-                }
-                node => unreachable!("{node:?} is needed before it is known"),
+                Node::Apply(function, _) => self.derive(arguments, |from, table| apply(function, from, table)),
+                Node::Round(dtype, _) => self.derive(arguments, |from, table| round_to(dtype, from[0], table)),
+                _ => unreachable!("{node:?} is needed before it is known"),
             }
         }
     }
 
-    /// The moments that the caller gives, about 0 if `statistic` is.
-    fn given(&self, input: &Tensor, statistic: Statistic) -> Vec<Moments> {
-        let (mut moments, stored) = (vec![Moments::default(); self.positions.sets()], input.elements());
-        input.placement.walk(&self.positions).for_each(|offset, set| {
-            let given = Moments::from_stored(std::array::from_fn(|field| stored[offset + field]));
-            moments[set] = if statistic == Statistic::MeanSquare { given.about_zero() } else { given };
-        });
-        moments
+    /// Adds the table that `write` makes of some earlier ones.
+    #[inline(always)]
+    fn derive(&mut self, arguments: &[usize], write: impl FnOnce(&[&[f32]], &mut [f32])) {
+        let (sets, (known, table)) = (self.sets, self.next());
+        let mut from = [&[][..]; 4];
+        from.iter_mut().zip(arguments).for_each(|(from, argument)| *from = &known[argument * sets..][..sets]);
+        write(&from[..arguments.len()], table);
     }
+
+    /// The known entries, and the next table, which is to be written.
+    #[inline(always)]
+    fn next(&mut self) -> (&[f32], &mut [f32]) {
+        let (known, rest) = self.entries.split_at_mut(self.known);
+        self.known += self.sets;
+        (known, &mut rest[..self.sets])
+    }
+}
+
+/// The moments that the caller gives, about 0 if `statistic` is.
+fn given(input: View, positions: &Region, statistic: Statistic) -> Vec<Moments> {
+    let (mut moments, stored) = (vec![Moments::default(); positions.sets()], input.elements());
+    input.placement.walk(positions).for_each(|offset, set| {
+        let given = Moments::from_stored(std::array::from_fn(|field| stored[offset + field]));
+        moments[set] = if statistic == Statistic::MeanSquare { given.about_zero() } else { given };
+    });
+    moments
 }

@@ -1,9 +1,11 @@
 //! A share of a call: what it may read and write, and how it is divided among threads.
 
+use bytemuck::cast_slice_mut;
 use mvn_codegen::{Operand, Operands, PerOperand, Spec};
 
 use super::region::{Along, Region, Strides};
-use super::tensor::Tensor;
+use super::tensor::{Tensor, View};
+use crate::buffer::Borrowed;
 
 /// The most sets whose statistics a task holds. It keeps scratch memory from growing with the call.
 const WAVE: usize = 4096;
@@ -15,6 +17,8 @@ pub(super) struct Call<'a> {
     pub numbers: &'a mvn_codegen::Call,
     /// Under each input that is read in place, the output whose tensor it is in.
     pub holders: &'a PerOperand<Option<Operand>>,
+    /// Those outputs.
+    pub replacing: Operands,
     /// The strides of the tensor whose memory order the work follows.
     pub order: Strides,
 }
@@ -26,14 +30,30 @@ pub(super) struct Task<'a> {
 }
 
 impl Task<'_> {
-    pub fn input(&self, input: Operand) -> &Tensor<'_> {
-        self.tensors[self.call.holders[input].unwrap_or(input)].as_ref().expect("an input that is read has elements")
+    #[inline]
+    pub fn input(&self, input: Operand) -> View<'_> {
+        let holder = &self.tensors[self.call.holders[input].unwrap_or(input)];
+        holder.as_ref().expect("an input that is read has elements").view()
     }
 
     pub fn write(&mut self, output: Operand, region: &Region, values: &[f32]) {
         if let Some(tensor) = &mut self.tensors[output] {
             tensor.write(region, values);
         }
+    }
+
+    /// Lets `write` store a region of an f32 output that no input is read from. False if its elements are not adjacent.
+    pub fn lend(&mut self, output: Operand, region: &Region, write: impl FnOnce(&Task, &mut [f32])) -> bool {
+        let Some(Tensor { placement, bytes: Borrowed::Unique(bytes), .. }) = &mut self.tensors[output] else {
+            return false;
+        };
+        let Some(offsets) = placement.walk(region).contiguous() else { return false };
+        let lent = std::mem::take(bytes);
+        write(self, &mut cast_slice_mut(lent)[offsets]);
+        if let Some(tensor) = &mut self.tensors[output] {
+            tensor.bytes = Borrowed::Unique(lent);
+        }
+        true
     }
 
     pub fn zero(&mut self, output: Operand) {
@@ -71,7 +91,8 @@ impl Task<'_> {
         if !self.separates(outputs, halves) {
             return halves.iter().for_each(|half| job(self, half));
         }
-        let [mut first, mut second] = [(); 2].map(|()| Task { call: self.call, tensors: PerOperand::default() });
+        let mut first = Task { call: self.call, tensors: PerOperand::default() };
+        let mut second = Task { call: self.call, tensors: PerOperand::default() };
         let left_out = self.call.spec.outputs() - outputs;
         for (operand, tensor) in self.tensors.iter_mut() {
             if let Some(tensor) = tensor.as_mut().filter(|_| !left_out.has(operand)) {

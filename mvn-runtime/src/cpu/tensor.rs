@@ -8,7 +8,9 @@ use half::{bf16, f16};
 use mvn_codegen::DType;
 
 use super::convert::{Narrow, Widen};
+use super::normalize::{LONG_RUN, VECTOR, for_each_vector};
 use super::region::{Along, Region};
+use super::scratch::Floats;
 use super::walk::{Placement, Walk};
 use crate::buffer::Borrowed;
 
@@ -19,21 +21,14 @@ pub(super) struct Tensor<'a> {
     pub bytes: Borrowed<'a>,
 }
 
-impl<'a> Tensor<'a> {
-    pub fn of_floats(placement: Placement, values: &'a [f32]) -> Self {
-        Self { dtype: DType::F32, placement, bytes: Borrowed::Shared(cast_slice(values)) }
-    }
-
-    /// The same, to read.
-    pub fn shared(&self) -> Tensor<'_> {
-        Tensor { bytes: Borrowed::Shared(self.elements()), ..*self }
-    }
-
-    pub fn elements<T: Pod>(&self) -> &[T] {
-        match &self.bytes {
-            Borrowed::Shared(bytes) => cast_slice(bytes),
-            Borrowed::Unique(bytes) => cast_slice(bytes),
-        }
+impl Tensor<'_> {
+    #[inline]
+    pub fn view(&self) -> View<'_> {
+        let bytes = match &self.bytes {
+            Borrowed::Shared(bytes) => *bytes,
+            Borrowed::Unique(bytes) => bytes,
+        };
+        View { dtype: self.dtype, placement: &self.placement, bytes }
     }
 
     /// An input has none.
@@ -80,51 +75,80 @@ impl<'a> Tensor<'a> {
     }
 }
 
+/// A tensor or a table, to read.
+#[derive(Clone, Copy)]
+pub(super) struct View<'a> {
+    pub dtype: DType,
+    pub placement: &'a Placement,
+    bytes: &'a [u8],
+}
+
+impl<'a> View<'a> {
+    #[inline]
+    pub fn of_floats(placement: &'a Placement, values: &'a [f32]) -> Self {
+        Self { dtype: DType::F32, placement, bytes: cast_slice(values) }
+    }
+
+    pub fn elements<T: Pod>(self) -> &'a [T] {
+        cast_slice(self.bytes)
+    }
+
+    /// Gives `values` one for each element of `region`.
+    pub fn read(self, region: &Region, values: &mut [f32]) {
+        self.gather(&self.placement.walk(region), values);
+    }
+
+    fn gather(self, walk: &Walk, values: &mut [f32]) {
+        match self.dtype {
+            DType::F16 => gather::<f16>(self.elements(), walk, values),
+            DType::BF16 => gather::<bf16>(self.elements(), walk, values),
+            DType::F32 => gather::<f32>(self.elements(), walk, values),
+            DType::U8 => gather::<u8>(self.elements(), walk, values),
+            dtype => unreachable!("no input is {dtype}"),
+        }
+    }
+}
+
 /// Reads tiles of one tensor. It keeps the last, since a broadcast tensor gives the same one over and over.
 #[derive(Default)]
 pub(super) struct Reader {
-    values: Vec<f32>,
+    values: Floats,
     last: Option<Walk>,
     /// Where the tile lies in the tensor, if it can be read as it is.
     offsets: Option<Range<usize>>,
 }
 
 impl Reader {
-    pub fn load(&mut self, tensor: &Tensor, region: &Region) {
+    pub fn load(&mut self, tensor: View, region: &Region) {
         let walk = tensor.placement.walk(region);
-        self.offsets =
-            walk.contiguous().filter(|_| tensor.dtype == DType::F32 && matches!(tensor.bytes, Borrowed::Shared(_)));
-        if self.offsets.is_some() || self.last.as_ref() == Some(&walk) {
-            return;
+        self.offsets = walk.contiguous().filter(|_| tensor.dtype == DType::F32);
+        if self.offsets.is_none() && self.last.as_ref() != Some(&walk) {
+            tensor.gather(&walk, self.values.resized(region.size(Along::All)));
+            self.last = Some(walk);
         }
-        self.values.resize(region.size(Along::All), 0.0);
-        match tensor.dtype {
-            DType::F16 => gather::<f16>(tensor.elements(), &walk, &mut self.values),
-            DType::BF16 => gather::<bf16>(tensor.elements(), &walk, &mut self.values),
-            DType::F32 => gather::<f32>(tensor.elements(), &walk, &mut self.values),
-            DType::U8 => gather::<u8>(tensor.elements(), &walk, &mut self.values),
-            dtype => unreachable!("no input is {dtype}"),
-        }
-        self.last = Some(walk);
     }
 
     /// A value for each element of the region that was loaded last from `tensor`.
-    pub fn tile<'a>(&'a self, tensor: &Tensor<'a>) -> &'a [f32] {
-        match (&self.offsets, &tensor.bytes) {
-            (Some(offsets), &Borrowed::Shared(bytes)) => &cast_slice(bytes)[offsets.clone()],
-            _ => &self.values,
-        }
+    #[inline]
+    pub fn tile<'a>(&'a self, tensor: View<'a>) -> &'a [f32] {
+        self.offsets.clone().map_or(&self.values, |offsets| &tensor.elements()[offsets])
+    }
+
+    /// Makes it fit for another tensor.
+    pub fn forget(&mut self) {
+        self.last = None;
     }
 }
 
-/// The first `len` values of a scratch buffer, which grows if it must.
-pub(super) fn sized(scratch: &mut Vec<f32>, len: usize) -> &mut [f32] {
-    scratch.resize(scratch.len().max(len), 0.0);
-    &mut scratch[..len]
-}
-
 fn gather<T: Widen>(from: &[T], walk: &Walk, to: &mut [f32]) {
+    if let Some(offsets) = walk.contiguous() {
+        return T::widen_all(&from[offsets], to);
+    }
     match walk.run.stride {
+        0 if (VECTOR..LONG_RUN).contains(&walk.run.len) => walk.for_each_run(|offset, run| {
+            let (value, to) = (from[offset].widen(), &mut to[run]);
+            for_each_vector::<VECTOR>(to.len(), |at| to[at..][..VECTOR].fill(value));
+        }),
         0 => walk.for_each_run(|offset, run| to[run].fill(from[offset].widen())),
         1 => walk.for_each_run(|offset, run| T::widen_all(&from[offset..][..run.len()], &mut to[run])),
         _ => walk.for_each(|offset, number| to[number] = from[offset].widen()),
@@ -132,6 +156,9 @@ fn gather<T: Widen>(from: &[T], walk: &Walk, to: &mut [f32]) {
 }
 
 fn scatter<T: Narrow>(from: &[f32], walk: &Walk, to: &mut [T]) {
+    if let Some(offsets) = walk.contiguous() {
+        return T::narrow_all(from, &mut to[offsets]);
+    }
     match walk.run.stride {
         1 => walk.for_each_run(|offset, run| T::narrow_all(&from[run], &mut to[offset..][..walk.run.len])),
         _ => walk.for_each(|offset, number| to[offset] = T::narrow(from[number])),

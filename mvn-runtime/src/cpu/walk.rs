@@ -1,12 +1,14 @@
 //! From a region to offsets in a buffer.
 
+use std::ops::Range;
+
 use arrayvec::ArrayVec;
 
 use super::region::{MAX_AXES, Region, Strides};
 use super::vector::vectorized;
 
 /// Where a buffer keeps each position of the index space.
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct Placement {
     pub strides: Strides,
     /// The elements that come before the buffer, which may be a part of its tensor.
@@ -14,9 +16,12 @@ pub(super) struct Placement {
 }
 
 impl Placement {
+    /// One element for all positions.
+    pub const UNIFORM: Self = Self { strides: [0; MAX_AXES], origin: 0 };
+
     /// A dense table with an entry for each of the region's sets.
     pub fn per_set(region: &Region) -> Self {
-        let (mut table, mut stride) = (Self { strides: Strides::default(), origin: 0 }, 1);
+        let (mut table, mut stride) = (Self::UNIFORM, 1);
         for range in region.ranges().iter().rev().filter(|range| !range.reduced) {
             table.strides[range.axis] = stride;
             table.origin += range.start * stride;
@@ -36,6 +41,7 @@ impl Placement {
         self.first(region) + reach
     }
 
+    #[inline]
     pub fn walk(&self, region: &Region) -> Walk {
         let mut walk = Walk { first: self.first(region), outer: ArrayVec::new(), run: Steps { len: 1, stride: 1 } };
         for range in region.ranges().iter().filter(|range| range.len > 1) {
@@ -68,20 +74,38 @@ pub(super) struct Walk {
 
 impl Walk {
     /// The offsets, if they are adjacent.
-    pub fn contiguous(&self) -> Option<std::ops::Range<usize>> {
+    pub fn contiguous(&self) -> Option<Range<usize>> {
         (self.outer.is_empty() && self.run.stride == 1).then(|| self.first..self.first + self.run.len)
     }
 
+    /// Whether it goes over the same offsets again and again.
+    pub fn repeats(&self) -> bool {
+        self.outer.first().is_some_and(|steps| steps.stride == 0)
+    }
+
+    /// Gives each *sheet* of evenly spaced runs: its first offset, the steps from run to run, and its elements' numbers.
+    pub fn for_each_sheet(&self, mut visit: impl FnMut(usize, Steps, Range<usize>)) {
+        let (&rows, outer) = self.outer.split_last().unwrap_or((&Steps { len: 1, stride: 0 }, &[]));
+        let (mut done, len) = (0, rows.len * self.run.len);
+        let mut visit = |first| {
+            vectorized!(visit(first, rows, done..done + len));
+            done += len;
+        };
+        if outer.is_empty() { visit(self.first) } else { for_each_offset(self.first, outer, &mut visit) }
+    }
+
     /// Gives each run's first offset, and the numbers of its elements.
-    pub fn for_each_run(&self, mut visit: impl FnMut(usize, std::ops::Range<usize>)) {
-        let (rows, outer) = self.outer.split_last().unwrap_or((&Steps { len: 1, stride: 0 }, &[]));
-        let mut done = 0;
-        for_each_offset(self.first, outer, &mut |first| {
-            vectorized!(for row in 0..rows.len {
-                visit(first + row * rows.stride, done..done + self.run.len);
-                done += self.run.len;
-            });
-        });
+    pub fn for_each_run(&self, mut visit: impl FnMut(usize, Range<usize>)) {
+        self.for_each_sheet(
+            #[inline(always)]
+            |first, rows, numbers| {
+                let len = self.run.len;
+                for row in 0..rows.len {
+                    let start = numbers.start + row * len;
+                    visit(first + row * rows.stride, start..start + len);
+                }
+            },
+        );
     }
 
     /// Gives each element's offset and number.

@@ -1,0 +1,73 @@
+//! The memory in which a thread works on a tile. It is kept from task to task and from call to call, since allocating
+//! and clearing it would cost as much as a pass.
+
+use std::cell::Cell;
+use std::ops::Deref;
+
+use super::tensor::Reader;
+
+/// The values in a cache line.
+const LINE: usize = 16;
+
+thread_local! {
+    static IDLE: Cell<Option<Box<Scratch>>> = const { Cell::new(None) };
+}
+
+/// What one pass of one task works in.
+#[derive(Default)]
+pub(super) struct Scratch {
+    pub readers: Vec<Reader>,
+    pub buffers: Vec<Floats>,
+}
+
+impl Scratch {
+    /// Lends `work` the thread's own, or else a new one. The thread keeps it afterwards if it `is_kept`.
+    #[inline]
+    pub fn lend(readers: usize, buffers: usize, is_kept: bool, work: impl FnOnce(&mut Self)) {
+        let mut scratch = IDLE.try_with(Cell::take).ok().flatten().unwrap_or_default();
+        if scratch.readers.len() < readers || scratch.buffers.len() < buffers {
+            scratch.grow(readers, buffers);
+        }
+        scratch.readers[..readers].iter_mut().for_each(Reader::forget);
+        work(&mut scratch);
+        if is_kept {
+            _ = IDLE.try_with(|idle| idle.set(Some(scratch)));
+        }
+    }
+
+    #[cold]
+    fn grow(&mut self, readers: usize, buffers: usize) {
+        self.readers.resize_with(readers.max(self.readers.len()), Reader::default);
+        self.buffers.resize_with(buffers.max(self.buffers.len()), Floats::default);
+    }
+}
+
+/// A tile's values. They start at a cache line, so that no vector lies across two.
+#[derive(Default)]
+pub(super) struct Floats {
+    storage: Vec<f32>,
+    start: usize,
+    len: usize,
+}
+
+impl Floats {
+    /// Room for `len` values, which are all to be written.
+    #[inline]
+    pub fn resized(&mut self, len: usize) -> &mut [f32] {
+        if self.storage.len() < len + LINE {
+            self.storage = vec![0.0; len + LINE];
+            self.start = self.storage.as_ptr().align_offset(size_of::<[f32; LINE]>()).min(LINE);
+        }
+        self.len = len;
+        &mut self.storage[self.start..][..len]
+    }
+}
+
+impl Deref for Floats {
+    type Target = [f32];
+
+    #[inline]
+    fn deref(&self) -> &[f32] {
+        &self.storage[self.start..][..self.len]
+    }
+}
