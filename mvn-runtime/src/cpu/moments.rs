@@ -57,7 +57,8 @@ impl Moments {
     pub fn rest_of_mean(self) -> f32 {
         const LARGEST: f64 = f32::MAX as f64;
         let rest = self.pivot - f64::from(self.rounded_mean()) + self.offset;
-        if self.m2 > LARGEST * LARGEST { f32::NAN } else { rest as f32 }
+        // A branch would keep a loop over sets from vectorizing. Adding −0 changes no bit.
+        (rest + if self.m2 > LARGEST * LARGEST { f64::NAN } else { -0.0 }) as f32
     }
 
     #[inline(always)]

@@ -1,5 +1,7 @@
 //! The values of whole sets, and of the call, for the few sets that a task works on.
 
+use std::cell::Cell;
+
 use arrayvec::ArrayVec;
 use mvn_codegen::graph::{Graph, Id, Node, Scope, Statistic};
 
@@ -11,6 +13,11 @@ use super::task::Task;
 use super::tensor::View;
 use super::vector::vectorized;
 use super::walk::Placement;
+
+thread_local! {
+    /// The memory of the thread's last tables, which the next need neither allocate nor clear.
+    static IDLE: Cell<Vec<f32>> = const { Cell::new(Vec::new()) };
+}
 
 /// The nodes that get a table, in the order in which every task finds them. A table goes by its position in it.
 #[derive(Default)]
@@ -66,7 +73,9 @@ impl Tables {
     #[inline]
     pub fn new(count: usize, sets: &Region) -> Self {
         let (placement, sets) = (Placement::per_set(sets), sets.sets());
-        Self { sets, placement, entries: vec![f32::NAN; count * sets], known: 0 }
+        let mut entries = IDLE.try_with(Cell::take).unwrap_or_default();
+        entries.resize(entries.len().max(count * sets), 0.0);
+        Self { sets, placement, entries, known: 0 }
     }
 
     #[inline]
@@ -130,6 +139,12 @@ impl Tables {
         let (known, rest) = self.entries.split_at_mut(self.known);
         self.known += self.sets;
         (known, &mut rest[..self.sets])
+    }
+}
+
+impl Drop for Tables {
+    fn drop(&mut self) {
+        _ = IDLE.try_with(|idle| idle.set(std::mem::take(&mut self.entries)));
     }
 }
 
