@@ -38,5 +38,5 @@ def test_eager_calls(has_kernels: bool) -> None:
     wanted = norms(x)
     mvnorm.torch.patch(norms)
     torch.testing.assert_close(norms(x), wanted, rtol=1e-5, atol=2e-5)
-    for norm in norms[:8]:
+    for norm in list(norms)[:8]:
         assert (norm(x).grad_fn.name() == "MvnormBackward") == has_kernels

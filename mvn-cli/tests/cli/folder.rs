@@ -68,7 +68,7 @@ impl Folder {
     pub fn ok(&self, line: &str) -> Printed {
         let output = self.command(line).output().unwrap();
         let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        assert!(output.status.success(), "{line}\n{stdout}{stderr}");
+        assert!(output.status.success(), "{line}: {}\n{stdout}{stderr}", output.status);
         Printed { stdout, stderr }
     }
 
