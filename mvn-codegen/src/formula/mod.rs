@@ -1,6 +1,6 @@
 //! The language: what a user computes, before any shape is known.
 //!
-//! A text is parsed into [`Term`]s, and options [`spell`] the same terms. `graph` lowers them for the devices.
+//! A text is parsed into [`Term`]s, and options spell the same terms. `graph` lowers them for the devices.
 
 mod call;
 mod function;

@@ -8,7 +8,7 @@ use crate::graph::{Id, Node, Pass, Scope};
 use crate::ptx::{Kind, Param};
 use crate::{Geometry, MAX_OPERANDS, Operand, Operands, Spec, Step};
 
-/// The most parameters that a kernel has: one for each operand, and one for each other kind of [`Slot`].
+/// The most parameters that a kernel has: one for each operand, and one for each other kind of slot.
 pub const MAX_PARAMS: usize = MAX_OPERANDS + 10;
 
 /// A piece of a set is summed up in four f32: count, pivot, and the sum and sum of squares about the pivot.
