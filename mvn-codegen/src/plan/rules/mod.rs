@@ -139,7 +139,7 @@ impl Request<'_> {
 
     /// The bytes of a thread's vector while it is held.
     fn vector_bytes(self, width: u64) -> u64 {
-        width * self.demand.held_bytes
+        width.saturating_mul(self.demand.held_bytes)
     }
 
     /// The bytes of a set while it is held.

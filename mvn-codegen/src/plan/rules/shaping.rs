@@ -104,7 +104,8 @@ impl Request<'_> {
 
     /// Keeps memory busy whatever the resident blocks are doing, which saves up to 10%.
     pub(super) fn looking_ahead(self, schedule: Schedule) -> Schedule {
-        let (grid, set_bytes) = (self.frame(&schedule).grid, self.size(self.set_len()) * self.demand.streamed_bytes);
+        let grid = self.frame(&schedule).grid;
+        let set_bytes = self.size(self.set_len()).saturating_mul(self.demand.streamed_bytes);
         let bytes = set_bytes.saturating_mul(grid.units.each * self.size(grid.groups.all));
         let is_slow = self.demand.is_costly && self.demand.streamed_bytes <= self.problem.spec.element_bytes();
         let reach = match u64::from(schedule.cluster) {
