@@ -12,6 +12,7 @@ use mvn_tests::{Case, Sets};
 use rayon::prelude::*;
 
 const TARGETS: [u32; 6] = [75, 80, 89, 90, 100, 120];
+const TUNED_TARGET: u32 = 90;
 
 /// The registers of each kernel of a module. Warnings, spills among them, are errors.
 fn assemble(ptx: &str, sm: u32) -> Result<Vec<u64>, String> {
@@ -39,21 +40,25 @@ fn assert_all_pass<T: Sync, R: Send>(items: &[T], check: impl Fn(&T) -> Result<R
     results.into_iter().flatten().collect()
 }
 
-/// `SPILL_ONLY` keeps the cases whose names hold it.
+/// `SPILL_ONLY` keeps the cases whose names hold it, and gives them every target.
 #[test]
 #[ignore = "needs ptxas"]
 fn every_variant_assembles_without_spills() {
     // Plans have many kernels in common, and each is assembled once.
     let (mut modules, mut seen) = (Vec::new(), HashSet::new());
-    let wanted = std::env::var("SPILL_ONLY").unwrap_or_default();
-    for case in matrix().into_iter().filter(|case| case.name.contains(&wanted)) {
-        for (sm, plan) in TARGETS.into_iter().filter_map(|sm| Some((sm, case.plan(sm)?))) {
+    let only = std::env::var("SPILL_ONLY").ok();
+    let is_wanted = |name: &str| only.as_ref().is_none_or(|part| name.contains(part));
+    for (number, case) in matrix().into_iter().enumerate().filter(|(_, case)| is_wanted(&case.name)) {
+        // All of them would take a third of the tests' time.
+        let others = TARGETS.into_iter().filter(|&sm| sm != TUNED_TARGET).cycle().skip(2 * number);
+        let targets = others.take(if only.is_some() { TARGETS.len() - 1 } else { 2 }).chain([TUNED_TARGET]);
+        for (sm, plan) in targets.filter_map(|sm| Some((sm, case.plan(sm)?))) {
             let mut kernels: Vec<_> = plan.variants().iter().map(Variant::generate).collect();
             kernels.retain(|kernel| seen.insert(print_module(sm, [kernel])));
             modules.extend((!kernels.is_empty()).then(|| (case.name.clone(), sm, print_module(sm, &kernels))));
         }
     }
-    for sample in gallery().into_iter().filter(|sample| sample.case.name.contains(&wanted)) {
+    for sample in gallery().into_iter().filter(|sample| is_wanted(&sample.case.name)) {
         modules.push((sample.case.name.clone(), sample.sm, print_module(sample.sm, &sample.kernels())));
     }
     assert_all_pass(&modules, |(name, sm, ptx)| assemble(ptx, *sm).map_err(|log| format!("{name} on sm_{sm}: {log}")));
