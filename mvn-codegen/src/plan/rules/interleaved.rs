@@ -1,6 +1,6 @@
 //! Schedules for sets that alternate in memory.
 
-use super::{LINE_VECTORS, Limits, Request};
+use super::{LINE_VECTORS, Limits, Request, SMALL_SHARE_BYTES};
 use crate::geometry::volume;
 use crate::gpu::PORTABLE_CLUSTER;
 use crate::plan::Strategy;
@@ -10,9 +10,6 @@ use crate::{Extent, Hints, Schedule, Tiling};
 
 /// The most of x that a block keeps on chip.
 const SHARE_BYTES: u64 = 128 << 10;
-
-/// With this much in each block, several share a multiprocessor.
-const SMALL_SHARE_BYTES: u64 = 64 << 10;
 
 /// Up to this much for each multiprocessor, clusters beat a cooperative launch on a rich formula.
 const MODEST_BYTES: u64 = 96 << 10;
@@ -123,8 +120,7 @@ impl Strips<'_> {
 
     fn is_rich_and_modest(self) -> bool {
         let Self { request, .. } = self;
-        let bytes = request.sets().saturating_mul(request.held_set_bytes());
-        request.is_rich() && bytes <= u64::from(request.gpu.multiprocessors) * MODEST_BYTES
+        request.is_rich() && request.held_total_bytes() <= u64::from(request.gpu.multiprocessors) * MODEST_BYTES
     }
 
     /// The blocks along x.
@@ -155,6 +151,9 @@ impl Strips<'_> {
     /// blocks. Shallow ones, which keep the rest of their share in shared memory, all run at once.
     fn shallow(self, columns: u64) -> Option<Schedule> {
         let (request, vectors) = (self.request, self.pixels * columns);
+        if !request.is_rich() || !request.measures() || self.has_many_runs() {
+            return None;
+        }
         // Large clusters cannot reach every multiprocessor.
         let in_one_wave = u64::from(request.gpu.multiprocessors) * 3 / 2 / self.strips(columns).max(1);
         let most = vectors.div_ceil(1280).min(in_one_wave.max(PORTABLE_CLUSTER)).min(request.gpu.max_cluster());
@@ -166,7 +165,7 @@ impl Strips<'_> {
         let scratch = self.scratch(block.threads().into(), columns, most);
         let schedule = request.stashing(Schedule { cluster, hints, ..block }, steps, SMALL_SHARE_BYTES, scratch);
         let is_on_chip = steps > 1 && u64::from(schedule.stash) + 1 == steps;
-        (request.is_rich() && request.measures() && is_on_chip && !self.has_many_runs()).then_some(schedule)
+        is_on_chip.then_some(schedule)
     }
 
     fn in_registers(self, columns: u64, threads: u64, vectors: u64) -> Option<Schedule> {

@@ -27,6 +27,9 @@ const LONG: u64 = 1 << 24;
 /// Up to this much of x for each multiprocessor, a call is a decoding model's: all latency, and in L2 already.
 const DECODE_BYTES: u64 = 16 << 10;
 
+/// With this much in each block, three or four share a multiprocessor and hide each other's reductions.
+const SMALL_SHARE_BYTES: u64 = 64 << 10;
+
 /// Full vectors in a cache line. A prefetch of less costs as much as one of all.
 const LINE_VECTORS: u64 = 8;
 
@@ -147,6 +150,11 @@ impl Request<'_> {
         self.vector_bytes(self.size(self.set_len()))
     }
 
+    /// The same for all the sets that decide a schedule.
+    fn held_total_bytes(self) -> u64 {
+        self.sets().saturating_mul(self.held_set_bytes())
+    }
+
     fn set_len(self) -> Extent {
         volume(&self.problem.geometry.reduced)
     }
@@ -158,7 +166,7 @@ impl Request<'_> {
 
     /// Whether a second launch finds x still in L2. That holds about 200 KB for each multiprocessor.
     fn fits_l2(self) -> bool {
-        self.sets().saturating_mul(self.held_set_bytes()) <= u64::from(self.gpu.multiprocessors) * (200 << 10)
+        self.held_total_bytes() <= u64::from(self.gpu.multiprocessors) * (200 << 10)
     }
 
     /// Whether this many blocks leave hardly a multiprocessor idle.

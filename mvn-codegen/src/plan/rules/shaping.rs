@@ -66,7 +66,7 @@ impl Request<'_> {
         let (resident, grid) = (blocks * gpu.multiprocessors, self.frame(&schedule).grid);
         let is_possible =
             gpu.cooperates() && self.aligned && self.measures() && !problem.spec.stored_by_element().is_empty();
-        let bytes_each = self.sets().saturating_mul(self.held_set_bytes()) / u64::from(gpu.multiprocessors);
+        let bytes_each = self.held_total_bytes() / u64::from(gpu.multiprocessors);
         // With fewer pieces in a set, too many multiprocessors can be left over.
         let divides_well = grid.blocks(grid.units(self.count, 1), 1) <= u64::from(resident) / 4;
         // With the least in a thread, there may still be registers for only one block.

@@ -3,10 +3,8 @@
 use super::{Rows, capacity, max_team};
 use crate::gpu::PORTABLE_CLUSTER;
 use crate::plan::Strategy;
+use crate::plan::rules::SMALL_SHARE_BYTES;
 use crate::{Hints, Schedule, Tiling};
-
-/// With this much in each block, three or four share a multiprocessor and hide each other's reductions.
-const SMALL_SHARE_BYTES: u64 = 64 << 10;
 
 /// Blocks with more than this would together ask for more than L2 holds if they looked ahead.
 const LOOKAHEAD_SHARE_BYTES: u64 = 32 << 10;
