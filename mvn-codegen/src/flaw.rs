@@ -29,6 +29,15 @@ pub enum Flaw {
     /// Its strides put two elements of an output in one place.
     #[error("has strides that make its elements overlap; let each stride step over the axes with smaller ones")]
     SelfOverlap,
+    /// It has strides, but is always dense.
+    #[error("is always dense; give it no strides")]
+    Dense,
+    /// Its gradient is asked for, and it has none for this `reason`.
+    #[error("has no gradient, since {reason}")]
+    NoGradient { reason: &'static str },
+    /// The text uses it, and the backward step needs it as a name of its own.
+    #[error("is a name in the text, and also one that the gradient needs; rename it in the text")]
+    Taken,
     /// It has or spans more than 2⁴⁰ elements.
     #[error("spans more than 2^40 elements; split the call")]
     TooLarge,

@@ -18,6 +18,7 @@ pub const ANY: usize = usize::MAX;
 #[must_use]
 pub struct Layout {
     pub(crate) entries: BTreeMap<Cow<'static, str>, Entry>,
+    pub(crate) is_saved: bool,
 }
 
 /// What a layout says of one name.
@@ -27,6 +28,8 @@ pub(crate) struct Entry {
     pub shape: Option<Vec<usize>>,
     pub strides: Option<Vec<usize>>,
     pub is_scalar: bool,
+    /// The type of its gradient, if the backward step has that.
+    pub gradient: Option<DType>,
 }
 
 impl Layout {
@@ -42,10 +45,24 @@ impl Layout {
 
     /// An input of a formula that each call gives by value.
     pub fn scalar(self, name: &str) -> Self {
-        self.with(name.to_owned(), |entry| *entry = Entry { is_scalar: true, ..Entry::default() })
+        self.with(name.to_owned(), |entry| {
+            *entry = Entry { is_scalar: true, gradient: entry.gradient, ..Entry::default() }
+        })
     }
 
-    /// Strides in elements, one for each axis of a formula's input or output.
+    /// A formula's backward step has the gradient of the input or output `name`, in f16, bf16 or f32. It is called
+    /// `dNAME` and has that one's shape. An output's is read, and an input's is written.
+    pub fn gradient(self, name: &str, dtype: DType) -> Self {
+        self.with(name.to_owned(), |entry| entry.gradient = Some(dtype))
+    }
+
+    /// A formula's forward step also writes `saved`, a few f32 for each set, and its backward step reads that.
+    /// Otherwise the backward step measures the sets again.
+    pub fn saved(self) -> Self {
+        Self { is_saved: true, ..self }
+    }
+
+    /// Strides in elements, one for each axis of a formula's input or output, or of a gradient that is no sum.
     pub fn strides_of(self, name: &str, strides: &[usize]) -> Self {
         self.with(name.to_owned(), |entry| entry.strides = Some(strides.to_vec()))
     }

@@ -39,7 +39,7 @@ pub use gpu::Gpu;
 pub use layout::{ANY, Layout};
 pub use operand::{MAX_OPERANDS, Operand, Operands, PerOperand};
 pub use plan::{Call, Embedded, Plan, Split, Strategy, Totals};
-pub use problem::Problem;
+pub use problem::{Apart, Problem, SUMS_IN_A_PASS};
 pub use role::Role;
 pub use schedule::{Entry, Hints, LenRange, MAX_PARAMS, Schedule, Sink, Tiling, Variant};
 pub use spec::{Flags, Operation, Sets, Spec, Step};

@@ -5,7 +5,7 @@ use std::ops::{BitAnd, BitOr, Index, IndexMut, Sub};
 use crate::Role;
 
 /// The most operands that a call has, the workspace among them.
-pub const MAX_OPERANDS: usize = 32;
+pub const MAX_OPERANDS: usize = 40;
 
 /// A tensor or a scalar input of a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -14,6 +14,9 @@ pub struct Operand(u8);
 impl Operand {
     /// The workspace, which every operation has in the same place.
     pub const WORKSPACE: Self = Self::at(MAX_OPERANDS - 1);
+
+    /// What a formula's forward step leaves for its backward step.
+    pub const SAVED: Self = Self::at(MAX_OPERANDS - 2);
 
     /// The operand with this number, which is below [`MAX_OPERANDS`].
     #[inline]
@@ -25,8 +28,7 @@ impl Operand {
     /// Its number.
     #[inline]
     pub const fn number(self) -> usize {
-        // The remainder changes nothing, and saves each table its bounds check.
-        self.0 as usize % MAX_OPERANDS
+        self.0 as usize
     }
 
     /// The role that it has in an operation that options spell.

@@ -19,7 +19,8 @@ pub enum Step {
     /// Normalizes with [`Role::GivenMean`] and [`Role::GivenVariance`], each unless it is off.
     ApplyStored,
     /// Writes the gradients that the layout names, from [`Role::Dy`], the forward call's inputs, and the statistics
-    /// that it saved: [`Role::GivenMean`] and [`Role::GivenRstd`], each unless it is off.
+    /// that it saved: [`Role::GivenMean`] and [`Role::GivenRstd`], each unless it is off. With a formula, it reads and
+    /// writes each [`gradient`](crate::Layout::gradient) of the layout.
     Backward,
 }
 
@@ -109,16 +110,15 @@ impl Spec {
         (tensors, tensors.such_that(|operand| graph.tensor(operand).is_output()))
     }
 
-    /// The same for a call that has none of these tensors. No other output may need an input among them.
-    pub(crate) fn without(&self, dropped: Operands) -> Self {
-        self.with_graph(self.graph.without(dropped))
+    /// The same for the outputs that are stored, and for each of the `groups` of those that are summed.
+    pub(crate) fn apart(&self, groups: &[Operands]) -> (Self, Vec<Self>) {
+        let (stored, summing) = self.graph.apart(groups);
+        (self.with_graph(stored), summing.into_iter().map(|graph| self.with_graph(graph)).collect())
     }
 
-    /// Only the tensors that are summed, for the launch that adds their subtotals up.
-    pub(crate) fn totals(&self) -> Self {
-        self.with_graph(Graph::of_tensors(
-            self.summed().map(|operand| (operand, self.graph.tensors[operand])).collect(),
-        ))
+    /// The f32 that it leaves or finds in the workspace for each set, if it is part of a problem that was taken apart.
+    pub fn workspace_fields(&self) -> u16 {
+        self.graph.tensors[Operand::WORKSPACE].map_or(0, |tensor| tensor.fields)
     }
 
     fn with_graph(&self, graph: Graph) -> Self {
@@ -182,9 +182,26 @@ impl Spec {
         self.used_as(Usage::Summed)
     }
 
+    /// The position, among the values that are summed, of the one that `output` is a sum of.
+    pub(crate) fn plane(&self, output: Operand) -> usize {
+        let is_its = |&id: &_| self.graph.values_of(output).eq([id]);
+        self.phases.summed.iter().position(is_its).expect("the output is summed")
+    }
+
     /// The outputs that the last pass stores: those with a value for each element or block.
     pub fn stored_by_element(&self) -> Operands {
         self.used_as(Usage::Stored).such_that(|operand| self.tensor(operand).scope > Scope::Set)
+    }
+
+    /// The outputs with a value for each set, but for moments.
+    pub fn stored_by_set(&self) -> Operands {
+        (self.used_as(Usage::Stored) - self.stored_by_element()).such_that(|operand| self.dtype(operand) != DType::F64)
+    }
+
+    /// Whether anything is left to do for each element once all reductions are done.
+    pub(crate) fn has_last_pass(&self) -> bool {
+        !self.stored_by_element().is_empty()
+            || (!self.summed().is_empty() && self.phases.summing == self.phases.depth())
     }
 
     /// The input whose memory order a reduction follows, and whose type sizes the vectors: x, where there is one.
@@ -208,7 +225,8 @@ impl Spec {
 
     /// Whether `output` may share the buffer of `input`, if their elements also lie alike.
     pub fn may_replace(&self, output: Operand, input: Operand) -> bool {
-        if !(self.outputs.has(output) && (self.tensors - self.outputs).has(input)) {
+        // A later launch of the backward step may read the input again.
+        if self.is_backward() || !(self.outputs.has(output) && (self.tensors - self.outputs).has(input)) {
             return false;
         }
         let (written, read) = (self.tensor(output), self.tensor(input));
@@ -223,11 +241,9 @@ impl Spec {
 
     /// Whether any pass over the elements depends on an input.
     pub(crate) fn reaches_elements(&self, input: Operand) -> bool {
-        let Phases { load, passes, summing, .. } = &self.phases;
-        let read = passes.iter().chain([load, summing]).flat_map(|pass| pass.shared.iter().chain(&pass.nodes));
-        let is_it =
-            |&id: &_| matches!(self.graph[id], Node::Input(operand) | Node::Given(_, operand) if operand == input);
-        self.graph.reach(read.copied(), |_| false).iter().any(is_it)
+        let Phases { load, passes, .. } = &self.phases;
+        let read = passes.iter().chain([load]).flat_map(|pass| pass.shared.iter().chain(&pass.nodes));
+        self.graph.reach(read.copied(), |_| false).iter().any(|&id| self.graph[id].input() == Some(input))
     }
 
     /// Whether the statistics go into elements that are stored, and into none in f32.
@@ -258,12 +274,12 @@ impl Spec {
 
     /// What is left to do if the sets have no elements: the outputs with a value for each set, if there are any.
     pub(crate) fn without_elements(&self) -> Option<Self> {
-        // Moments are then zeros, and the options' statistics are left as they were.
+        // Moments and gradients are then zeros, and the options' statistics are left as they were.
         let is_left = |output| {
             let Tensor { dtype, scope, .. } = self.tensor(output);
             scope == Scope::Set && dtype != DType::F64 && !matches!(self.role(output), Some(Role::Mean | Role::Rstd))
         };
-        let left = self.outputs.such_that(is_left);
+        let left = self.outputs.such_that(|output| is_left(output) && !self.is_backward());
         (!left.is_empty()).then(|| self.with_graph(self.graph.of_empty_sets().without(self.outputs - left)))
     }
 }

@@ -39,7 +39,7 @@ impl Checked {
     pub fn zeroed(&self, problem: &Problem) -> impl Iterator<Item = (Operand, u64)> {
         let (spec, sizes) = (&problem.spec, self.call.sizes);
         let is_zeroed = move |&output: &Operand| {
-            let is_sum = spec.tensor(output).usage == Usage::Summed || spec.dtype(output) == DType::F64;
+            let is_sum = spec.is_backward() || spec.dtype(output) == DType::F64;
             let is_empty = || problem.sets(sizes) == 0 || problem.set_len(sizes) == 0;
             is_sum && self.spans[output] > 0 && is_empty() && !matches!(spec.step, Step::Merge(_))
         };
@@ -87,7 +87,8 @@ fn check_into<B: Buffer>(problem: &Problem, args: &Args<B>, checked: &mut Checke
             (holders[operand], *in_place) = (Some(holder), *in_place | operand);
         }
     }
-    if let Some(operand) = (args.given - spec.tensors() - spec.scalars() - Operand::WORKSPACE).first() {
+    if let Some(operand) = (args.given - spec.tensors() - spec.scalars() - problem.ignored - Operand::WORKSPACE).first()
+    {
         return refuse(operand, unknown(problem));
     }
 

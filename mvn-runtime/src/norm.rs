@@ -1,6 +1,8 @@
 //! The operation, and the devices that can prepare it.
 
-use mvn_codegen::{Activation, DType, Flags, Formula, Gpu, Layout, Operation, Plan, Problem, Sets, Step};
+use mvn_codegen::{
+    Activation, DType, Flags, Formula, Gpu, Layout, Operands, Operation, Plan, Problem, Sets, Spec, Step,
+};
 
 use crate::Error;
 use crate::sealed::Sealed;
@@ -146,10 +148,22 @@ impl Norm {
 
     /// The name, type and shape of each output that a call with `layout` writes. An open size is [`ANY`](crate::ANY).
     pub fn outputs(&self, layout: &Layout) -> Result<Vec<(String, DType, Vec<usize>)>, Error> {
+        self.tensors(layout, Spec::outputs)
+    }
+
+    /// The same for each tensor that a call reads. A formula's backward step reads only what it needs.
+    pub fn inputs(&self, layout: &Layout) -> Result<Vec<(String, DType, Vec<usize>)>, Error> {
+        self.tensors(layout, |spec| spec.tensors() - spec.outputs())
+    }
+
+    fn tensors(
+        &self,
+        layout: &Layout,
+        which: fn(&Spec) -> Operands,
+    ) -> Result<Vec<(String, DType, Vec<usize>)>, Error> {
         let problem = self.problem(layout)?;
-        let describe =
-            |output| (problem.name(output).to_owned(), problem.spec.dtype(output), problem.output_shape(output));
-        Ok(problem.spec.outputs().map(describe).collect())
+        let describe = |it| (problem.name(it).to_owned(), problem.spec.dtype(it), problem.output_shape(it));
+        Ok(which(&problem.spec).map(describe).collect())
     }
 
     /// One PTX module with every kernel that `gpu` would get, and the launches as comments. It needs no GPU.

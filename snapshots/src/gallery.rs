@@ -57,13 +57,14 @@ impl Sample {
     fn summing(mut self, apart: bool) -> Self {
         let own = self.strategy.schedule;
         let schedule = Schedule { tiling: rows(8, 4), width: 1, vectors: 2, ..own };
-        self.strategy.totals = Some(Totals { apart: apart.then_some([own; 2]), blocks: 1, schedule });
+        self.strategy.totals = Some(Totals { apart: vec![own; usize::from(apart)], blocks: 1, adding: vec![schedule] });
         self
     }
 
     /// The launches of that one strategy.
     pub fn plan(&self) -> Plan {
-        Plan::with_strategy(&self.case.problem(), &gpu(self.sm), self.strategy).expect("the target is new enough")
+        Plan::with_strategy(&self.case.problem(), &gpu(self.sm), self.strategy.clone())
+            .expect("the target is new enough")
     }
 
     /// The kernel of each launch.

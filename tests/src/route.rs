@@ -98,15 +98,15 @@ impl Case {
         let planned_for = if self.route == Route::SmallGpu { Gpu::new(gpu.sm, 2, gpu.shared_bytes) } else { *gpu };
         for ((first, last), strategy) in Plan::strategies(problem, &planned_for) {
             let strategy = self.bend(strategy, problem, problem.set_len(call.sizes), gpu);
-            let grids = |strategy| -> Result<Vec<_>, SpecError> {
-                let launches = launches(&Plan::with_strategy(problem, gpu, strategy)?, call)?;
+            let grids = |strategy: &Strategy| -> Result<Vec<_>, SpecError> {
+                let launches = launches(&Plan::with_strategy(problem, gpu, strategy.clone())?, call)?;
                 Ok(launches.into_iter().map(|(_, [blocks, _], _)| blocks).collect())
             };
-            if (first..=last).contains(&count) && !grids(strategy)?.is_empty() {
+            if (first..=last).contains(&count) && !grids(&strategy)?.is_empty() {
                 let aiming =
-                    |blocks| Strategy { totals: strategy.totals.map(|it| Totals { blocks, ..it }), ..strategy };
+                    |blocks| Strategy { totals: strategy.totals.clone().map(|it| Totals { blocks, ..it }), ..strategy };
                 let mut roomier = (2..64).filter(|_| self.route == Route::InTurns).map(aiming);
-                return Ok(Some(roomier.find(|&more| grids(more).ok() != grids(aiming(1)).ok()).unwrap_or(strategy)));
+                return Ok(Some(roomier.find(|more| grids(more).ok() != grids(&aiming(1)).ok()).unwrap_or(strategy)));
             }
         }
         panic!("{}: no strategy admits the call", self.name)
@@ -115,9 +115,15 @@ impl Case {
     /// Keeps the planner's vectors, which suit the strides, and changes how the blocks share a set.
     fn bend(&self, planned: Strategy, problem: &Problem, set_len: u64, gpu: &Gpu) -> Strategy {
         // The planner's last launch has a thousand threads for a few columns, which is slow to simulate.
-        let adding =
-            |schedule| Schedule { tiling: Tiling::Rows { team: 32, teams: 2, peeled: false }, vectors: 2, ..schedule };
-        let totals = planned.totals.map(|totals| Totals { schedule: adding(totals.schedule), ..totals });
+        let adding = |&schedule: &Schedule| Schedule {
+            tiling: Tiling::Rows { team: 32, teams: 2, peeled: false },
+            vectors: 2,
+            ..schedule
+        };
+        let totals = planned
+            .totals
+            .clone()
+            .map(|totals| Totals { adding: totals.adding.iter().map(adding).collect(), ..totals });
         let (cluster, stash) = match self.route {
             _ if matches!(self.step, Step::Merge(_)) => return planned,
             Route::Planned => return planned,
@@ -152,13 +158,13 @@ impl Case {
         let split = Split { measure_blocks: 3 * blocks, apply_blocks: 2 * blocks };
         let small = |mut apart: Schedule| {
             self.shrink(&mut apart.tiling, apart.width);
-            Schedule { vectors: 2, ..apart }
+            Schedule { vectors: 2u32.max(spec.graph.bundle(apart.width.into()) as u32), ..apart }
         };
         Strategy {
             schedule,
             split: (!measures || matches!(self.route, Route::Split | Route::Cooperative)).then_some(split),
             totals: totals.map(|totals| Totals {
-                apart: totals.apart.map(|passes| passes.map(small)),
+                apart: totals.apart.into_iter().map(small).collect(),
                 blocks: 3,
                 ..totals
             }),

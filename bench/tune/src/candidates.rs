@@ -14,7 +14,7 @@ const RESERVED_BYTES: u32 = 1024;
 struct Shape<'a> {
     problem: &'a Problem,
     gpu: &'a Gpu,
-    base: Strategy,
+    base: &'a Strategy,
     /// The vectors that those threads share.
     len: u32,
     tiling: Box<dyn Fn(u32) -> Option<Tiling>>,
@@ -22,9 +22,9 @@ struct Shape<'a> {
     depths: Vec<u32>,
 }
 
-pub fn shapes(problem: &Problem, gpu: &Gpu, chosen: Strategy) -> Vec<Strategy> {
+pub fn shapes(problem: &Problem, gpu: &Gpu, chosen: &Strategy) -> Vec<Strategy> {
     let schedule = Schedule { cluster: 1, cooperative: false, staged: false, stash: 0, ..chosen.schedule };
-    let base = Strategy { schedule, split: None, ..chosen };
+    let base = &Strategy { schedule, split: None, totals: chosen.totals.clone() };
     let shapes = match schedule.tiling {
         Tiling::Rows { peeled, .. } => rows(problem, gpu, base, peeled),
         Tiling::Interleaved { columns, fold, .. } => strips(problem, gpu, base, columns, fold),
@@ -43,7 +43,7 @@ fn team_for(threads: u32) -> u32 {
     if threads <= 32 { threads.next_power_of_two() } else { threads.next_multiple_of(32) }
 }
 
-fn rows<'a>(problem: &'a Problem, gpu: &'a Gpu, base: Strategy, peeled: bool) -> Vec<Shape<'a>> {
+fn rows<'a>(problem: &'a Problem, gpu: &'a Gpu, base: &'a Strategy, peeled: bool) -> Vec<Shape<'a>> {
     let len = set_len(problem).div_ceil(base.schedule.width);
     let shape = |teams: Box<dyn Fn(u32) -> u32>, depths| {
         let tiling = move |threads| {
@@ -63,7 +63,7 @@ fn rows<'a>(problem: &'a Problem, gpu: &'a Gpu, base: Strategy, peeled: bool) ->
     sharing.chain([shape(Box::new(|_| 1), vec![128, 256, 512, 1024])]).collect()
 }
 
-fn strips<'a>(problem: &'a Problem, gpu: &'a Gpu, base: Strategy, planned: u32, fold: u32) -> Vec<Shape<'a>> {
+fn strips<'a>(problem: &'a Problem, gpu: &'a Gpu, base: &'a Strategy, planned: u32, fold: u32) -> Vec<Shape<'a>> {
     let (width, size) = (base.schedule.width, |dim: &Dim| dim.size.factor as u32);
     let group_len =
         problem.geometry.reduced.last().filter(|dim| dim.strides[problem.spec.lead()].factor == 1).map_or(1, size);
@@ -84,7 +84,7 @@ fn strips<'a>(problem: &'a Problem, gpu: &'a Gpu, base: Strategy, planned: u32, 
 }
 
 /// For short rows that are not whole vectors, or only a few.
-fn staged(problem: &Problem, base: Strategy) -> Vec<Strategy> {
+fn staged(problem: &Problem, base: &Strategy) -> Vec<Strategy> {
     let (len, widest) = (set_len(problem), 16 / problem.spec.element_bytes() as u32);
     let longest = if len.is_multiple_of(widest) { 12 * widest } else { 64 * widest };
     if len > longest || problem.spec.is_backward() || !matches!(base.schedule.tiling, Tiling::Rows { .. }) {
@@ -99,7 +99,7 @@ fn staged(problem: &Problem, base: Strategy) -> Vec<Strategy> {
         );
         let schedule = Schedule { tiling, width, vectors, staged: true, hints, ..base.schedule };
         ((4..=48).contains(&(vectors * width)) && (teams * width).is_multiple_of(widest))
-            .then_some(Strategy { schedule, ..base })
+            .then(|| Strategy { schedule, ..base.clone() })
     };
     iproduct!([1, 2, 4, 8, 16, 32], [64, 128, 256]).filter_map(schedule).collect()
 }
@@ -112,7 +112,7 @@ impl Shape<'_> {
             let blocks = totals.blocks * held(self.base.schedule) / held(schedule);
             Totals { blocks: (blocks / waves).max(1) * waves, ..totals }
         };
-        Strategy { schedule, totals: self.base.totals.map(reseat), ..self.base }
+        Strategy { schedule, totals: self.base.totals.clone().map(reseat), split: None }
     }
 
     fn resident(&self) -> Vec<Strategy> {
@@ -139,12 +139,12 @@ impl Shape<'_> {
     }
 
     /// The steps that can wait in shared memory, with this many `blocks` on a multiprocessor.
-    fn room(&self, strategy: Strategy, blocks: u32) -> u32 {
+    fn room(&self, strategy: &Strategy, blocks: u32) -> u32 {
         if !strategy.schedule.holds_blocks_and_runs(&self.problem.spec) {
             return 0;
         }
         let bytes = |stash| {
-            let strategy = Strategy { schedule: Schedule { stash, ..strategy.schedule }, ..strategy };
+            let strategy = Strategy { schedule: Schedule { stash, ..strategy.schedule }, ..strategy.clone() };
             Plan::with_strategy(self.problem, self.gpu, strategy)
                 .map_or(0, |plan| plan.variants()[0].generate().shared_bytes)
         };
@@ -164,7 +164,7 @@ impl Shape<'_> {
             (is_busy && is_round).then(|| self.with(schedule))
         };
         let found = iproduct!(1..=16, [2, 4, 8], [2, 3, 4, 6, 8]).filter_map(schedule);
-        found.filter(|&strategy| strategy.schedule.stash <= self.room(strategy, 1)).collect()
+        found.filter(|strategy| strategy.schedule.stash <= self.room(strategy, 1)).collect()
     }
 
     /// The threads that share a set's vectors.
@@ -195,7 +195,7 @@ impl Shape<'_> {
         let strategy = |(schedule, blocks): (Schedule, u32)| {
             let hints = Hints { resident_blocks: blocks, steps_ahead: 1, blocks_ahead: 0, ..schedule.hints };
             let mut strategy = self.spread(Schedule { cooperative: true, hints, ..schedule }, blocks);
-            strategy.schedule.stash = self.room(strategy, blocks);
+            strategy.schedule.stash = self.room(&strategy, blocks);
             strategy
         };
         iproduct!(long, [1, 2]).filter(fills_registers).map(strategy).collect()

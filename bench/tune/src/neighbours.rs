@@ -5,7 +5,7 @@ use mvn_codegen::{Gpu, Hints, Problem, Schedule, Split, Strategy, Tiling, Totals
 use crate::candidates::set_len;
 
 /// The strategies that differ in one hint, or in the grid of one launch.
-pub fn neighbours(problem: &Problem, gpu: &Gpu, strategy: Strategy) -> Vec<Strategy> {
+pub fn neighbours(problem: &Problem, gpu: &Gpu, strategy: &Strategy) -> Vec<Strategy> {
     let hinted = |schedule: Schedule| {
         other_hints(problem, schedule).into_iter().map(move |hints| Schedule { hints, ..schedule })
     };
@@ -14,22 +14,24 @@ pub fn neighbours(problem: &Problem, gpu: &Gpu, strategy: Strategy) -> Vec<Strat
         waves(&[1, 2, 3, 4, 8, 16, 1000])
             .flat_map(move |n| [Split { measure_blocks: n, ..split }, Split { apply_blocks: n, ..split }])
     });
-    let totals = strategy.totals.into_iter().flat_map(|totals| {
+    let totals = strategy.totals.iter().flat_map(|totals| {
         let adding = [(8, 16), (8, 32), (8, 64), (16, 16), (32, 4), (32, 16)].map(|(team, teams)| Tiling::Rows {
             team,
             teams,
             peeled: false,
         });
-        let (schedule, hints) = (totals.schedule, totals.schedule.hints);
+        let (schedule, hints) = (totals.adding[0], totals.adding[0].hints);
         let triggered = Schedule { hints: Hints { early_trigger: !hints.early_trigger, ..hints }, ..schedule };
         let schedules = adding.map(|tiling| Schedule { tiling, ..schedule }).into_iter().chain([triggered]);
-        let seats = waves(&[1, 2, 3, 4, 6, 8]).map(move |blocks| Totals { blocks, ..totals });
-        seats.chain(schedules.map(move |schedule| Totals { schedule, ..totals }))
+        let seats = waves(&[1, 2, 3, 4, 6, 8]).map(move |blocks| Totals { blocks, ..totals.clone() });
+        seats.chain(
+            schedules.map(move |schedule| Totals { adding: vec![schedule; totals.adding.len()], ..totals.clone() }),
+        )
     });
     hinted(strategy.schedule)
-        .map(|schedule| Strategy { schedule, ..strategy })
-        .chain(grids.map(|split| Strategy { split: Some(split), ..strategy }))
-        .chain(totals.map(|totals| Strategy { totals: Some(totals), ..strategy }))
+        .map(|schedule| Strategy { schedule, ..strategy.clone() })
+        .chain(grids.map(|split| Strategy { split: Some(split), ..strategy.clone() }))
+        .chain(totals.map(|totals| Strategy { totals: Some(totals), ..strategy.clone() }))
         .collect()
 }
 

@@ -55,8 +55,8 @@ pub fn planned(problem: &Problem, gpu: &Gpu) -> Result<Strategy> {
     Ok(chosen.context("the case has no work")?.1)
 }
 
-pub fn prepare(context: &Arc<CudaContext>, problem: &Problem, gpu: &Gpu, strategy: Strategy) -> Result<Prepared> {
-    let plan = Plan::with_strategy(problem, gpu, strategy)?;
+pub fn prepare(context: &Arc<CudaContext>, problem: &Problem, gpu: &Gpu, strategy: &Strategy) -> Result<Prepared> {
+    let plan = Plan::with_strategy(problem, gpu, strategy.clone())?;
     // SAFETY: candidates keep the planner's family, and vectors that suit the layout.
     Ok(unsafe { Prepared::with_plan(context, problem.clone(), plan) }?)
 }
@@ -69,26 +69,26 @@ pub fn search(context: &Arc<CudaContext>, cases: &[Case], options: &Options) -> 
         let calls = timer.lay_out(&problem, case.is_hot())?;
         let mut search = Search { context, gpu, problem, calls, results: Vec::new() };
 
-        search.time(&timer, vec![chosen]);
+        search.time(&timer, vec![chosen.clone()]);
         let planned = search.results.first().map_or(f32::NAN, |result| result.0);
-        let mut shapes = candidates::shapes(&search.problem, &gpu, chosen);
-        shapes.retain(|&shape| options.like.iter().all(|part| label(shape).contains(part)));
+        let mut shapes = candidates::shapes(&search.problem, &gpu, &chosen);
+        shapes.retain(|shape| options.like.iter().all(|part| label(shape).contains(part)));
         let stride = shapes.len().div_ceil(options.shapes.max(1)).max(1);
         search.time(&timer, shapes.into_iter().step_by(stride).take(options.shapes).collect());
         for _ in 0..options.rounds {
             let best = search.results.iter().take(options.keep);
-            search.time(&timer, best.flat_map(|&(_, strategy)| neighbours(&search.problem, &gpu, strategy)).collect());
+            search.time(&timer, best.flat_map(|(_, strategy)| neighbours(&search.problem, &gpu, strategy)).collect());
         }
 
         let (copy, name, tried) = (timer.copy(&search.calls)?, &case.name, search.results.len());
-        print!("{name:16} copy {copy:7.2}  planned {planned:7.2} {:5.2}x {}", planned / copy, label(chosen));
-        match search.results[..] {
+        print!("{name:16} copy {copy:7.2}  planned {planned:7.2} {:5.2}x {}", planned / copy, label(&chosen));
+        match &search.results[..] {
             [(best, strategy), _, ..] => {
                 println!("\n{:16} best of {tried} in {:.1?}: {best:.2} {}", "", started.elapsed(), label(strategy));
             }
             _ => println!(),
         }
-        for &(time, strategy) in &search.results {
+        for (time, strategy) in &search.results {
             writeln!(log, "{name}\t{copy:.3}\t{time:.3}\t{}", label(strategy))?;
         }
         options.log.iter().try_for_each(|path| std::fs::write(path, &log))?;
@@ -105,8 +105,8 @@ impl Search<'_> {
                 fresh.push(candidate);
             }
         }
-        let compile = |strategy| Some((strategy, prepare(self.context, &self.problem, &self.gpu, strategy).ok()?));
-        for (strategy, prepared) in fresh.into_par_iter().filter_map(compile).collect::<Vec<_>>() {
+        let compile = |strategy| Some((prepare(self.context, &self.problem, &self.gpu, &strategy).ok()?, strategy));
+        for (prepared, strategy) in fresh.into_par_iter().filter_map(compile).collect::<Vec<_>>() {
             self.results.extend(timer.operation(&prepared, &self.calls).ok().map(|time| (time, strategy)));
         }
         self.results.sort_by(|a, b| a.0.total_cmp(&b.0));

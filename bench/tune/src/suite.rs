@@ -27,6 +27,9 @@ pub struct Case {
     /// Those of the formula's inputs that are not dense, or not of the case's type and shape.
     #[serde(default)]
     inputs: BTreeMap<String, Input>,
+    /// The formula's inputs and outputs that have a gradient. With any, the case is the backward step.
+    #[serde(default)]
+    gradients: Vec<String>,
 }
 
 #[derive(Clone, Default, serde::Deserialize, serde::Serialize)]
@@ -109,6 +112,10 @@ impl Case {
 
     fn written(&self, formula: &Formula) -> Result<(Norm, Layout)> {
         let mut layout = Layout::default();
+        for name in &self.gradients {
+            let dtype = self.inputs.get(name).and_then(|input| input.dtype.as_ref());
+            layout = layout.saved().gradient(name, dtype.unwrap_or(&self.dtype).parse()?);
+        }
         for name in formula.inputs() {
             let Input { dtype, shape, strides } = self.inputs.get(name).cloned().unwrap_or_default();
             layout = layout.input(
@@ -119,7 +126,8 @@ impl Case {
             layout = strides.iter().fold(layout, |layout, strides| layout.strides_of(name, strides));
         }
         let axes = || Norm::axes(self.axes.as_deref().unwrap_or(&[-1]));
-        Ok((self.groups.map_or_else(axes, |groups| Norm::group(groups).channel_axis(-1)).formula(formula), layout))
+        let norm = self.groups.map_or_else(axes, |groups| Norm::group(groups).channel_axis(-1)).formula(formula);
+        Ok((norm.step(if self.gradients.is_empty() { Step::Normalize } else { Step::Backward }), layout))
     }
 
     fn spelled(&self) -> Result<(Norm, Layout)> {

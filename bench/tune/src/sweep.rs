@@ -66,13 +66,13 @@ pub fn sweep(context: &Arc<CudaContext>, options: &Options) -> Result<()> {
         let compile = |case: &Case| {
             let problem = case.problem(false)?;
             let strategy = planned(&problem, &gpu)?;
-            Ok((prepare(context, &problem, &gpu, strategy)?, problem, strategy))
+            Ok((prepare(context, &problem, &gpu, &strategy)?, problem, strategy))
         };
         let compiled = batch.par_iter().map(compile).collect::<Result<Vec<_>>>()?;
         for (case, (prepared, problem, strategy)) in batch.iter().zip(compiled) {
             let calls = timer.lay_out(&problem, false)?;
             let (time, copy) = (timer.operation(&prepared, &calls)?, timer.copy(&calls)?);
-            writeln!(log, "{}\t{copy:.3}\t{time:.3}\t{}", case.name, label(strategy))?;
+            writeln!(log, "{}\t{copy:.3}\t{time:.3}\t{}", case.name, label(&strategy))?;
             timed.push(Timed { case: case.clone(), copies: time / copy, limit: limit(case) });
             progress.inc(1);
         }

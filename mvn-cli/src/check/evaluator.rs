@@ -229,6 +229,8 @@ impl Element<'_> {
         let number = |value: f32| Value::of(Range::point(value.into()));
         match graph[id] {
             Node::Constant(bits) => number(f32::from_bits(bits)),
+            Node::Count => number(self.of.walk.elements.len() as f32),
+            Node::Field(..) => unreachable!("the command saves no fields"),
             Node::Epsilon => number(job.epsilon),
             Node::Alpha => number(job.alpha.unwrap_or_default()),
             Node::Scalar(operand) | Node::Input(operand) => {

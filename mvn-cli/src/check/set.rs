@@ -68,7 +68,7 @@ impl Evaluator<'_> {
                     self.each(&set, pass, lanes, |at| largest = larger_magnitude(largest, at.read(value).range));
                     (Value::of(largest), None)
                 }
-                (&Node::Reduce(Statistic::Average, value), _) => (self.average(&set, id, value, lanes), None),
+                (&Node::Reduce(Statistic::Sum, value), _) => (self.sum(&set, id, value, lanes), None),
                 (&Node::Reduce(statistic, value), _) => {
                     let mut measured = self.moments(&mut set, id, value, statistic != Statistic::MeanSquare, lanes);
                     if measured.overflows && overflow == Overflow::Nan {
@@ -120,15 +120,13 @@ impl Evaluator<'_> {
         }
     }
 
-    fn average(&self, set: &Set, id: Id, value: Id, lanes: &mut Lanes) -> Value {
+    fn sum(&self, set: &Set, id: Id, value: Id, lanes: &mut Lanes) -> Value {
         let (mut total, mut error, mut is_gradient) = (Terms::default(), 0.0, false);
         self.each(set, &self.facts[id.number()].pass, lanes, |at| {
             let value = at.read(value);
             (total, error, is_gradient) = (total + value.terms, error + value.range.error(), value.is_gradient);
         });
-        let share = (self.walk.elements.len() as f64).recip();
-        let mean = total * share;
-        if is_gradient { Value::gradient(mean) } else { Value::of(Range::point(mean.sum).widened(0.0, error * share)) }
+        if is_gradient { Value::gradient(total) } else { Value::of(Range::point(total.sum).widened(0.0, error)) }
     }
 
     fn moments(&self, set: &mut Set, id: Id, value: Id, has_mean: bool, lanes: &mut Lanes) -> Measured {

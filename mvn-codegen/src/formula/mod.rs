@@ -39,8 +39,16 @@ struct Parsed {
     ranges: Vec<Range<usize>>,
 }
 
+/// The name of [`Operand::SAVED`].
+const SAVED: &str = "saved";
+
+/// The most names of a formula that has a gradient. Each has a second operand for that.
+pub(crate) const MAX_DIFFERENTIATED: usize = Operand::SAVED.number() / 2;
+
 struct Name {
     text: String,
+    /// The name of its gradient.
+    gradient: String,
     is_output: bool,
     range: Range<usize>,
 }
@@ -59,18 +67,41 @@ impl Formula {
     #[doc(hidden)]
     #[inline]
     pub fn operand(&self, name: &str) -> Option<Operand> {
-        self.0.names.iter().position(|known| known.text == name).map(Operand::at)
+        self.0.names.iter().position(|known| known.text == name).map(Operand::at).or_else(|| self.derived_operand(name))
+    }
+
+    fn derived_operand(&self, name: &str) -> Option<Operand> {
+        let primal = self.0.names.iter().position(|known| known.gradient == name).map(Operand::at);
+        primal
+            .filter(|_| self.has_room_for_gradients())
+            .map(|it| self.gradient(it))
+            .or((name == SAVED).then_some(Operand::SAVED))
+    }
+
+    pub(crate) fn has_room_for_gradients(&self) -> bool {
+        self.0.names.len() <= MAX_DIFFERENTIATED
+    }
+
+    /// The operand of an input's or an output's gradient.
+    #[doc(hidden)]
+    pub fn gradient(&self, operand: Operand) -> Operand {
+        Operand::at(self.0.names.len() + operand.number())
     }
 
     #[doc(hidden)]
     pub fn name(&self, operand: Operand) -> Option<&str> {
-        self.0.names.get(operand.number()).map(|name| name.text.as_str())
+        let names = &self.0.names;
+        match operand.number().checked_sub(names.len()) {
+            _ if operand >= Operand::SAVED => (operand == Operand::SAVED).then_some(SAVED),
+            None => Some(&names[operand.number()].text),
+            Some(primal) => names.get(primal).map(|name| name.gradient.as_str()),
+        }
     }
 
     /// Where the text first has this input or output.
     #[doc(hidden)]
     pub fn range_of(&self, name: &str) -> Option<Range<usize>> {
-        self.operand(name).map(|operand| self.0.names[operand.number()].range.clone())
+        self.0.names.iter().find(|known| known.text == name).map(|known| known.range.clone())
     }
 
     #[doc(hidden)]

@@ -237,7 +237,7 @@ impl<'a> Parser<'a> {
         if names.len() == MAX_NAMES {
             return Err(Mistake::new(place, format!("a formula has at most {MAX_NAMES} inputs and outputs; split it")));
         }
-        names.push(Name { text: name.to_owned(), is_output, range: place });
+        names.push(Name { text: name.to_owned(), gradient: format!("d{name}"), is_output, range: place });
         Ok(Operand::at(names.len() - 1))
     }
 

@@ -65,6 +65,22 @@ pub enum Aggregate {
 }
 
 impl Term {
+    /// The terms that it reads.
+    pub fn arguments(&self) -> ArrayVec<TermId, 4> {
+        match *self {
+            Self::Number(_) | Self::Epsilon | Self::Alpha | Self::Input(_) => ArrayVec::new(),
+            Self::Apply(_, ref arguments) => arguments.clone(),
+            Self::Norm(norm) => [norm.value, norm.epsilon].into_iter().collect(),
+            Self::Output(_, value)
+            | Self::Cast(_, value)
+            | Self::MeanOf(value)
+            | Self::RstdOf(value)
+            | Self::PerSet(_, value)
+            | Self::BlockMax(_, value)
+            | Self::Rotate(_, value) => [value].into_iter().collect(),
+        }
+    }
+
     pub(crate) fn apply(function: Function, arguments: &[TermId]) -> Self {
         Self::Apply(function, arguments.iter().copied().collect())
     }

@@ -6,7 +6,7 @@ use crate::Operands;
 impl Graph {
     /// The most values that a pass has worked out for an element and has yet to use.
     pub(crate) fn peak_temporaries(&self, pass: &Pass) -> u64 {
-        let computed: Vec<_> = pass.nodes.iter().copied().filter(|&id| !matches!(self[id], Node::Input(_))).collect();
+        let computed: Vec<_> = pass.nodes.iter().copied().filter(|&id| self[id].input().is_none()).collect();
         let mut last_reader = vec![0; self.nodes.len()];
         for (position, &id) in computed.iter().enumerate() {
             self[id].arguments().iter().for_each(|argument| last_reader[argument.number()] = position);
@@ -26,7 +26,7 @@ impl Graph {
         let across = |stage: usize| {
             let (before, after) = phases.passes.split_at(stage + 1);
             let mut is_done = vec![false; self.nodes.len()];
-            let earlier = before.iter().flat_map(|pass| &pass.nodes).filter(|&&id| !matches!(self[id], Node::Input(_)));
+            let earlier = before.iter().flat_map(|pass| &pass.nodes).filter(|&&id| self[id].input().is_none());
             earlier.chain(&phases.held).for_each(|id| is_done[id.number()] = is_repeatable[id.number()]);
             let later = after.iter().flat_map(|pass| &pass.nodes).filter(|id| !is_done[id.number()]);
             let results = self.results.iter().map(|(_, id)| id);

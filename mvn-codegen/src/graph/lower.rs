@@ -2,7 +2,7 @@
 
 use super::{Graph, Id, Node, Scope, Statistic, Tensor, Usage};
 use crate::formula::{Aggregate, Function, Normalization, Term, TermId};
-use crate::{DType, Operand, Operands, PerOperand, Role, Step};
+use crate::{DType, Operand, Operands, PerOperand, Role};
 
 /// Each distance doubles the vectors that a thread must hold at once.
 const MAX_DISTANCES: usize = 3;
@@ -10,16 +10,36 @@ const MAX_DISTANCES: usize = 3;
 /// The values of which a formula takes statistics.
 const MAX_REDUCED: usize = 8;
 
+/// Where the statistics of sets come from, and where they go.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Statistics {
+    Measured,
+    /// The forward step measures them and leaves them in [`Operand::SAVED`], and the backward step reads them there.
+    Saved,
+    /// They are measured for [`Role::Moments`].
+    Written,
+    /// From [`Role::GivenMoments`].
+    GivenMoments,
+    /// From [`Role::GivenMean`] and [`Role::GivenVariance`].
+    GivenVariance,
+    /// From [`Role::GivenMean`] and [`Role::GivenRstd`].
+    GivenRstd,
+}
+
 /// What a call makes of a formula's operands.
 pub(crate) struct Binding {
-    pub step: Step,
+    pub statistics: Statistics,
     /// The inputs, and the outputs that the formula does not name itself.
     pub tensors: PerOperand<Option<Tensor>>,
     pub scalars: Operands,
+    /// The type of an output that has a value for each element, and is not cast.
+    pub dtype: DType,
     /// The formula's outputs that the call has.
     pub stored: Operands,
     /// Going backward, each input or output whose gradient the call has, with that gradient.
     pub gradients: Vec<(Operand, Operand)>,
+    /// Going backward, the inputs and outputs that the call has only if they are worth reading.
+    pub optional: Operands,
     /// The length of the last axis, or why blocks and rotations cannot run along it.
     pub last_axis: Result<u64, &'static str>,
 }
@@ -43,28 +63,58 @@ pub(super) struct Lowering<'a> {
     pub graph: Graph,
     /// For each term.
     pub values: Vec<Id>,
-    pub normalizers: Vec<Option<Normalizer>>,
+    normalizers: Vec<Option<Normalizer>>,
+    /// The values of each set from which all others follow without a reduction.
+    saved: Vec<Id>,
 }
 
 pub(crate) fn lower(terms: &[Term], binding: &Binding) -> Result<Graph, Objection> {
     let graph = Graph { tensors: binding.tensors, scalars: binding.scalars, ..Graph::default() };
-    let mut lowering = Lowering { terms, binding, graph, values: Vec::new(), normalizers: vec![None; terms.len()] };
+    let normalizers = vec![None; terms.len()];
+    let mut lowering = Lowering { terms, binding, graph, values: Vec::new(), normalizers, saved: Vec::new() };
     for term in 0..terms.len() {
         let value = lowering.term(term);
         lowering.values.push(value);
         lowering.check(term).map_err(|message| Objection { term, message })?;
     }
-    if binding.step == Step::Backward {
-        lowering.derive()?;
-    }
-    lowering.graph.results.sort();
-    Ok(lowering.graph.simplified())
+    lowering.saved.retain(|_| binding.statistics == Statistics::Saved);
+    let mut graph = match binding.gradients.is_empty() {
+        true => lowering.graph.leaving(Operand::SAVED, &lowering.saved),
+        false => lowering.backward()?,
+    };
+    graph.results.sort_by_key(|&(output, _)| output);
+    Ok(graph.simplified())
 }
 
 impl Lowering<'_> {
+    fn backward(mut self) -> Result<Graph, Objection> {
+        self.derive()?;
+        let (mut graph, optional) = (self.graph, self.binding.optional);
+        // As results for a moment, the outputs follow their nodes through the rewrite.
+        let gradients = graph.results.len();
+        let outputs = self.terms.iter().zip(&self.values).filter_map(|(term, &value)| match *term {
+            Term::Output(output, _) if optional.has(output) => Some((output, value)),
+            _ => None,
+        });
+        graph.results.extend(outputs);
+        graph = graph.taking(Operand::SAVED, &self.saved);
+        let outputs = graph.results.split_off(gradients);
+        let needed: Operands = self.binding.tensors.iter().filter_map(|(operand, it)| it.map(|_| operand)).collect();
+        Ok(graph.reading_least(&outputs).without_unread(needed - optional))
+    }
+
+    pub(super) fn normalizer(&self, norm: TermId) -> Normalizer {
+        self.normalizers[norm].expect("only a norm has a mean and an rstd")
+    }
+
+    fn save(&mut self, values: impl IntoIterator<Item = Id>) {
+        for value in values {
+            self.saved.extend(Some(value).filter(|value| !self.saved.contains(value)));
+        }
+    }
+
     fn term(&mut self, term: TermId) -> Id {
         let (graph, values) = (&mut self.graph, &self.values);
-        let normalizer = |norm: TermId| self.normalizers[norm].expect("only a norm has a mean and an rstd");
         match self.terms[term] {
             Term::Number(number) => graph.constant(number),
             Term::Epsilon => graph.add(Node::Epsilon),
@@ -77,8 +127,8 @@ impl Lowering<'_> {
             }
             Term::Cast(dtype, value) => graph.round(dtype, values[value]),
             Term::Norm(norm) => self.norm(term, norm),
-            Term::MeanOf(norm) => normalizer(norm).mean,
-            Term::RstdOf(norm) => normalizer(norm).rstd,
+            Term::MeanOf(norm) => self.normalizer(norm).mean,
+            Term::RstdOf(norm) => self.normalizer(norm).rstd,
             Term::PerSet(aggregate, value) => self.aggregate(aggregate, values[value]),
             Term::BlockMax(len, value) => graph.add(Node::BlockMax(len, values[value])),
             Term::Rotate(distance, value) => graph.add(Node::Rotate(distance, values[value])),
@@ -90,55 +140,55 @@ impl Lowering<'_> {
         let scope = graph.scope(value).max(Scope::Set);
         let dtype = match self.terms[term] {
             Term::Cast(dtype, _) => dtype,
-            _ if scope == Scope::Element => graph.first_float_stream().map_or(DType::F32, |it| graph.tensor(it).dtype),
+            _ if scope == Scope::Element => self.binding.dtype,
             _ => DType::F32,
         };
         let rounded = graph.round(dtype, value);
         if self.binding.stored.has(operand) {
-            graph.tensors[operand] = Some(Tensor { dtype, scope, usage: Usage::Stored });
+            graph.tensors[operand] = Some(Tensor::new(dtype, scope, Usage::Stored));
             graph.results.push((operand, rounded));
         }
         rounded
     }
 
     fn aggregate(&mut self, aggregate: Aggregate, value: Id) -> Id {
-        let graph = &mut self.graph;
-        let statistic = match aggregate {
-            Aggregate::Mean => Statistic::Pivot,
-            Aggregate::Variance => Statistic::Variance,
-            Aggregate::MeanSquare => Statistic::MeanSquare,
-            Aggregate::Largest => Statistic::Largest,
+        let statistics: &[_] = match aggregate {
+            Aggregate::Mean => &[Statistic::Pivot, Statistic::Offset],
+            // Its gradient needs the mean.
+            Aggregate::Variance => &[Statistic::Variance, Statistic::Pivot, Statistic::Offset],
+            Aggregate::MeanSquare => &[Statistic::MeanSquare],
+            Aggregate::Largest => &[Statistic::Largest],
         };
-        let found = graph.add(Node::Reduce(statistic, value));
+        let found: Vec<_> = statistics.iter().map(|&it| self.graph.add(Node::Reduce(it, value))).collect();
+        self.save(found.iter().copied());
         match aggregate {
-            Aggregate::Mean => {
-                let offset = graph.add(Node::Reduce(Statistic::Offset, value));
-                graph.apply(Function::Add, &[found, offset])
-            }
-            Aggregate::Variance | Aggregate::MeanSquare => graph.nan_unless_finite(found),
-            Aggregate::Largest => found,
+            Aggregate::Mean => self.graph.apply(Function::Add, &found),
+            Aggregate::Variance | Aggregate::MeanSquare => self.graph.nan_unless_finite(found[0]),
+            Aggregate::Largest => found[0],
         }
     }
 
     fn norm(&mut self, term: TermId, norm: Normalization) -> Id {
-        let (value, step, graph) = (self.values[norm.value], self.binding.step, &mut self.graph);
+        use Statistics::*;
+        let (value, source, graph) = (self.values[norm.value], self.binding.statistics, &mut self.graph);
         let spread = if norm.mean { Statistic::Variance } else { Statistic::MeanSquare };
         let mut find = |statistic, is_wanted: bool| {
-            let node = match (step, statistic) {
-                (Step::Apply, _) => Node::Given(statistic, Role::GivenMoments.into()),
-                (Step::ApplyStored | Step::Backward, Statistic::Pivot) => Node::Input(Role::GivenMean.into()),
-                (Step::ApplyStored | Step::Backward, Statistic::Offset) => return None,
-                (Step::ApplyStored, _) => Node::Input(Role::GivenVariance.into()),
+            let node = match (source, statistic) {
+                (GivenMoments, _) => Node::Given(statistic, Role::GivenMoments.into()),
+                (GivenVariance | GivenRstd, Statistic::Pivot) => Node::Input(Role::GivenMean.into()),
+                (GivenVariance | GivenRstd, Statistic::Offset) => return None,
+                (GivenVariance, _) => Node::Input(Role::GivenVariance.into()),
                 _ => Node::Reduce(statistic, value),
             };
             is_wanted.then(|| graph.add(node))
         };
         let (pivot, offset) = (find(Statistic::Pivot, norm.mean), find(Statistic::Offset, norm.mean));
-        let rstd = match find(spread, norm.variance) {
+        let variance = find(spread, norm.variance);
+        let rstd = match variance {
             None => graph.constant(1.0),
-            Some(_) if step == Step::Backward => graph.add(Node::Input(Role::GivenRstd.into())),
+            Some(_) if source == GivenRstd => graph.add(Node::Input(Role::GivenRstd.into())),
             Some(variance) => {
-                graph.results.extend((step == Step::Moments).then_some((Role::Moments.into(), variance)));
+                graph.results.extend((source == Written).then_some((Role::Moments.into(), variance)));
                 graph.rstd(variance, self.values[norm.epsilon], norm.epsilon_outside)
             }
         };
@@ -150,7 +200,12 @@ impl Lowering<'_> {
             _ => pivot.unwrap_or_else(|| graph.constant(0.0)),
         };
         self.normalizers[term] = Some(Normalizer { mean, rstd });
-        graph.add(Node::Apply(Function::Normalize, [value, rstd].into_iter().chain(pivot).chain(shift).collect()))
+        let z = graph.apply(Function::Normalize, &[&[value, rstd], pivot.as_slice(), shift.as_slice()].concat());
+        // An ε for each element makes an rstd for each.
+        let saved =
+            if graph.scope(rstd) <= Scope::Set { [Some(rstd), pivot, shift] } else { [variance, pivot, offset] };
+        self.save(saved.into_iter().flatten());
+        z
     }
 
     /// Holds the newest term against the last axis, and against the limits.
@@ -186,7 +241,7 @@ impl Lowering<'_> {
 }
 
 impl Graph {
-    /// The input whose type outputs have unless they are cast, and whose memory order a reduction follows.
+    /// The input whose memory order a reduction follows.
     pub(crate) fn first_float_stream(&self) -> Option<Operand> {
         let is_it = |tensor: Tensor| tensor.usage == Usage::Stream && tensor.dtype != DType::U8;
         self.tensors.iter().find(|(_, tensor)| tensor.is_some_and(is_it)).map(|(operand, _)| operand)

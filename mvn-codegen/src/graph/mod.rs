@@ -4,7 +4,9 @@
 //! - A node's *scope* is how many elements share its value: a whole call, a set, a block, or none.
 //! - A *stream* is an input with the formula's whole shape. Streams and outputs are what a call spends its time moving.
 
+mod algebra;
 mod gradient;
+mod handover;
 mod liveness;
 mod lower;
 mod phases;
@@ -14,7 +16,7 @@ use std::cmp::Reverse;
 use std::ops::Index;
 
 use arrayvec::ArrayVec;
-pub(crate) use lower::{Binding, Objection, lower};
+pub(crate) use lower::{Binding, Objection, Statistics, lower};
 pub use phases::{Fold, Pass, Phases, Reduction};
 
 use crate::formula::Function;
@@ -41,10 +43,14 @@ pub enum Node {
     Epsilon,
     /// The call's α.
     Alpha,
+    /// The number of elements in a set.
+    Count,
     /// An input that the call gives by value.
     Scalar(Operand),
     /// An input tensor.
     Input(Operand),
+    /// One of the [`fields`](Tensor::fields) of an input tensor.
+    Field(Operand, u16),
     /// A function of single values.
     Apply(Function, ArrayVec<Id, 4>),
     /// What a tensor of this type would store.
@@ -72,8 +78,8 @@ pub enum Statistic {
     MeanSquare,
     /// The largest magnitude, or NaN if there is one.
     Largest,
-    /// The mean from a plain sum, for values that have no large mean.
-    Average,
+    /// A plain sum, for values that have no large mean.
+    Sum,
 }
 
 /// The elements that share a value, from the most to the fewest.
@@ -94,6 +100,8 @@ pub struct Tensor {
     pub dtype: DType,
     pub scope: Scope,
     pub usage: Usage,
+    /// The adjacent elements that it has at each position.
+    pub fields: u16,
 }
 
 /// What a call does with a tensor.
@@ -110,15 +118,15 @@ pub enum Usage {
 }
 
 impl Tensor {
+    /// With one field, or with a count, a mean and an M2 if it is of f64.
+    pub(crate) fn new(dtype: DType, scope: Scope, usage: Usage) -> Self {
+        Self { dtype, scope, usage, fields: if dtype == DType::F64 { 3 } else { 1 } }
+    }
+
     /// Whether a call writes it.
     #[inline]
     pub fn is_output(self) -> bool {
         matches!(self.usage, Usage::Stored | Usage::Summed)
-    }
-
-    /// The adjacent elements that it has at each position.
-    pub(crate) fn values_per_position(self) -> u64 {
-        if self.dtype == DType::F64 { 3 } else { 1 }
     }
 }
 
@@ -137,7 +145,8 @@ impl Node {
     /// The nodes that it reads.
     pub fn arguments(&self) -> &[Id] {
         match self {
-            Self::Constant(_) | Self::Epsilon | Self::Alpha | Self::Scalar(_) | Self::Input(_) | Self::Given(..) => &[],
+            Self::Constant(_) | Self::Epsilon | Self::Alpha | Self::Count | Self::Scalar(_) => &[],
+            Self::Input(_) | Self::Field(..) | Self::Given(..) => &[],
             Self::Apply(_, arguments) => arguments,
             Self::Round(_, value) | Self::Reduce(_, value) | Self::BlockMax(_, value) | Self::Rotate(_, value) => {
                 std::slice::from_ref(value)
@@ -145,10 +154,24 @@ impl Node {
         }
     }
 
+    /// The tensor that it is read from.
+    pub fn input(&self) -> Option<Operand> {
+        match *self {
+            Self::Input(operand) | Self::Field(operand, _) | Self::Given(_, operand) => Some(operand),
+            _ => None,
+        }
+    }
+
+    /// Which of that tensor's fields it is.
+    pub fn field(&self) -> usize {
+        if let Self::Field(_, field) = *self { field.into() } else { 0 }
+    }
+
     fn reading(&self, other: impl Fn(Id) -> Id) -> Self {
         let mut node = self.clone();
         match &mut node {
-            Self::Constant(_) | Self::Epsilon | Self::Alpha | Self::Scalar(_) | Self::Input(_) | Self::Given(..) => {}
+            Self::Constant(_) | Self::Epsilon | Self::Alpha | Self::Count | Self::Scalar(_) => {}
+            Self::Input(_) | Self::Field(..) | Self::Given(..) => {}
             Self::Apply(_, arguments) => arguments.iter_mut().for_each(|value| *value = other(*value)),
             Self::Round(_, value) | Self::Reduce(_, value) | Self::BlockMax(_, value) | Self::Rotate(_, value) => {
                 *value = other(*value);
@@ -182,9 +205,14 @@ impl Graph {
         self.nodes[id.number()].1
     }
 
-    /// Each output with its value, in the order of the operands.
+    /// Each output with its value, in the order of the operands. One with several f32 fields is there once for each.
     pub fn results(&self) -> &[(Operand, Id)] {
         &self.results
+    }
+
+    /// The values of an output's fields.
+    pub fn values_of(&self, output: Operand) -> impl Iterator<Item = Id> {
+        self.results.iter().filter(move |result| result.0 == output).map(|result| result.1)
     }
 
     /// The nodes that `roots` depend on, in order, looking no further than those that are `known`.
@@ -201,9 +229,8 @@ impl Graph {
 
     /// Whether a value of single elements goes into sums, and into nothing else.
     pub(crate) fn is_only_summed(&self, id: Id) -> bool {
-        let reads = |(_, node): (Id, &Node)| {
-            !matches!(node, Node::Reduce(Statistic::Average, _)) && node.arguments().contains(&id)
-        };
+        let reads =
+            |(_, node): (Id, &Node)| !matches!(node, Node::Reduce(Statistic::Sum, _)) && node.arguments().contains(&id);
         self.scope(id) == Scope::Element && !self.nodes().any(reads)
     }
 
@@ -261,7 +288,7 @@ impl Graph {
     fn add(&mut self, node: Node) -> Id {
         let number = self.nodes.iter().position(|(known, _)| *known == node).unwrap_or_else(|| {
             let scope = match node {
-                Node::Input(operand) => self.tensor(operand).scope,
+                Node::Input(operand) | Node::Field(operand, _) => self.tensor(operand).scope,
                 Node::Reduce(..) | Node::Given(..) => Scope::Set,
                 Node::BlockMax(len, _) => Scope::Block(Reverse(len)),
                 Node::Rotate(..) | Node::Apply(Function::Normalize, _) => Scope::Element,

@@ -23,7 +23,7 @@ pub enum Fold {
     /// The largest magnitude of one value.
     Largest,
     /// The plain sums of this many values.
-    Averages(usize),
+    Sums(usize),
 }
 
 impl Fold {
@@ -72,8 +72,10 @@ pub struct Phases {
     pub(crate) load: Pass,
     /// From the held values to each stage's values, and last to the stored ones.
     pub(crate) passes: Vec<Pass>,
-    /// From the held values to the summed ones.
-    pub(crate) summing: Pass,
+    /// The different values that outputs are sums of.
+    pub(crate) summed: Vec<Id>,
+    /// The pass that finds those: the first, unless one of them waits for a reduction.
+    pub(crate) summing: usize,
 }
 
 impl Phases {
@@ -86,21 +88,25 @@ impl Phases {
         let depth = reductions.last().map_or(0, |last| last.stage + 1);
         let mut roots = vec![Vec::new(); depth];
         reductions.iter().for_each(|reduction| roots[reduction.stage].extend(&reduction.values));
-        let [stored, summed] = [Usage::Stored, Usage::Summed].map(|usage| {
+        let [stored, mut summed] = [Usage::Stored, Usage::Summed].map(|usage| {
             let is_wanted = |output| graph.tensor(output).usage == usage && graph.tensor(output).scope > Scope::Set;
             graph.results.iter().filter(|it| is_wanted(it.0)).map(|it| it.1).collect::<Vec<_>>()
         });
+        let mut seen = BTreeSet::new();
+        summed.retain(|&id| seen.insert(id));
+        let summing = if summed.iter().any(|id| stages[id.number()] > 0) { depth } else { 0 };
         roots.push(stored);
+        roots[summing].extend(&summed);
 
         // A stream that only the last of several passes reads is read then, and need not be held.
-        let early = [roots[..depth.max(1)].concat(), summed.clone()].concat();
-        let held = hold(graph, &stages, &early, &[roots.concat(), summed.clone()].concat());
+        let held = hold(graph, &stages, &roots[..depth.max(1)].concat(), &roots.concat());
         Self {
             reductions,
             load: graph.pass(&held, &[]),
             passes: roots.iter().map(|roots| graph.pass(roots, &held)).collect(),
-            summing: graph.pass(&summed, &held),
             held,
+            summed,
+            summing,
         }
     }
 
@@ -111,7 +117,7 @@ impl Phases {
 
     /// The values of whole sets, or of the call, that any pass reads.
     pub(crate) fn shared(&self) -> BTreeSet<Id> {
-        self.passes.iter().chain([&self.load, &self.summing]).flat_map(|pass| &pass.shared).copied().collect()
+        self.passes.iter().chain([&self.load]).flat_map(|pass| &pass.shared).copied().collect()
     }
 
     /// The pass that writes the outputs.
@@ -137,15 +143,15 @@ fn reductions(graph: &Graph, stages: &[usize]) -> Vec<Reduction> {
             }
             Statistic::MeanSquare => Fold::Moments { centered: false, spread: true },
             Statistic::Largest => Fold::Largest,
-            Statistic::Average => Fold::Averages(1),
+            Statistic::Sum => Fold::Sums(1),
         };
         let serves = |known: &&mut Reduction| match (known.fold, fold) {
-            (Fold::Averages(_), Fold::Averages(_)) => known.stage == stage && !known.values.is_full(),
+            (Fold::Sums(_), Fold::Sums(_)) => known.stage == stage && !known.values.is_full(),
             _ => known.fold == fold && known.values[0] == value,
         };
         match all.iter_mut().find(serves) {
             Some(known) => {
-                if let Fold::Averages(count) = &mut known.fold {
+                if let Fold::Sums(count) = &mut known.fold {
                     *count += 1;
                     known.values.push(value);
                 }
@@ -189,7 +195,8 @@ impl Graph {
         for id in self.reach(roots.iter().copied(), |id| self.scope(id) <= Scope::Set || held.contains(&id)) {
             match self[id] {
                 _ if held.contains(&id) => {}
-                Node::Input(operand) => {
+                Node::Field(..) if self.scope(id) == Scope::Set => pass.shared.push(id),
+                Node::Input(operand) | Node::Field(operand, _) => {
                     pass.nodes.push(id);
                     pass.inputs = pass.inputs | operand;
                 }

@@ -52,13 +52,13 @@ impl Graph {
     }
 
     /// Drops the nodes that no output depends on.
-    fn pruned(&self) -> Self {
+    pub(super) fn pruned(&self) -> Self {
         let live = self.reach(self.results.iter().map(|&(_, value)| value), |_| false);
         self.rebuilt(|new, id, node| if live.binary_search(&id).is_ok() { new.add(node) } else { id })
     }
 
     /// `replace` gets each node, reading the new graph's nodes, and gives the one that takes its place there.
-    fn rebuilt(&self, mut replace: impl FnMut(&mut Self, Id, Node) -> Id) -> Self {
+    pub(super) fn rebuilt(&self, mut replace: impl FnMut(&mut Self, Id, Node) -> Id) -> Self {
         let (mut new, mut ids) = (Self { tensors: self.tensors, scalars: self.scalars, ..Self::default() }, Vec::new());
         for (id, node) in self.nodes() {
             let node = node.reading(|argument| ids[argument.number()]);

@@ -1,7 +1,7 @@
 //! The kernel of every formula, forward and backward: for each stage a pass and its reductions, then a pass that writes.
 
 use super::Family;
-use crate::graph::{Pass, Scope, Usage};
+use crate::graph::{Pass, Scope};
 use crate::parts::{Chunk, Context, Known, Ledger, Owner, Peers, Seat, SetValues, Sums, Sweep, Tally, Tile, Values};
 use crate::ptx::{Op, WARP};
 use crate::{Operands, Sink, Tiling};
@@ -16,9 +16,10 @@ pub(super) fn formula<'k>(cx: &'k Context<'k>, family: &impl Family<'k>, seat: S
 
     if cx.variant.sink == Sink::Subtotals {
         let mut work = Work::start(family, family.owner(), &sweep, Operands::default());
-        work.share(&[&cx.phases.load, &cx.phases.summing]);
+        let pass = cx.phases.last_pass();
+        work.share(&[&cx.phases.load, pass]);
         sweep.each_tile(|first| {
-            ledger.record(first, |tile| Values::of(tile, &Chunk::load(tile, &work.known), &work.known));
+            ledger.record(first, |tile| Values::of(tile, &Chunk::load(tile, &work.known), &work.known).after(pass));
         });
     } else if seat.takes_turns() {
         ledger.record(&sweep.last_tile(), |tile| take_turn(family, &peers, tile));
@@ -32,14 +33,13 @@ pub(super) fn formula<'k>(cx: &'k Context<'k>, family: &impl Family<'k>, seat: S
 fn take_turn<'k>(family: &impl Family<'k>, peers: &Peers<'k>, tile: &Tile<'k>) -> Values<'k> {
     let (cx, tile_of) = (tile.cx, |_| tile.clone());
     let (owner, sweep) = (Owner { unit: tile.unit, ..family.owner() }, Sweep::new(cx, &tile_of));
-    let mut work = Work::start(family, owner, &sweep, cx.variant.inputs() & cx.spec.used_as(Usage::Weight));
+    let mut work = Work::start(family, owner, &sweep, cx.variant.early_inputs(&cx.frame, true));
     work.keeps_values = true;
     work.run(peers, None);
     // The next turn reuses the scratch in which a team's warps meet.
     if cx.phases.depth() > 0 && matches!(cx.schedule.tiling, Tiling::Rows { team, .. } if team > WARP) {
         cx.k.emit(Op::Barrier);
     }
-    work.share(&[&cx.phases.summing]);
     Values::of(tile, &work.last.unwrap_or_default(), &work.known)
 }
 
@@ -74,11 +74,12 @@ impl<'k, 'a, F: Family<'k>> Work<'k, 'a, F> {
         }
     }
 
-    /// The first pass also sums for the `ledger`.
+    /// One of the passes also sums for the `ledger`.
     fn run(&mut self, peers: &Peers<'k>, ledger: Option<&Ledger<'k>>) {
         let (cx, measured) = (self.cx, self.cx.variant.measured.clone());
-        let mut ledger = ledger.filter(|_| cx.variant.first_summed().is_some());
-        if measured.is_empty() && ledger.is_none() && cx.variant.writes_elements() {
+        let ledger_of = |pass| ledger.filter(|_| pass == cx.phases.summing && !cx.phases.summed.is_empty());
+        let last_ledger = ledger_of(cx.phases.depth());
+        if measured.is_empty() && cx.variant.writes_elements() {
             // The chunk is on its way while the statistics are found.
             self.share(&[&cx.phases.load]);
             self.last = Some(Chunk::load(&self.sweep.last_tile(), &self.known));
@@ -90,8 +91,8 @@ impl<'k, 'a, F: Family<'k>> Work<'k, 'a, F> {
 
         let mut known_for_last = None;
         for stage in measured.clone() {
-            let runs = self.tally(stage, ledger.take());
-            if stage + 1 == measured.end {
+            let runs = self.tally(stage, ledger_of(stage));
+            if stage + 1 == measured.end && last_ledger.is_none() {
                 known_for_last = self.anticipate();
             }
             self.reduce(stage, &runs, peers);
@@ -101,7 +102,7 @@ impl<'k, 'a, F: Family<'k>> Work<'k, 'a, F> {
             self.sets.store();
         }
         if cx.variant.writes_elements() {
-            self.write(known_for_last, ledger);
+            self.write(known_for_last, last_ledger);
         }
     }
 
@@ -160,9 +161,7 @@ impl<'k, 'a, F: Family<'k>> Work<'k, 'a, F> {
         section: &'static str,
         finish: impl FnOnce(&Values<'k>) -> T,
     ) -> T {
-        let phases = self.cx.phases;
-        self.share(&[&phases.load, pass]);
-        ledger.inspect(|_| self.share(&[&phases.summing]));
+        self.share(&[&self.cx.phases.load, pass]);
         let mut kept = None;
         let visit = |tile: &Tile<'k>, chunk: &Chunk<'k>| {
             self.cx.k.section(section);

@@ -55,7 +55,7 @@ impl<'k> Family<'k> for Interleaved<'k> {
             let live = row.less_than(rows) & index.less_than(pixels / self.fold);
             Spot { pixel: Coordinate { index, live }, lane, width, counted: live }
         };
-        Tile { cx, unit: self.unit, chunk, spots: (0..vectors).map(spot).collect() }
+        Tile { cx, unit: self.unit, spots: (0..vectors).map(spot).collect() }
     }
 
     fn run(&self) -> usize {

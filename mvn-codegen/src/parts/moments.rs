@@ -28,7 +28,7 @@ impl<'k> Moments<'k> {
             Statistic::Offset => mean - mean.narrow().widen(),
             Statistic::Variance => m2 / count,
             Statistic::MeanSquare => mean.mul_add(mean, m2 / count),
-            Statistic::Largest | Statistic::Average => unreachable!("no step is given a {statistic:?}"),
+            Statistic::Largest | Statistic::Sum => unreachable!("no step is given a {statistic:?}"),
         }
         .narrow()
     }

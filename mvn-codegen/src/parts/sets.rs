@@ -3,8 +3,8 @@
 use super::function::apply;
 use super::packed::Packed;
 use super::{Moments, Owner, Sums};
-use crate::graph::{Fold, Id, Node, Reduction, Scope, Statistic, Usage};
-use crate::ptx::{F32, Index, Pred};
+use crate::graph::{Fold, Id, Node, Reduction, Statistic};
+use crate::ptx::{F32, Index, Pointer, Pred};
 use crate::schedule::Slot;
 use crate::{DType, Operand};
 
@@ -24,7 +24,7 @@ impl<'k> SetValues<'k> {
         let mut given = None;
         for id in cx.variant.shared() {
             sets.values[id.number()] = match cx.graph[id] {
-                Node::Input(input) => Some(sets.load(input)),
+                Node::Input(input) | Node::Field(input, _) => Some(sets.load(input, cx.graph[id].field())),
                 Node::Given(statistic, input) => {
                     Some(given.get_or_insert_with(|| Moments::load(owner.pointer(input), owner.live())).get(statistic))
                 }
@@ -39,10 +39,14 @@ impl<'k> SetValues<'k> {
     }
 
     /// An input that an output may replace is read only by the thread that writes that.
-    fn load(&self, input: Operand) -> F32<'k> {
+    fn load(&self, input: Operand, field: usize) -> F32<'k> {
         let (cx, dtype) = (self.owner.team.cx, self.owner.team.cx.dtype(input));
         let live = if cx.spec.reaches_elements(input) { self.owner.live() } else { self.stores() };
-        Packed { dtype, len: 1, words: self.owner.pointer(input).load(dtype.bytes() as u64, live) }.floats()[0]
+        Packed { dtype, len: 1, words: self.field(input, field).load(dtype.bytes() as u64, live) }.floats()[0]
+    }
+
+    fn field(&self, tensor: Operand, field: usize) -> Pointer<'k> {
+        self.owner.pointer(tensor) + (field * self.owner.team.cx.dtype(tensor).bytes()) as u64
     }
 
     /// Takes in a whole set's settled `sums`.
@@ -51,8 +55,7 @@ impl<'k> SetValues<'k> {
         cx.k.section("statistics");
         for (position, &id) in reduction.statistics.iter().enumerate() {
             self.values[id.number()] = Some(match (sums.fold, &cx.graph[id]) {
-                (Fold::Largest, _) => sums.totals()[0],
-                (Fold::Averages(_), _) => sums.totals()[position] * cx.set_len().to_f32().recip(),
+                (Fold::Largest | Fold::Sums(_), _) => sums.totals()[position],
                 (_, Node::Reduce(Statistic::Pivot, _)) => sums.pivot.frozen(),
                 (_, Node::Reduce(Statistic::Offset, _)) => sums.offset(),
                 _ => (-sums.offset()).mul_add(sums.sum, sums.squares) * sums.count.at_least(1.0).recip(),
@@ -75,6 +78,7 @@ impl<'k> SetValues<'k> {
                 Node::Constant(bits) => cx.k.number(f32::from_bits(bits)),
                 Node::Epsilon => cx.float(Slot::Epsilon),
                 Node::Alpha => cx.float(Slot::Alpha),
+                Node::Count => cx.set_len().to_f32(),
                 Node::Scalar(input) => cx.float(Slot::Scalar(input)),
                 Node::Apply(function, _) => apply(function, &arguments()).unfolded(),
                 Node::Round(dtype, _) => Packed::round(dtype, &arguments()).floats()[0].unfolded(),
@@ -88,11 +92,10 @@ impl<'k> SetValues<'k> {
     /// Writes the outputs that have one value for each set.
     pub fn store(&mut self) {
         let cx = self.owner.team.cx;
-        for &(output, id) in cx.graph.results() {
-            let tensor = cx.spec.tensor(output);
-            if (tensor.usage, tensor.scope) == (Usage::Stored, Scope::Set) && tensor.dtype != DType::F64 {
-                let value = Packed::round(tensor.dtype, &[self.get(id)]);
-                self.owner.pointer(output).store(value.bytes(), &value.words, self.stores());
+        for output in cx.spec.stored_by_set() {
+            for (field, id) in cx.graph.values_of(output).enumerate() {
+                let value = Packed::round(cx.dtype(output), &[self.get(id)]);
+                self.field(output, field).store(value.bytes(), &value.words, self.stores());
             }
         }
     }

@@ -17,8 +17,8 @@ pub(crate) struct Ledger<'k> {
     cx: &'k Context<'k>,
     seat: Seat<'k>,
     layout: Option<Subtotals>,
-    /// Whether the block comes back for another chunk.
-    steps_on: bool,
+    /// The chunks that the block takes.
+    steps: Index<'k>,
     /// The block's place among those that share its sets, and their number.
     piece: (Index<'k>, Index<'k>),
     laps: Option<Laps<'k>>,
@@ -29,6 +29,8 @@ pub(crate) struct Ledger<'k> {
 struct Laps<'k> {
     /// The tiles of this lap, plus [`LAP`] unless it is the first for its subtotals.
     tiles: Index<'k>,
+    /// The block's steps that are done.
+    steps: Index<'k>,
     sheets: Vec<Sheet<'k>>,
     /// What was dropped from the sums that [`sum_rows`] deals to the thread.
     dealt: Vec<F32<'k>>,
@@ -37,37 +39,40 @@ struct Laps<'k> {
 impl<'k> Ledger<'k> {
     pub fn new(cx: &'k Context<'k>, seat: Seat<'k>, sweep: &Sweep<'k, '_>) -> Self {
         let (layout, variable) = (Subtotals::of(cx.variant, &cx.frame), || cx.k.constant(0.0).variable());
-        let has_laps = cx.variant.sink == Sink::Subtotals || (cx.schedule.laps && seat.takes_turns());
-        let laps = layout.filter(|_| has_laps).map(|layout| {
+        let has_laps = |layout: &Subtotals| {
+            let spans_steps = layout.over_piece && !sweep.is_resident();
+            cx.variant.sink == Sink::Subtotals || spans_steps || (cx.schedule.laps && seat.takes_turns())
+        };
+        let laps = layout.filter(has_laps).map(|layout| {
             let dealt = match cx.schedule.tiling {
                 Tiling::Interleaved { columns, .. } => u64::from(columns) * layout.planes * layout.kept(cx.schedule)[1],
                 Tiling::Rows { .. } => 0,
             };
             let dealt = (0..dealt).step_by(cx.k.threads() as usize).map(|_| variable()).collect();
-            Laps { tiles: cx.k.index(0).counter(2 * LAP), sheets: sheets(cx, layout, variable), dealt }
+            let [tiles, steps] = [2 * LAP, sweep.most_steps()].map(|most| cx.k.index(0).counter(most));
+            Laps { tiles, steps, sheets: sheets(cx, layout, variable), dealt }
         });
-        Self { cx, seat, layout, steps_on: !sweep.is_resident(), piece: (sweep.piece, sweep.pieces), laps }
+        Self { cx, seat, layout, steps: sweep.steps, piece: (sweep.piece, sweep.pieces), laps }
     }
 
-    /// Works the summed values out from those that `start` gives, for each of the seat's turns at `first`'s spots, and writes their subtotals.
-    pub fn record(&self, first: &Tile<'k>, start: impl FnOnce(&Tile<'k>) -> Values<'k>) {
+    /// Sums the values that `work_out` gives for each of the seat's turns at `first`'s spots, and writes their subtotals.
+    pub fn record(&self, first: &Tile<'k>, work_out: impl FnOnce(&Tile<'k>) -> Values<'k>) {
         let (cx, k) = (self.cx, self.cx.k);
-        let Some(layout) = self.layout else { return drop(start(first)) };
+        let Some(layout) = self.layout else { return drop(work_out(first)) };
         let blank = || {
             if self.seat.takes_turns() && self.laps.is_none() { k.constant(0.0).variable() } else { k.constant(0.0) }
         };
         let before = sheets(cx, layout, blank);
 
         let mut sheets = self.seat.each_turn(first, |tile, takes_another| {
-            let (values, mut sheets) = (start(tile).after(&cx.phases.summing), before.clone());
+            let (values, mut sheets) = (work_out(tile), before.clone());
             k.section("subtotal");
-            let summed = cx.graph.results().iter().filter(|result| cx.spec.summed().has(result.0));
-            for (&(_, id), sheet) in summed.zip(&mut sheets) {
+            for (&id, sheet) in cx.phases.summed.iter().zip(&mut sheets) {
                 for (number, spot) in tile.spots.iter().enumerate() {
                     let run = layout.run.min(spot.width) as usize;
                     // A spot whose sums stay apart is not written unless it counts.
-                    let count = if layout.over_chunk { tile.unit.live & spot.counted } else { tile.unit.live };
-                    for (position, sum) in sheet[if layout.over_chunk { 0 } else { number }].iter_mut().enumerate() {
+                    let count = if layout.over_piece { tile.unit.live & spot.counted } else { tile.unit.live };
+                    for (position, sum) in sheet[if layout.over_piece { 0 } else { number }].iter_mut().enumerate() {
                         *sum = values.add_to(*sum, id, number, position * run..(position + 1) * run, count);
                     }
                 }
@@ -78,17 +83,19 @@ impl<'k> Ledger<'k> {
             }
             sheets
         });
-        if self.laps.is_none() && self.write(layout, first, &mut sheets) && self.steps_on {
+        if let Some(laps) = &self.laps {
+            laps.steps.assign(laps.steps + 1);
+        } else if self.write(layout, first, &mut sheets) && self.steps.max() > 1 {
             k.emit(Op::Barrier);
         }
     }
 
     /// Takes in one tile's `sums`, and writes the subtotals if that ends a lap.
     fn add_to_lap(&self, layout: Subtotals, laps: &Laps<'k>, first: &Tile<'k>, sums: &[Sheet<'k>], turns_on: Pred<'k>) {
-        let (cx, k) = (self.cx, self.cx.k);
+        let k = self.cx.k;
         cells(&laps.sheets).zip(cells(sums)).for_each(|(variable, sum)| variable.assign(variable + sum));
-        let steps_on = (first.chunk + self.piece.1).less_than(cx.chunks());
-        let is_last = !turns_on & !(steps_on & k.constant(layout.over_steps));
+        let steps_on = (laps.steps + 1).less_than(self.steps);
+        let is_last = !turns_on & !(steps_on & k.constant(layout.over_piece));
         let tiles = laps.tiles + 1;
         let goes_on = !is_last & !(tiles % LAP).is_zero();
         let next = tiles.if_else(goes_on, k.index(0).if_else(is_last, LAP));
@@ -108,7 +115,7 @@ impl<'k> Ledger<'k> {
         let (cx, mut tile) = (self.cx, first.clone());
         cx.k.section("ledger");
         let (team, teams) = match cx.schedule.tiling {
-            Tiling::Interleaved { columns, rows, .. } if layout.over_chunk => {
+            Tiling::Interleaved { columns, rows, .. } if layout.over_piece => {
                 self.write_summing_pixels(layout, first, sheets, columns.into(), rows.into());
                 return true;
             }
@@ -119,14 +126,14 @@ impl<'k> Ledger<'k> {
             sum_teams(cx, sheets.iter_mut().flatten().flatten().collect(), team, teams);
             tile.unit = Coordinate { index: cx.block, live: cx.thread.less_than(team) };
         }
-        if layout.over_chunk {
+        if layout.over_piece {
             self.write_summing_lanes(layout, &tile, sheets, Team { cx, size: team });
         } else {
             for (plane, sheet) in (0..).zip(sheets) {
                 tile.spots.iter().zip(sheet).for_each(|(spot, sums)| self.write_spot(layout, plane, &tile, spot, sums));
             }
         }
-        (teams > 1 || layout.over_chunk) && team * teams > WARP.into()
+        (teams > 1 || layout.over_piece) && team * teams > WARP.into()
     }
 
     /// Adds `sums` to the subtotals at `cell`, and leaves in them what rounding dropped.
@@ -178,7 +185,7 @@ impl<'k> Ledger<'k> {
         let (cx, spot, zero) = (self.cx, tile.spots[0], self.cx.k.constant(0.0));
         let sums: Vec<_> = sheets.iter_mut().flatten().flatten().map(|sum| std::mem::replace(sum, zero)).collect();
         let (runs, strip) = (spot.width / layout.run, cx.block % cx.strips() * (columns * spot.width));
-        let pixel = (cx.k.index(0), if layout.over_steps { self.piece } else { (tile.chunk, cx.chunks()) });
+        let pixel = (cx.k.index(0), self.piece);
         for (share, Summed { column, position, live, sum }) in
             sum_rows(cx, &sums, columns, rows).into_iter().enumerate()
         {
@@ -186,7 +193,7 @@ impl<'k> Ledger<'k> {
                 strip + column * spot.width + position % runs * layout.run,
                 cx.extent(volume(&cx.frame.lanes)),
             );
-            let live = live & lane.live & tile.chunk.less_than(cx.chunks());
+            let live = live & lane.live;
             let rest = self.laps.as_ref().map_or(zero, |laps| laps.dealt[share]);
             let mut sum = [sum + rest];
             self.deposit(self.cell(layout, position / runs, tile, pixel, Some(lane.index)), &mut sum, live);
@@ -209,8 +216,8 @@ impl<'k> Ledger<'k> {
         let (lane_row, lane_rows) = lane.map_or(one_run, |lane| broadcast(cx, layout, &frame.lanes, lane));
         let lane = lane.unwrap_or(cx.k.index(0));
         let row = (broadcast(cx, layout, &frame.units, unit).0 * pixel_rows + pixel_row) * (lane_rows / layout.run);
-        let start =
-            ((row + lane_row / layout.run) * layout.planes + plane) * (cx.number(Slot::SubtotalColumns, MAX_SPAN) * 4);
+        let rows = if layout.planes > 1 { cx.number(Slot::SubtotalRows, MAX_SPAN) } else { cx.k.index(0) };
+        let start = (rows * plane + row + lane_row / layout.run) * (cx.number(Slot::SubtotalColumns, MAX_SPAN) * 4);
         let column = |(dims, index): (&Vec<Dim>, _)| cx.offset(layout.output, dims, index, Extent::fixed(4));
         let offsets = [(&frame.units, unit), (&frame.pixels, pixel), (&frame.lanes, lane)].map(column);
         offsets.into_iter().fold(cx.pointer(Slot::Subtotals) + start, |pointer, offset| pointer + offset)

@@ -65,7 +65,7 @@ impl<'k> Sums<'k> {
                 ..self
             },
             Fold::Largest => Self::of_totals(k, fold, &self.totals()[..1]),
-            Fold::Averages(count) => Self::of_totals(k, fold, &self.totals()[..count]),
+            Fold::Sums(count) => Self::of_totals(k, fold, &self.totals()[..count]),
         }
     }
 

@@ -24,7 +24,6 @@ pub(crate) struct Spot<'k> {
 pub(crate) struct Tile<'k> {
     pub cx: &'k Context<'k>,
     pub unit: Coordinate<'k>,
-    pub chunk: Index<'k>,
     pub spots: Vec<Spot<'k>>,
 }
 
@@ -120,7 +119,7 @@ impl<'k> Tile<'k> {
         move |spot| if spot.width == 1 && access != Access::Staged { Access::Gather } else { access }
     }
 
-    pub fn fetch(&self, tensor: Operand) -> Fetched<'k> {
+    pub fn fetch(&self, tensor: Operand, field: u64) -> Fetched<'k> {
         let staged = Window::of(self.cx, tensor, self.unit).map(|window| window.fill());
         let (dtype, access) = (self.cx.dtype(tensor), self.access(tensor));
         let size = dtype.bytes() as u64;
@@ -140,8 +139,9 @@ impl<'k> Tile<'k> {
         let load = |spot: &Spot<'k>| {
             let (live, width) = (self.guard(tensor, spot), spot.width);
             let whole = |words| Loaded::Each(Packed { dtype, len: width as usize, words });
-            let mut one =
-                |element| Packed { dtype, len: 1, words: read(self.pointer(tensor, spot, element), size, live) };
+            // A tensor with several fields has no adjacent elements, so only these reads meet one.
+            let at = |element| self.pointer(tensor, spot, element) + field * size;
+            let mut one = |element| Packed { dtype, len: 1, words: read(at(element), size, live) };
             if let Some(shift) = shift.filter(|_| width > 1) {
                 return whole(shift.load_cover(self.pointer(tensor, spot, 0), live));
             }

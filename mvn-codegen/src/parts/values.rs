@@ -16,8 +16,8 @@ use crate::{DType, Operand, Operands};
 /// What a thread knows before it takes a chunk.
 #[derive(Clone, Default)]
 pub(crate) struct Known<'k> {
-    /// The inputs that were read ahead of need.
-    inputs: Vec<(Operand, Fetched<'k>)>,
+    /// The fields of the inputs that were read ahead of need.
+    inputs: Vec<(Operand, Vec<Fetched<'k>>)>,
     /// Values of the call, and of the set of each run of a vector.
     shared: Vec<(Id, Vec<F32<'k>>)>,
     /// What an earlier pass over the same tile has worked out, for each node.
@@ -28,7 +28,8 @@ impl<'k> Known<'k> {
     /// Also reads those of `inputs` that it lacks.
     pub fn with_inputs(mut self, tile: &Tile<'k>, inputs: Operands) -> Self {
         let lacking = inputs - self.inputs.iter().map(|input| input.0).collect::<Operands>();
-        self.inputs.extend(lacking.map(|input| (input, tile.fetch(input))));
+        let fields = |input| (0..tile.cx.spec.tensor(input).fields).map(move |field| tile.fetch(input, field.into()));
+        self.inputs.extend(lacking.map(|input| (input, fields(input).collect())));
         self
     }
 
@@ -97,12 +98,13 @@ impl<'k> Values<'k> {
     pub fn after(mut self, pass: &Pass) -> Self {
         let (cx, spots) = (self.tile.cx, self.tile.spots.len());
         let new = pass.nodes.iter().copied().filter(|id| self.table[id.number()].is_empty());
-        let input = |id: Id| if let Node::Input(operand) = cx.graph[id] { Some(operand) } else { None };
+        let input = |id: Id| cx.graph[id].input();
         let (read, computed): (Vec<_>, Vec<_>) = new.partition(|&id| input(id).is_some());
         self.known = self.known.with_inputs(&self.tile, read.iter().filter_map(|&id| input(id)).collect());
         for id in read {
             let fetched = self.known.inputs.iter().filter(|known| Some(known.0) == input(id));
-            self.table[id.number()] = fetched.flat_map(|known| known.1.clone().arrived()).map(Value::from).collect();
+            let arrived = fetched.flat_map(|known| known.1[cx.graph[id].field()].clone().arrived());
+            self.table[id.number()] = arrived.map(Value::from).collect();
         }
         // A few spots at a time, which keeps few values live.
         for first in (0..spots).step_by(cx.bundle()) {
@@ -123,7 +125,7 @@ impl<'k> Values<'k> {
     pub fn packed(&self, id: Id, spot: usize) -> Packed<'k> {
         match &self.table[id.number()][spot].loaded {
             Some(loaded) => loaded.packed(),
-            None => Packed::round(DType::F32, self.floats(id, spot)),
+            None => Packed::round(self.tile.cx.graph.dtype(id), self.floats(id, spot)),
         }
     }
 

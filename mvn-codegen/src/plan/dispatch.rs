@@ -34,7 +34,8 @@ impl Plan {
         if route.launches.len() > 1 {
             self.shapes(route, call.sizes).try_for_each(|(_, shape)| shape.grid().map(drop))?;
         }
-        let partials = call.addresses[Operand::WORKSPACE].wrapping_add(PARTIAL_BYTES - 1) & !(PARTIAL_BYTES - 1);
+        let workspace = call.addresses[Operand::WORKSPACE].wrapping_add(PARTIAL_BYTES - 1) & !(PARTIAL_BYTES - 1);
+        let partials = workspace.wrapping_add(route.bytes_for_sets(call.sizes));
         let (mut partial_count, mut subtotals) = (0, partials);
         for (step, shape) in self.shapes(route, call.sizes).filter(|(_, shape)| shape.blocks > 0) {
             if step.leaves_partials {
@@ -44,12 +45,13 @@ impl Plan {
             debug_assert!(step.slots.len() <= MAX_PARAMS);
             for (param, slot) in params.iter_mut().zip(&step.slots) {
                 *param = match *slot {
+                    Slot::Tensor(Operand::WORKSPACE) => workspace,
                     Slot::Tensor(operand) | Slot::Scalar(operand) => call.addresses[operand],
                     Slot::Partials => partials,
                     Slot::PartialCount => partial_count,
                     Slot::Subtotals => subtotals,
-                    Slot::SubtotalRows => shape.subtotals[0],
-                    Slot::SubtotalColumns => shape.subtotals[1],
+                    Slot::SubtotalRows => shape.subtotals / shape.columns,
+                    Slot::SubtotalColumns => shape.columns,
                     Slot::Seats => shape.seats,
                     Slot::Count => count,
                     Slot::Len => len,
@@ -65,7 +67,7 @@ impl Plan {
 
     #[inline]
     fn shapes<'a>(&'a self, route: &'a Route, sizes: Sizes) -> impl Iterator<Item = (&'a Launch, Shape)> {
-        route.launches.iter().scan([0; 2], move |subtotals, launch| {
+        route.launches.iter().scan(0, move |subtotals, launch| {
             let Sizes { count, len } = sizes;
             let mut units = launch.grid.units(count, len);
             let (mut pieces, mut seats) = (self.pieces(launch, units, len), 0);
@@ -76,16 +78,15 @@ impl Plan {
                     units = others * seats;
                     pieces = self.pieces(launch, units, len);
                 }
-                let columns = left.columns.0.at(len) * if left.columns.1 { count } else { 1 };
-                *subtotals =
-                    [units.div_ceil(left.subtotals.teams) * left.subtotals.values(len, pieces) / columns, columns];
+                *subtotals = units.div_ceil(left.subtotals.teams) * left.subtotals.values(len, pieces);
             }
+            let columns = launch.columns.0.at(len) * if launch.columns.1 { count } else { 1 };
             let blocks = match launch.sink {
-                Sink::Totals => subtotals[1]
+                Sink::Totals(_) => columns
                     .div_ceil(u64::from(self.variants[launch.variant].schedule.threads()) / launch.grid.units.each),
                 _ => launch.grid.blocks(units, len),
             };
-            Some((launch, Shape { blocks, pieces, seats, subtotals: *subtotals }))
+            Some((launch, Shape { blocks, pieces, seats, subtotals: *subtotals, columns }))
         })
     }
 
@@ -94,8 +95,7 @@ impl Plan {
         match launch.pieces {
             Pieces::Fixed(pieces) => pieces.into(),
             Pieces::Filling(wanted) => {
-                // Batch-invariant sets do not get fewer pieces as they get more numerous.
-                let (units, limit) = match self.batch_invariant && launch.sink == Sink::Partials {
+                let (units, limit) = match self.has_invariant_pieces(launch) {
                     true => (
                         if self.grouped { launch.grid.units(1, len) } else { 1 },
                         (self.set_bytes.at(len) / (PIECE_RATIO * self.piece_bytes)).min(MAX_PIECES),
@@ -121,7 +121,8 @@ impl Plan {
             let partials: u64 =
                 route.launches.iter().map(|launch| self.most_partials(launch, sizes)).max().unwrap_or(0)
                     * self.piece_bytes;
-            partials + route.launches.iter().map(|launch| launch.most_subtotal_bytes(sizes)).max().unwrap_or(0)
+            let subtotals = route.launches.iter().map(|launch| self.most_subtotal_bytes(launch, sizes)).max();
+            route.bytes_for_sets(sizes) + partials + subtotals.unwrap_or(0)
         };
         match reachable.map(of_route).max() {
             // That leaves room to align it.
@@ -142,6 +143,30 @@ impl Plan {
             _ => sets * self.pieces(launch, units, len),
         }
     }
+
+    /// The same for the size of its subtotals.
+    fn most_subtotal_bytes(&self, launch: &Launch, sizes: Sizes) -> u64 {
+        let Some(SubtotalSizes { subtotals, turns }) = launch.subtotal_sizes else { return 0 };
+        let (grid, len) = (&launch.grid, sizes.len);
+        let all = grid.units(sizes.count, len);
+        let units = launch.seat_limit(1, len).max(turns.map_or(all, |(turns, _)| turns.sizes(sizes).1));
+        let (lots, pieces) = match launch.pieces {
+            // Seats and pieces together only fill the launch up.
+            Pieces::Filling(wanted) if subtotals.over_piece && !self.has_invariant_pieces(launch) => {
+                let filled = u64::from(wanted) / grid.blocks(1, len) * grid.units.each;
+                let most = all.div_ceil(subtotals.teams).saturating_mul(grid.chunks(len));
+                (most.min(filled.max(units).div_ceil(subtotals.teams)), 1)
+            }
+            _ => (all.min(units).div_ceil(subtotals.teams), self.pieces(launch, all, len)),
+        };
+        lots.saturating_mul(subtotals.values(len, pieces)).saturating_mul(subtotals.planes * 4)
+    }
+
+    /// Batch-invariant sets do not get fewer pieces as they get more numerous.
+    #[inline]
+    fn has_invariant_pieces(&self, launch: &Launch) -> bool {
+        self.batch_invariant && launch.sink == Sink::Partials
+    }
 }
 
 /// The numbers of one launch.
@@ -150,8 +175,9 @@ struct Shape {
     blocks: u64,
     pieces: u64,
     seats: u64,
-    /// The rows and columns of the subtotals that were last left.
-    subtotals: [u64; 2],
+    /// The values in a plane of the subtotals that were last left, and in one of its rows.
+    subtotals: u64,
+    columns: u64,
 }
 
 impl Shape {
@@ -176,26 +202,14 @@ impl Launch {
         let wanted = self.subtotal_sizes.and_then(|left| left.turns).map_or(0, |(_, blocks)| blocks);
         self.grid.seats(wanted, others, len)
     }
-
-    /// A bound on the subtotals' size that never falls as the count grows.
-    fn most_subtotal_bytes(&self, sizes: Sizes) -> u64 {
-        let Some(SubtotalSizes { subtotals, turns, .. }) = self.subtotal_sizes else { return 0 };
-        let (all, len) = (self.grid.units(sizes.count, sizes.len), sizes.len);
-        let one_seat = turns.map_or(all, |(turns, _)| turns.sizes(sizes).1);
-        let lots = match self.pieces {
-            // Seats and pieces together only fill the launch up.
-            Pieces::Filling(wanted) if subtotals.over_steps => {
-                let filled = u64::from(wanted) / self.grid.blocks(1, len) * self.grid.units.each;
-                let most = all.div_ceil(subtotals.teams).saturating_mul(self.grid.chunks(len));
-                most.min(filled.max(one_seat).max(self.seat_limit(1, len)).div_ceil(subtotals.teams))
-            }
-            _ => all.min(self.seat_limit(1, len).max(one_seat)).div_ceil(subtotals.teams),
-        };
-        lots.saturating_mul(subtotals.values(len, 1)).saturating_mul(subtotals.planes * 4)
-    }
 }
 
 impl Route {
+    #[inline]
+    fn bytes_for_sets(&self, Sizes { count, len }: Sizes) -> u64 {
+        (self.launches[0].grid.sets(count, len) * self.set_bytes).next_multiple_of(PARTIAL_BYTES)
+    }
+
     /// Whether no call of this `len` gets past the route.
     #[inline]
     fn admits_all_of(&self, len: u64) -> bool {

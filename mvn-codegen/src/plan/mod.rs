@@ -19,7 +19,7 @@ use crate::{DType, Extent, Gpu, LenRange, Problem, Schedule, SpecError, Variant}
 const PIECE_RATIO: u64 = 100;
 
 /// One way to carry a call out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Strategy {
     /// The schedule of the launches that reduce over sets or use the result.
     pub schedule: Schedule,
@@ -37,15 +37,16 @@ impl From<Schedule> for Strategy {
 }
 
 /// How outputs are summed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Totals {
-    /// The schedules of the first and the last pass of their own, of which there are two if they are broadcast
-    /// differently. `None` if they are summed along with dx.
-    pub apart: Option<[Schedule; 2]>,
+    /// The schedule of each pass that only sums, as [`Problem::apart`] lists them. There are none if the outputs are
+    /// summed along with the rest.
+    pub apart: Vec<Schedule>,
     /// The blocks that a launch aims for, where its teams take turns.
     pub blocks: u32,
-    /// The schedule of the launch that adds the subtotals up. A team is a row of threads.
-    pub schedule: Schedule,
+    /// The schedule of each launch that adds subtotals up, for some outputs that are summed alike. A team is a row of
+    /// threads.
+    pub adding: Vec<Schedule>,
 }
 
 /// How many blocks the launches of a split aim for. A cooperative launch has `apply_blocks` at most.
@@ -76,14 +77,14 @@ impl Plan {
     pub fn new(problem: &Problem, gpu: &Gpu) -> Result<Self, SpecError> {
         let mut plan = Self::without_routes(problem, gpu)?;
         if let Some(rest) = problem.without_elements().filter(Problem::has_work) {
-            plan.add_route(&rest, (0, u64::MAX), rules::one_thread_for_each_set(&rest, gpu));
+            plan.add_route(&rest, (0, u64::MAX), &rules::one_thread_for_each_set(&rest, gpu));
             if problem.set_len(problem.sizes(1, 1)) > 0 {
                 plan.routes[0].len = LenRange::EMPTY;
             }
         }
         if problem.has_work() {
             for (counts, strategy) in Self::strategies(problem, gpu) {
-                plan.add_route(problem, counts, strategy);
+                plan.add_route(problem, counts, &strategy);
             }
         }
         Ok(plan)
@@ -93,7 +94,7 @@ impl Plan {
     #[doc(hidden)]
     pub fn with_strategy(problem: &Problem, gpu: &Gpu, strategy: Strategy) -> Result<Self, SpecError> {
         let mut plan = Self::without_routes(problem, gpu)?;
-        plan.add_route(problem, (0, u64::MAX), strategy);
+        plan.add_route(problem, (0, u64::MAX), &strategy);
         Ok(plan)
     }
 

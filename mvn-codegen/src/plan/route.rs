@@ -3,11 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Plan, Split, Strategy};
-use crate::geometry::merged;
+use super::{Plan, Strategy, Totals};
 use crate::schedule::{Access, Grid, Slot, Subtotals, Turns, VECTOR_BYTES};
 use crate::{
-    Dim, Extent, Geometry, Gpu, LenRange, Operand, Operands, Problem, Schedule, Sink, Spec, Tiling, Variant, volume,
+    Apart, Extent, Geometry, Gpu, LenRange, Operand, Operands, Problem, Schedule, Sink, Spec, Tiling, Variant,
 };
 
 /// The launches for the calls that meet some conditions.
@@ -18,6 +17,8 @@ pub(super) struct Route {
     pub len: LenRange,
     /// The tensors that must be aligned, and to how many bytes.
     pub alignments: Vec<(Operand, u64)>,
+    /// What the first launches leave in the workspace for each set, for the passes that only sum.
+    pub set_bytes: u64,
     pub launches: Vec<Launch>,
 }
 
@@ -30,6 +31,8 @@ pub(super) struct Launch {
     pub grid: Grid,
     pub pieces: Pieces,
     pub subtotal_sizes: Option<SubtotalSizes>,
+    /// The columns of the subtotals that it leaves or adds up, and whether that is for each step of the outer dimension.
+    pub columns: (Extent, bool),
 }
 
 /// How many blocks share a set.
@@ -46,13 +49,12 @@ pub(super) struct SubtotalSizes {
     pub subtotals: Subtotals,
     /// The turns, and the blocks that the launch aims for.
     pub turns: Option<(Turns, u32)>,
-    /// A gradient's elements, and whether that is for each step of the outer dimension.
-    pub columns: (Extent, bool),
 }
 
 /// One launch before it has a kernel.
 struct Draft {
     spec: Arc<Spec>,
+    geometry: Geometry,
     schedule: Schedule,
     measured: Range<usize>,
     sink: Sink,
@@ -60,17 +62,16 @@ struct Draft {
 }
 
 impl Plan {
-    pub(super) fn add_route(&mut self, problem: &Problem, counts: (u64, u64), strategy: Strategy) {
-        let mut route = Route { counts, len: strategy.schedule.len, alignments: Vec::new(), launches: Vec::new() };
-        for Draft { spec, schedule, measured, sink, pieces } in drafts(problem, strategy) {
-            let geometry = match (sink, schedule.tiling, spec.summed().first()) {
-                (Sink::Subtotals, Tiling::Rows { .. }, Some(tensor)) => problem.geometry.regrouped(tensor, spec.lead()),
-                _ => problem.geometry.clone(),
-            };
+    pub(super) fn add_route(&mut self, problem: &Problem, counts: (u64, u64), strategy: &Strategy) {
+        let (len, drafts) = (strategy.schedule.len, drafts(problem, strategy));
+        let set_bytes = 4 * u64::from(drafts[0].spec.workspace_fields());
+        let mut route = Route { counts, len, alignments: Vec::new(), set_bytes, launches: Vec::new() };
+        for Draft { spec, geometry, schedule, measured, sink, pieces } in drafts {
             let open_len = problem.open_len;
             let variant = Variant { spec, geometry, open_len, schedule, measured, sink, sm: self.sm };
             let frame = variant.frame();
-            for tensor in variant.tiled().filter(|_| schedule.aligned) {
+            // A launch aligns the workspace itself.
+            for tensor in (variant.tiled() - Operand::WORKSPACE).filter(|_| schedule.aligned) {
                 let bytes = match variant.access(tensor, &frame) {
                     Some(Access::Vector) => {
                         (u64::from(schedule.width) * variant.spec.dtype(tensor).bytes() as u64).min(VECTOR_BYTES)
@@ -84,9 +85,10 @@ impl Plan {
             }
             let subtotal_sizes = Subtotals::of(&variant, &frame).map(|subtotals| SubtotalSizes {
                 subtotals,
-                turns: Turns::of(&variant, &frame).zip(strategy.totals.map(|totals| totals.blocks)),
-                columns: problem.gradient_columns(subtotals.output),
+                turns: Turns::of(&variant, &frame).zip(strategy.totals.as_ref().map(|totals| totals.blocks)),
             });
+            let summed = if let Sink::Totals(outputs) = sink { outputs.first() } else { variant.finest_summed() };
+            let columns = summed.map(|output| problem.geometry.columns(output)).unwrap_or_default();
             let (slots, grid, leaves_partials) = (variant.slots(), frame.grid, variant.leaves_partials());
             self.needs_workspace |= leaves_partials || subtotal_sizes.is_some();
             route.launches.push(Launch {
@@ -97,6 +99,7 @@ impl Plan {
                 grid,
                 pieces,
                 subtotal_sizes,
+                columns,
             });
         }
         self.routes.push(route);
@@ -121,37 +124,34 @@ impl Plan {
     }
 }
 
-fn drafts(problem: &Problem, Strategy { schedule, split, totals }: Strategy) -> Vec<Draft> {
-    let spec = &problem.spec;
-    let Some(totals) = totals else { return over_sets(spec, schedule, split) };
-    // One kernel serves all that leave the same outputs' subtotals.
-    let total = |spec: &Spec| Draft {
-        spec: Arc::new(spec.totals()),
-        schedule: totals.schedule,
-        measured: 0..0,
-        sink: Sink::Totals,
-        pieces: Pieces::Fixed(spec.summed().count() as u32),
+fn drafts(problem: &Problem, strategy: &Strategy) -> Vec<Draft> {
+    let Some(Totals { apart, blocks, adding }) = &strategy.totals else { return over_sets(problem, strategy) };
+    let total = |problem: &Problem, outputs: Operands, schedule| {
+        Draft::of(problem, schedule, 0..0, Sink::Totals(outputs), Pieces::Fixed(outputs.count() as u32))
     };
-    let Some(apart) = totals.apart else {
-        return over_sets(spec, schedule, split).into_iter().chain([total(spec)]).collect();
+    if apart.is_empty() {
+        let totals = problem.summed_alike().into_iter().zip(adding).map(|(outputs, &it)| total(problem, outputs, it));
+        return over_sets(problem, strategy).into_iter().chain(totals).collect();
+    }
+    let Apart { stored, summing } = problem.apart();
+    let pass = |(problem, (&schedule, &adding)): (&Problem, (&Schedule, _))| {
+        let regrouped = matches!(schedule.tiling, Tiling::Rows { .. }).then(|| problem.regrouped());
+        let sum =
+            Draft::of(regrouped.as_ref().unwrap_or(problem), schedule, 0..0, Sink::Subtotals, Pieces::Filling(*blocks));
+        [sum, total(problem, problem.spec.summed(), adding)]
     };
-    let stores = spec.outputs() != spec.summed();
-    let stored = stores.then(|| over_sets(&Arc::new(spec.without(spec.summed())), schedule, split));
-    let pass = |(spec, schedule): (Arc<Spec>, Schedule)| {
-        let (total, pieces) = (total(&spec), Pieces::Filling(totals.blocks));
-        [Draft { spec, schedule, measured: 0..0, sink: Sink::Subtotals, pieces }, total]
-    };
-    stored.into_iter().flatten().chain(problem.passes_apart().into_iter().zip(apart).flat_map(pass)).collect()
+    let passes = summing.iter().zip(apart.iter().zip(adding)).flat_map(pass);
+    stored.iter().flat_map(|stored| over_sets(stored, strategy)).chain(passes).collect()
 }
 
 /// The launches that reduce over each set, or use the result.
-fn over_sets(spec: &Arc<Spec>, schedule: Schedule, split: Option<Split>) -> Vec<Draft> {
-    let draft = |measured, sink, pieces| Draft { spec: spec.clone(), schedule, measured, sink, pieces };
-    let applying = match spec.stored_by_element().is_empty() {
-        true => Pieces::Fixed(1),
-        false => Pieces::Filling(split.map_or(1, |split| split.apply_blocks)),
+fn over_sets(problem: &Problem, &Strategy { schedule, split, .. }: &Strategy) -> Vec<Draft> {
+    let draft = |measured, sink, pieces| Draft::of(problem, schedule, measured, sink, pieces);
+    let applying = match problem.spec.has_last_pass() {
+        true => Pieces::Filling(split.map_or(1, |split| split.apply_blocks)),
+        false => Pieces::Fixed(1),
     };
-    match (spec.phases.depth(), split) {
+    match (problem.spec.phases.depth(), split) {
         (0, _) => vec![draft(0..0, Sink::Outputs, applying)],
         (depth, None) => vec![draft(0..depth, Sink::Outputs, Pieces::Fixed(schedule.cluster))],
         (depth, Some(split)) if schedule.cooperative => {
@@ -164,45 +164,8 @@ fn over_sets(spec: &Arc<Spec>, schedule: Schedule, split: Option<Split>) -> Vec<
     }
 }
 
-impl Geometry {
-    /// The same elements for a pass that only sums `gradient`, and so has no use for the sets.
-    ///
-    /// A row is the innermost dimensions, as far as the gradient is broadcast over all of them or over none. The others
-    /// that it is broadcast over come first, where teams take them in turns. Thus every term meets a sum in a register.
-    pub(super) fn regrouped(&self, gradient: Operand, lead: Operand) -> Self {
-        let is_summed = |dim: &Dim| dim.strides[gradient] == Extent::ZERO;
-        let mut kept = [&self.kept[..], &self.reduced].concat();
-        // What the lead input is broadcast over goes outermost.
-        kept.sort_by_key(|dim| std::cmp::Reverse(dim.strides[lead].at(2).wrapping_sub(1)));
-        let row = kept.chunk_by(|outer, inner| is_summed(outer) == is_summed(inner)).next_back().map_or(0, <[_]>::len);
-        let reduced = kept.split_off(kept.len() - row);
-        kept.sort_by_key(|dim| !is_summed(dim));
-        Self { outer: self.outer, kept, reduced }
-    }
-}
-
-impl Problem {
-    /// What each pass computes, where outputs are summed apart from those that are stored.
-    pub(super) fn passes_apart(&self) -> Vec<Arc<Spec>> {
-        self.summed_alike().into_iter().map(|group| Arc::new(self.spec.without(self.spec.outputs() - group))).collect()
-    }
-
-    /// The summed outputs, in groups that are sums over the same dimensions.
-    pub fn summed_alike(&self) -> Vec<Operands> {
-        let (Geometry { outer, kept, reduced }, summed) = (&self.geometry, self.spec.summed());
-        let strides = || kept.iter().chain(reduced).map(|dim| &dim.strides).chain([outer]);
-        let like = |output| summed.such_that(|other| strides().all(|strides| strides[other] == strides[output]));
-        summed
-            .map(|output| (output, like(output)))
-            .filter(|(output, group)| group.first() == Some(*output))
-            .map(|it| it.1)
-            .collect()
-    }
-
-    /// The elements of a summed output, and whether that is for each step of the outer dimension.
-    pub(super) fn gradient_columns(&self, tensor: Operand) -> (Extent, bool) {
-        let dims = [&self.geometry.kept, &self.geometry.reduced].into_iter().flat_map(|dims| merged(dims, tensor));
-        let own: Vec<Dim> = dims.filter(|dim| dim.strides[tensor] != Extent::ZERO).collect();
-        (volume(&own), self.geometry.outer[tensor] != Extent::ZERO)
+impl Draft {
+    fn of(problem: &Problem, schedule: Schedule, measured: Range<usize>, sink: Sink, pieces: Pieces) -> Self {
+        Self { spec: problem.spec.clone(), geometry: problem.geometry.clone(), schedule, measured, sink, pieces }
     }
 }

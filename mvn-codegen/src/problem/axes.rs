@@ -19,7 +19,7 @@ pub(super) struct Axes {
 
 /// `strides` gives those that the layout has for an operand.
 pub(super) fn resolve<'a>(
-    Bound { spec, domain, declared }: &Bound,
+    Bound { spec, domain, declared, .. }: &Bound,
     strides: impl Fn(Operand) -> Option<&'a [usize]>,
 ) -> Result<Axes, (Operand, Flaw)> {
     let blank = |&size| Dim { size: extent(size), strides: PerOperand::default() };
@@ -27,7 +27,7 @@ pub(super) fn resolve<'a>(
     for &Declared { operand, ref shape } in declared {
         let tensor = spec.has(operand).then(|| spec.tensor(operand));
         let own_shape = shape.clone().unwrap_or_else(|| domain.shape_of(spec.tensor(operand).scope));
-        let unit = tensor.map_or(1, |tensor| tensor.values_per_position());
+        let unit = tensor.map_or(1, |tensor| tensor.fields.into());
         let own = own_strides(&own_shape, strides(operand), unit).map_err(|flaw| (operand, flaw))?;
         let first = match shape {
             Some(shape) => domain.first_axis(shape).map_err(|fix| {
@@ -41,7 +41,7 @@ pub(super) fn resolve<'a>(
             continue;
         }
         // A batch of 1 may grow at launch. The streams and the outputs follow it, and the others stay broadcast.
-        let follows_batch = matches!(tensor.usage, Usage::Stream | Usage::Stored);
+        let follows_batch = matches!(tensor.usage, Usage::Stream | Usage::Stored) && tensor.scope > Scope::Set;
         for ((dim, size), own) in dims[first..].iter_mut().zip(own_shape).zip(own) {
             dim.strides[operand] = if size == 1 && !follows_batch { Extent::ZERO } else { own };
         }

@@ -1,17 +1,22 @@
 //! An operation and a layout, checked and brought into canonical form. Every device starts from here.
 
 mod axes;
+mod backward;
 mod options;
 mod sets;
 mod spans;
+mod summed;
 mod written;
 
 use std::sync::Arc;
 
 use self::sets::Domain;
+pub use self::summed::{Apart, SUMS_IN_A_PASS};
 use crate::geometry::{merged, volume};
 use crate::ptx::WARP;
-use crate::{ANY, Dim, Extent, Flaw, Formula, Geometry, Layout, Operand, Operation, Sizes, Spec, SpecError, Step};
+use crate::{
+    ANY, Dim, Extent, Flaw, Formula, Geometry, Layout, Operand, Operands, Operation, Sizes, Spec, SpecError, Step,
+};
 
 /// What to compute, and where its tensors' elements lie.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -30,6 +35,8 @@ pub struct Problem {
     pub batch: Option<usize>,
     /// Whether each call chooses a `len`.
     pub open_len: bool,
+    /// What a call may give although the step has no use for it.
+    pub ignored: Operands,
     domain: Domain,
     declared: Vec<Declared>,
     /// The steps of the outer dimension in each step of the batch.
@@ -45,6 +52,7 @@ struct Bound {
     spec: Spec,
     domain: Domain,
     declared: Vec<Declared>,
+    ignored: Operands,
 }
 
 /// A tensor with its shape. With none, it has the one that its scope gives it.
@@ -71,7 +79,7 @@ impl Problem {
             axes::resolve(&bound, strides_of).map_err(|(operand, flaw)| {
                 SpecError::about(name(formula.as_ref(), operand), bound.spec.role(operand), flaw)
             })?;
-        let Bound { spec, domain, declared } = bound;
+        let Bound { spec, domain, declared, ignored } = bound;
         let has_strided_outputs = spec.outputs().any(|output| strides_of(output).is_some());
 
         let (open_len, anchor) = (kept.iter().chain(&reduced).any(|dim| dim.size.times_len), spec.anchor());
@@ -95,6 +103,7 @@ impl Problem {
             portable: operation.portable,
             batch,
             open_len,
+            ignored,
             domain,
             declared,
             count_per_batch,
@@ -127,11 +136,11 @@ impl Problem {
         &self.domain.shape
     }
 
-    /// The shape of an output, as the layout's sizes give it. Moments have a last axis of 3.
+    /// The shape of one of the call's tensors, as the layout's sizes give it. Fields make a last axis.
     pub fn output_shape(&self, output: Operand) -> Vec<usize> {
         let (tensor, declared) = (self.spec.tensor(output), self.declared.iter().find(|it| it.operand == output));
         let mut shape = declared.and_then(|it| it.shape.clone()).unwrap_or_else(|| self.domain.shape_of(tensor.scope));
-        shape.extend(Some(tensor.values_per_position() as usize).filter(|&values| values > 1));
+        shape.extend((tensor.fields > 1 || output == Operand::SAVED).then_some(usize::from(tensor.fields)));
         shape
     }
 

@@ -3,7 +3,7 @@
 use super::sets::Domain;
 use super::{Bound, Declared};
 use crate::formula::spell;
-use crate::graph::{Binding, Graph, Scope, Tensor, Usage, lower};
+use crate::graph::{Binding, Graph, Scope, Statistics, Tensor, Usage, lower};
 use crate::{DType, Flags, Flaw, Layout, Operands, Operation, PerOperand, Role, Spec, SpecError, Step};
 
 /// The inputs that a layout gives a shape.
@@ -46,7 +46,7 @@ pub(super) fn bind(operation: &Operation, layout: &Layout) -> Result<Bound, Spec
         _ => Declared { operand: role.into(), shape: role.is_elementwise().then(|| layout.shape(role).to_vec()) },
     };
     let declared = Role::ALL.iter().filter(|&&role| is_present(role) || spec.has(role)).map(declare).collect();
-    Ok(Bound { spec, domain, declared })
+    Ok(Bound { spec, domain, declared, ignored: Operands::default() })
 }
 
 /// Less those that the step has no use for.
@@ -84,7 +84,7 @@ fn binding(flags: &Flags, layout: &Layout, domain: &Domain) -> Binding {
             _ => Usage::Weight,
         };
         let scope = if role.is_elementwise() { Scope::Element } else { Scope::Set };
-        (role, Some(Tensor { dtype: layout.dtype(role).unwrap_or(own_type), scope, usage }))
+        (role, Some(Tensor::new(layout.dtype(role).unwrap_or(own_type), scope, usage)))
     };
     let has = |role: &Role| layout.dtype(*role).is_some();
     let tensors: PerOperand<_> =
@@ -98,17 +98,29 @@ fn binding(flags: &Flags, layout: &Layout, domain: &Domain) -> Binding {
     let gradients = GRADIENTS.into_iter().filter(|pair| tensors[pair.1].is_some());
     let gradients = gradients.map(|(role, gradient)| (role.into(), gradient.into())).collect();
     Binding {
-        step: flags.step,
+        statistics: match flags.step {
+            Step::Normalize | Step::Merge(_) => Statistics::Measured,
+            Step::Moments => Statistics::Written,
+            Step::Apply => Statistics::GivenMoments,
+            Step::ApplyStored => Statistics::GivenVariance,
+            Step::Backward => Statistics::GivenRstd,
+        },
         tensors,
         scalars: Operands::default(),
+        dtype: layout.dtype(X).unwrap_or(DType::F32),
         stored,
         gradients,
+        optional: Operands::default(),
         last_axis: domain.last_axis(),
     }
 }
 
 /// Only a formula has names of its own.
 fn check_names(layout: &Layout) -> Result<(), SpecError> {
+    if layout.is_saved || layout.entries.values().any(|entry| entry.gradient.is_some()) {
+        let needs = "a formula; with options, use `mean`, `rstd`, `dx`, `dscale` and `dbias`";
+        return Err(SpecError::Needs { feature: "a layout with `saved` or `gradient`", needs });
+    }
     for (name, entry) in &layout.entries {
         let role = name
             .parse::<Role>()

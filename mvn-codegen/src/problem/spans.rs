@@ -28,7 +28,7 @@ impl Problem {
     pub fn span(&self, operand: impl Into<Operand>, sizes: Sizes) -> u64 {
         let (operand, spec) = (operand.into(), &self.spec);
         let tensor = spec.tensor(operand);
-        let mut span = tensor.values_per_position();
+        let mut span = u64::from(tensor.fields);
         // A sum over no elements is still written.
         for (size, stride) in
             self.steps(operand, sizes).filter(|&(_, stride)| stride > 0 || tensor.usage != Usage::Summed)
@@ -93,7 +93,8 @@ impl Problem {
 
     /// Whether two tensors, at these addresses, are different columns of one packed buffer.
     pub fn lie_side_by_side(&self, tensors: [(Operand, u64); 2], sizes: Sizes) -> bool {
-        if tensors.iter().any(|&(operand, _)| self.spec.role(operand).is_some()) {
+        let is_dense = |operand| self.spec.role(operand).is_some() || self.spec.tensor(operand).usage == Usage::Summed;
+        if tensors.iter().any(|&(operand, _)| is_dense(operand)) {
             return false;
         }
         let [(pitch, first), (other_pitch, second)] = tensors.map(|(operand, _)| {

@@ -1,10 +1,10 @@
 //! Holds a layout against a formula's text.
 
 use super::sets::Domain;
-use super::{Bound, Declared};
-use crate::graph::{Binding, Objection, Scope, Tensor, Usage, lower};
+use super::{Bound, Declared, backward};
+use crate::graph::{Binding, Graph, Objection, Scope, Statistics, Tensor, Usage, lower};
 use crate::layout::Entry;
-use crate::{DType, Flags, Flaw, Formula, Layout, Operand, Operation, Sets, Spec, SpecError};
+use crate::{DType, Flags, Flaw, Formula, Layout, Operand, Operands, Operation, Sets, Spec, SpecError, Step};
 
 /// An input that is a tensor.
 struct Input<'a> {
@@ -15,27 +15,31 @@ struct Input<'a> {
 }
 
 pub(super) fn bind(formula: &Formula, operation: &Operation, layout: &Layout) -> Result<Bound, SpecError> {
-    let flags = &operation.flags;
-    if *flags != (Flags { batch_invariant: flags.batch_invariant, ..Flags::default() }) {
-        let needs = "none of the options that it replaces, and no step; choose only the sets, and write the rest in it";
+    let flags @ &Flags { step, batch_invariant, .. } = &operation.flags;
+    if *flags != (Flags { step, batch_invariant, ..Flags::default() }) {
+        let needs = "none of the options that it replaces; choose only the sets, and write the rest in it";
         return Err(SpecError::Needs { feature: "a formula", needs });
+    }
+    if !matches!(step, Step::Normalize | Step::Backward) {
+        return Err(SpecError::Needs { feature: "a formula", needs: "the forward or the backward step" });
     }
     let inputs = inputs(formula, layout)?;
     let domain = Domain::new(&operation.sets, &common_shape(&inputs, &operation.sets)?)?;
+    backward::check_layout(formula, layout)?;
 
     let is_scalar = |&(_, name, _): &(Operand, &str, bool)| layout.entries.get(name).is_some_and(|it| it.is_scalar);
-    let mut binding = Binding {
-        step: flags.step,
-        tensors: Default::default(),
+    let is_float_stream = |input: &&Input| input.shape == domain.shape && input.dtype != DType::U8;
+    let binding = Binding {
+        statistics: if layout.is_saved { Statistics::Saved } else { Statistics::Measured },
+        tensors: inputs.iter().map(|input| (input.operand, Some(input.tensor(&domain)))).collect(),
         scalars: formula.operands().filter(is_scalar).map(|(operand, ..)| operand).collect(),
+        dtype: inputs.iter().find(is_float_stream).map_or(DType::F32, |input| input.dtype),
         stored: formula.operands().filter(|&(.., is_output)| is_output).map(|(operand, ..)| operand).collect(),
         gradients: Vec::new(),
+        optional: Operands::default(),
         last_axis: domain.last_axis(),
     };
-    inputs.iter().for_each(|input| binding.tensors[input.operand] = Some(input.tensor(&domain)));
-    let graph = lower(formula.terms(), &binding).map_err(|Objection { term, message }| formula.blame(term, message))?;
-    let spec = Spec::new(graph, flags, false);
-
+    let spec = Spec::new(lowered(formula, &binding)?, flags, false);
     for (operand, name, _) in formula.operands().filter(|&(operand, ..)| binding.stored.has(operand)) {
         let is_described =
             |entry: &Entry| entry.shape.is_some() || entry.dtype.is_some_and(|it| it != spec.dtype(operand));
@@ -45,15 +49,25 @@ pub(super) fn bind(formula: &Formula, operation: &Operation, layout: &Layout) ->
     }
     let shape_of = |operand| inputs.iter().find(|input| input.operand == operand).map(|input| input.shape.to_vec());
     let declared = spec.tensors().map(|operand| Declared { operand, shape: shape_of(operand) }).collect();
-    Ok(Bound { spec, domain, declared })
+    let forward = Bound { spec, domain, declared, ignored: Operands::default() };
+    if step == Step::Backward { backward::bind(formula, flags, layout, forward, binding) } else { Ok(forward) }
 }
 
-fn flawed(name: &str, flaw: Flaw) -> SpecError {
+pub(super) fn lowered(formula: &Formula, binding: &Binding) -> Result<Graph, SpecError> {
+    lower(formula.terms(), binding).map_err(|Objection { term, message }| formula.blame(term, message))
+}
+
+pub(super) fn flawed(name: &str, flaw: Flaw) -> SpecError {
     SpecError::about(name, None, flaw)
 }
 
 fn inputs<'a>(formula: &'a Formula, layout: &'a Layout) -> Result<Vec<Input<'a>>, SpecError> {
-    if let Some(name) = layout.entries.keys().find(|name| formula.operand(name).is_none()) {
+    // The text does not have the names of the gradients, which take only strides.
+    let is_known = |name: &str, entry: &Entry| {
+        let has_only_strides = *entry == Entry { strides: entry.strides.clone(), ..Entry::default() };
+        formula.range_of(name).is_some() || (formula.operand(name).is_some() && has_only_strides)
+    };
+    if let Some((name, _)) = layout.entries.iter().find(|(name, entry)| !is_known(name, entry)) {
         let known = formula.operands().map(|(_, name, _)| name.to_owned()).collect();
         return Err(flawed(name, Flaw::Unknown { known }));
     }
@@ -112,6 +126,6 @@ impl Input<'_> {
             true => (Scope::Element, Usage::Stream),
             false => (if varies_in_a_set { Scope::Element } else { Scope::Set }, Usage::Weight),
         };
-        Tensor { dtype: self.dtype, scope, usage }
+        Tensor::new(self.dtype, scope, usage)
     }
 }

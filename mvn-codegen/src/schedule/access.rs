@@ -1,6 +1,6 @@
 //! The cheapest way in which each tensor's share of a vector can be reached.
 
-use super::{Frame, Sink, VECTOR_BYTES, Variant};
+use super::{Frame, Sink, Turns, VECTOR_BYTES, Variant};
 use crate::geometry::{is_contiguous, merged, varies};
 use crate::graph::Usage;
 use crate::{Dim, Extent, Operand, Operands};
@@ -37,7 +37,12 @@ impl Variant {
     pub(crate) fn early_inputs(&self, frame: &Frame, has_one_chunk: bool) -> Operands {
         let has_registers = (self.schedule.hints.early_inputs || self.schedule.staged) && has_one_chunk;
         let streamed = self.spec.phases.load.inputs & self.spec.used_as(Usage::Stream);
-        let is_early = |input| (has_registers || self.is_invariant(input, frame)) && !self.spec.is_backward();
+        // A turn reads its weights once for all its passes.
+        let takes_turns = Turns::of(self, frame).is_some();
+        let is_early = |input| match self.spec.is_backward() {
+            true => has_registers || (takes_turns && self.spec.tensor(input).usage == Usage::Weight),
+            false => has_registers || self.is_invariant(input, frame),
+        };
         (self.inputs() - streamed).such_that(is_early)
     }
 

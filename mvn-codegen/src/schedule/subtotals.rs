@@ -3,8 +3,11 @@
 //! Threads sum what they can among themselves, and leave the rest as the rows of a matrix in the workspace: one
 //! column for each element of a gradient, and one row for each position, not yet summed, that it is broadcast over.
 //! A last launch adds the rows up in a fixed order.
+//!
+//! Each value that is summed has such a matrix, its *plane*. All planes of a kernel have the columns of its finest
+//! gradient. To a coarser one, which lacks some outer axes of that, the same memory is a taller and narrower matrix.
 
-use super::{Cut, Frame, Schedule, Sink, Tiling, Variant};
+use super::{Frame, Schedule, Sink, Tiling, Variant};
 use crate::geometry::{merged, varies, volume};
 use crate::ptx::WARP;
 use crate::{DType, Dim, Extent, Operand, Sizes};
@@ -21,16 +24,14 @@ pub(crate) fn most_plain_terms(gradient: DType) -> u64 {
 /// What a kernel sums before it writes subtotals.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Subtotals {
-    /// The gradient whose strides count. A kernel has several only if they are broadcast alike.
+    /// The finest gradient, whose strides count.
     pub output: Operand,
-    /// The number of gradients.
+    /// The number of values that are summed.
     pub planes: u64,
     /// Adjacent elements along the lanes that are summed, within a vector and then across a warp.
     pub run: u64,
-    /// Whether a chunk is summed along its length: over its pixels, or over a row's lanes.
-    pub over_chunk: bool,
-    /// Whether a block's steps are summed too, so that each piece of a set makes one row.
-    pub over_steps: bool,
+    /// Whether a block sums its whole piece of a set, over its pixels or over a row's lanes, and leaves one row for it.
+    pub over_piece: bool,
     /// How many teams of a block are summed: all of them, or 1.
     pub teams: u64,
     /// The lanes of a unit, of which each `run` has a subtotal.
@@ -41,17 +42,21 @@ pub(crate) struct Subtotals {
 
 impl Subtotals {
     pub fn of(variant: &Variant, frame: &Frame) -> Option<Self> {
-        let output = variant.first_summed()?;
+        let output = variant.finest_summed()?;
         let schedule = &variant.schedule;
         let (lanes_in_step, fold) = match schedule.tiling {
-            Tiling::Rows { team, .. } => (team.min(WARP), None),
+            // Neighbouring lanes hold adjacent vectors only within half a run of a rotation.
+            Tiling::Rows { team, .. } => {
+                let half_run = variant.spec.graph.partners(schedule.width.into()).first().map(|&it| it as u32);
+                (team.min(WARP).min(half_run.map_or(WARP, |it| 1 << (it / schedule.width).trailing_zeros())), None)
+            }
             Tiling::Interleaved { fold, .. } => (1, Some(u64::from(fold))),
         };
         let inner = merged(&frame.lanes, output).pop().filter(|dim| dim.strides[output] == Extent::ZERO);
         let mut runs = (0..=(schedule.width * lanes_in_step).ilog2()).rev().map(|power| 1 << power);
         let is_apart = variant.sink == Sink::Subtotals;
         let over_lanes = is_apart && fold.is_none() && !varies(&frame.lanes, output);
-        let over_chunk = over_lanes || (fold.is_some() && !varies(&frame.pixels, output));
+        let over_piece = over_lanes || (fold.is_some() && !varies(&frame.pixels, output));
         let (run, lanes) = match over_lanes {
             true => (schedule.width.into(), Extent::fixed(schedule.width.into())),
             false => {
@@ -59,9 +64,8 @@ impl Subtotals {
                 (run.unwrap_or(1), volume(&frame.lanes))
             }
         };
-        let Cut { all: length, each: chunk } = frame.grid.length;
-        let pixels = fold.map_or((Extent::ONE, 1), |fold| (length, if over_chunk { chunk } else { fold }));
-        let planes = variant.spec.summed().count() as u64;
+        let pixels = fold.map_or((Extent::ONE, 1), |fold| (frame.grid.length.all, fold));
+        let planes = variant.spec.phases.summed.len() as u64;
         let table_bytes = u64::from(schedule.threads() * schedule.vectors * schedule.width) * planes * 4;
         // Teams have the same columns if they are seats along the only dimension.
         let only_seats =
@@ -71,8 +75,7 @@ impl Subtotals {
             output,
             planes,
             run,
-            over_chunk,
-            over_steps: over_chunk && is_apart,
+            over_piece,
             lanes,
             pixels,
         })
@@ -80,13 +83,13 @@ impl Subtotals {
 
     /// The values that each seat, or each unit if there are no turns, has for one gradient. Summed teams leave one lot.
     pub fn values(&self, len: u64, pieces: u64) -> u64 {
-        let rows = if self.over_steps { pieces } else { self.pixels.0.at(len).div_ceil(self.pixels.1) };
+        let rows = if self.over_piece { pieces } else { self.pixels.0.at(len).div_ceil(self.pixels.1) };
         (self.lanes.at(len) / self.run).saturating_mul(rows)
     }
 
     /// The sums that a thread keeps for one gradient: the spots that stay apart, and the runs of each.
     pub fn kept(&self, schedule: &Schedule) -> [u64; 2] {
-        [if self.over_chunk { 1 } else { schedule.vectors.into() }, u64::from(schedule.width).div_ceil(self.run)]
+        [if self.over_piece { 1 } else { schedule.vectors.into() }, u64::from(schedule.width).div_ceil(self.run)]
     }
 }
 
@@ -104,11 +107,12 @@ pub(crate) struct Turns {
 
 impl Turns {
     pub fn of(variant: &Variant, frame: &Frame) -> Option<Self> {
-        let output = variant.first_summed()?;
+        let output = variant.finest_summed()?;
         // Sums stay in registers only while a thread keeps its place in the set, and a cluster meets only once.
         let one_chunk = frame.grid.chunks(variant.schedule.len.max) == 1
             && variant.schedule.cluster == 1
-            && !variant.schedule.cooperative;
+            && !variant.schedule.cooperative
+            && !variant.gathers();
         if variant.sink != Sink::Subtotals && !(variant.sink == Sink::Outputs && one_chunk) {
             return None;
         }

@@ -23,8 +23,8 @@ pub enum Sink {
     Partials,
     /// Only subtotals of the summed outputs, in the workspace.
     Subtotals,
-    /// The summed outputs, from those subtotals.
-    Totals,
+    /// These summed outputs, from those subtotals.
+    Totals(Operands),
 }
 
 /// One kernel. Equal variants have equal text.
@@ -49,10 +49,9 @@ pub(crate) enum Slot {
     Partials,
     /// How many partials the launch before left for each set.
     PartialCount,
-    /// A matrix with a column for each element of each summed output, whose rows add up to them.
+    /// A matrix for each value that is summed, with a column for each element of its output.
     Subtotals,
     SubtotalRows,
-    /// The elements of one of those gradients.
     SubtotalColumns,
     /// How many teams share out the positions of the dimension that they take in turns.
     Seats,
@@ -74,7 +73,7 @@ impl Variant {
 
     /// Whether it makes the last pass.
     pub(crate) fn writes_elements(&self) -> bool {
-        self.sink == Sink::Outputs && !self.spec.stored_by_element().is_empty()
+        self.sink == Sink::Outputs && self.spec.has_last_pass()
     }
 
     /// Whether the launch chooses how many blocks share a set.
@@ -87,17 +86,24 @@ impl Variant {
         self.sink == Sink::Partials || self.schedule.cooperative
     }
 
-    /// The first of the summed outputs, if the kernel adds to them.
-    pub(crate) fn first_summed(&self) -> Option<Operand> {
-        self.spec.summed().first().filter(|_| !self.gathers() && self.sink != Sink::Totals)
+    /// Whether it makes the last pass, for the outputs or only for subtotals.
+    fn makes_last_pass(&self) -> bool {
+        self.writes_elements() || self.sink == Sink::Subtotals
+    }
+
+    /// The output that has an element for each column of the subtotals, if the kernel leaves any.
+    pub(crate) fn finest_summed(&self) -> Option<Operand> {
+        let phases = &self.spec.phases;
+        let sums =
+            self.measured.contains(&phases.summing) || (phases.summing == phases.depth() && self.makes_last_pass());
+        sums.then(|| self.geometry.finest(self.spec.summed()))?
     }
 
     /// All that it works out for each element.
     fn passes(&self) -> Vec<&Pass> {
         let phases = &self.spec.phases;
         let mut passes: Vec<_> = phases.passes[self.measured.clone()].iter().collect();
-        passes.extend(self.writes_elements().then(|| phases.last_pass()));
-        passes.extend(self.first_summed().map(|_| &phases.summing));
+        passes.extend(self.makes_last_pass().then(|| phases.last_pass()));
         passes.extend((!passes.is_empty()).then_some(&phases.load));
         passes
     }
@@ -130,21 +136,25 @@ impl Variant {
     /// The signature. It makes both the parameter list and each launch's arguments.
     pub(crate) fn slots(&self) -> Vec<Slot> {
         let (spec, frame) = (&self.spec, self.frame());
-        let (totals, merges) = (self.sink == Sink::Totals, matches!(spec.step, Step::Merge(_)));
+        let (totals, merges) = (matches!(self.sink, Sink::Totals(_)), matches!(spec.step, Step::Merge(_)));
         let mut tensors = self.tiled() | self.set_results().map(|(output, _)| output).collect::<Operands>();
         let mut numbers = Vec::new();
         for id in self.shared() {
             match spec.graph[id] {
-                Node::Input(input) | Node::Given(_, input) => tensors = tensors | input,
+                Node::Input(input) | Node::Field(input, _) | Node::Given(_, input) => tensors = tensors | input,
                 Node::Scalar(input) => numbers.push(Slot::Scalar(input)),
                 Node::Epsilon => numbers.push(Slot::Epsilon),
                 Node::Alpha => numbers.push(Slot::Alpha),
                 _ => {}
             }
         }
-        let tensors = if totals || merges { spec.tensors() } else { tensors };
+        let tensors = match self.sink {
+            Sink::Totals(outputs) => outputs,
+            _ if merges => spec.tensors(),
+            _ => tensors,
+        };
 
-        let (turns, sums) = (Turns::of(self, &frame), self.first_summed().is_some());
+        let (turns, sums) = (Turns::of(self, &frame), self.finest_summed().is_some());
         let Cut { all: units, each: teams } = frame.grid.units;
         let counts_units = !self.schedule.len.divides(teams, units)
             || self.schedule.staged
@@ -154,7 +164,7 @@ impl Variant {
             (Slot::Partials, self.gathers() || self.leaves_partials()),
             (Slot::PartialCount, self.gathers()),
             (Slot::Subtotals, totals || sums),
-            (Slot::SubtotalRows, totals),
+            (Slot::SubtotalRows, totals || (sums && spec.phases.summed.len() > 1)),
             (Slot::SubtotalColumns, totals || sums),
             (Slot::Seats, turns.is_some()),
             (Slot::Count, turns.is_some() || (counts_units && !totals)),
@@ -213,10 +223,10 @@ impl Variant {
             Sink::Partials if self.gathers() => format!("measure{}", self.measured.end),
             Sink::Partials => "measure".to_owned(),
             Sink::Subtotals => "subtotal".to_owned(),
-            Sink::Totals => "total".to_owned(),
+            Sink::Totals(_) => "total".to_owned(),
         };
-        let summed: String =
-            spec.summed().map(|output| format!("_{}", self.param(Slot::Tensor(output)).name)).collect();
+        let summed = if let Sink::Totals(outputs) = self.sink { outputs } else { spec.summed() };
+        let summed: String = summed.map(|output| format!("_{}", self.param(Slot::Tensor(output)).name)).collect();
         let held = spec.phases.held.first().map_or(spec.dtype(spec.lead()), |&id| spec.graph.dtype(id));
         let tiling = match tiling {
             Tiling::Rows { team, teams, peeled } => {

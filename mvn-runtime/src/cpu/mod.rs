@@ -1,7 +1,7 @@
 //! The CPU device.
 //!
 //! Results do not depend on the number of threads, and are always batch-invariant. Scratch memory is bounded for each
-//! thread, whatever the size of the call.
+//! thread, whatever the size of the call. Only a gradient that is summed before a norm takes a few f32 for each set.
 
 // A call is a `Region` of an index space, which is cut into tasks and then into tiles. A tile of any tensor is read as
 // dense f32, so types, strides and broadcasts end in `tensor`, and the arithmetic is flat loops that vectorize.
@@ -26,7 +26,9 @@ pub mod threads;
 mod vector;
 mod walk;
 
-use mvn_codegen::{Operand, PerOperand, Problem, Role, Step};
+use std::sync::Arc;
+
+use mvn_codegen::{Apart, DType, Operand, PerOperand, Problem, Role, Spec, Step};
 
 use self::passes::Passes;
 use self::plain::Plain;
@@ -71,7 +73,10 @@ struct Job {
     axes: Axes,
     /// The tensor whose memory order the work follows.
     anchor: Operand,
-    passes: Passes,
+    /// What is stored, and then each few outputs that are summed.
+    parts: Vec<(Arc<Spec>, Passes)>,
+    /// The f32 that the first part leaves the others for each set.
+    workspace_fields: usize,
 }
 
 impl Prepared {
@@ -100,29 +105,43 @@ impl Prepared {
         check_addresses(problem, &checked)?;
 
         let (Checked { call: numbers, spans, holders, .. }, sizes) = (&checked, checked.call.sizes);
-        let (has_sets, are_empty) = (problem.sets(sizes) > 0, problem.set_len(sizes) == 0);
-        let job = self.without_elements.as_deref().filter(|_| are_empty).unwrap_or(&self.job);
+        let (sets, set_len) = (problem.sets(sizes) as usize, problem.set_len(sizes) as usize);
+        let job = self.without_elements.as_deref().filter(|_| set_len == 0).unwrap_or(&self.job);
         let (spec, axes) = (&*job.problem.spec, &job.axes);
-        let call =
-            Call { spec, numbers, holders, replacing: checked.replacing(), order: axes.strides(job.anchor, sizes) };
+        let order = axes.strides(job.anchor, sizes);
+        let call = Call { spec, set_len, numbers, holders, replacing: checked.replacing(), order };
+        let mut workspace = vec![0f32; if set_len > 0 { sets * job.workspace_fields } else { 0 }];
         let mut task = Task { call: &call, tensors: PerOperand::default() };
-        for operand in spec.tensors().filter(|&operand| spans[operand] > 0) {
-            let Argument::Tensor(dtype, HostBuffer(bytes)) = std::mem::take(&mut args.arguments[operand]) else {
-                continue;
-            };
+        let mut place = |operand, dtype, bytes| {
             let placement = Placement { strides: axes.strides(operand, sizes), origin: 0 };
-            let bytes = touched(bytes, spec.outputs().has(operand), spans[operand] as usize * dtype.bytes());
             task.tensors[operand] = Some(Tensor { dtype, placement, bytes });
+        };
+        for operand in spec.tensors().filter(|&operand| spans[operand] > 0) {
+            if let Argument::Tensor(dtype, HostBuffer(bytes)) = std::mem::take(&mut args.arguments[operand]) {
+                place(
+                    operand,
+                    dtype,
+                    touched(bytes, spec.outputs().has(operand), spans[operand] as usize * dtype.bytes()),
+                );
+            }
+        }
+        if !workspace.is_empty() {
+            place(Operand::WORKSPACE, DType::F32, Borrowed::Unique(bytemuck::cast_slice_mut(&mut workspace)));
         }
 
-        if !has_sets || are_empty {
+        if sets == 0 || set_len == 0 {
             checked.zeroed(problem).for_each(|(output, _)| task.zero(output));
         }
-        match spec.step {
-            _ if !has_sets => {}
-            Step::Merge(_) => merge(&mut task),
-            _ if are_empty && job.problem.set_len(sizes) == 0 => {}
-            _ => job.passes.run(&mut task, &axes.whole(sizes)),
+        match (spec.step, &job.parts[..]) {
+            _ if sets == 0 => {}
+            (Step::Merge(_), _) => merge(&mut task),
+            _ if set_len == 0 && job.problem.set_len(sizes) == 0 => {}
+            (_, [(only, passes)]) if Arc::ptr_eq(only, &job.problem.spec) => passes.run(&mut task, &axes.whole(sizes)),
+            (_, parts) => {
+                for (spec, passes) in parts {
+                    passes.run(&mut task.for_part(&Call { spec, ..call }), &axes.whole(sizes));
+                }
+            }
         }
         Ok(())
     }
@@ -130,7 +149,20 @@ impl Prepared {
 
 impl Job {
     fn of(problem: Problem) -> Self {
-        Self { axes: Axes::of(&problem), anchor: problem.spec.anchor(), passes: Passes::of(&problem), problem }
+        let parts = match problem.spec.summed().is_empty() {
+            true => vec![problem.clone()],
+            false => {
+                let Apart { stored, summing } = problem.apart();
+                stored.into_iter().chain(summing).collect()
+            }
+        };
+        Self {
+            axes: Axes::of(&problem.spec, &parts[0].geometry),
+            anchor: problem.spec.anchor(),
+            workspace_fields: parts[0].spec.workspace_fields().into(),
+            parts: parts.iter().map(|part| (part.spec.clone(), Passes::of(&part.spec))).collect(),
+            problem,
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! A graph on the CPU: for a few sets at a time, a pass for each reduction and then one that writes.
 
-use mvn_codegen::graph::{Fold, Graph, Id, Node, Reduction, Scope, Statistic, Usage};
-use mvn_codegen::{DType, Operand, Operands, Problem, Role, Spec, Step};
+use mvn_codegen::graph::{Fold, Graph, Id, Node, Reduction, Scope, Usage};
+use mvn_codegen::{DType, Operand, Operands, Role, SUMS_IN_A_PASS, Spec, Step};
 
 use super::function::largest_bits;
 use super::measure::{self, measure};
@@ -15,7 +15,7 @@ use super::task::Task;
 use super::vector::vectorized;
 
 /// The most values that one pass sums.
-const SUMS: usize = 3;
+const SUMS: usize = SUMS_IN_A_PASS;
 
 /// A problem's passes, ready to run.
 #[derive(Clone, Debug)]
@@ -24,12 +24,10 @@ pub(super) struct Passes {
     reducing: Vec<Pass>,
     /// The outputs with a value for each element or block, and the pass that finds those.
     writing: (Operands, Pass),
-    /// The outputs with a value for each set, each with its table.
-    per_set: Vec<(Operand, usize)>,
+    /// Each field of the outputs with a value for each set, and its table.
+    per_set: Vec<(Operand, usize, usize)>,
     /// How many tables all of the above have.
     tables: usize,
-    /// Each group of outputs that are summed alike, and its pass.
-    summing: Vec<(Operands, Pass)>,
     stored: Operands,
 }
 
@@ -41,54 +39,48 @@ struct Pass {
 }
 
 impl Pass {
-    /// Its values have tables up to the `finest` scope.
-    fn to(graph: &Graph, roots: &[Id], finest: Scope, contents: &mut Contents) -> Self {
+    fn to(graph: &Graph, roots: &[Id], contents: &mut Contents) -> Self {
         let read = graph.reach(roots.iter().copied(), |id| graph.scope(id) <= Scope::Set);
-        let recipes = contents.plan(graph, read.into_iter().filter(|&id| graph.scope(id) <= finest));
+        let recipes = contents.plan(graph, read.into_iter().filter(|&id| graph.scope(id) <= Scope::Set));
         Self { recipes, steps: Steps::new(graph, roots, contents) }
     }
 }
 
 impl Passes {
-    pub fn of(problem: &Problem) -> Self {
-        let (spec, graph, mut contents) = (&problem.spec, &problem.spec.graph, Contents::default());
+    /// For a `spec` whose outputs are all stored, or all summed alike.
+    pub fn of(spec: &Spec) -> Self {
+        let (graph, mut contents) = (&spec.graph, Contents::default());
         let reducing = spec.phases.reductions.iter().map(|reduction| {
-            let pass = Pass::to(graph, &reduction.values, Scope::Set, &mut contents);
+            let pass = Pass::to(graph, &reduction.values, &mut contents);
             contents.expect(&reduction.statistics);
             pass
         });
         let reducing = reducing.collect();
 
-        let by_element = spec.stored_by_element();
-        let Pass { mut recipes, steps } = Pass::to(graph, &roots(spec, by_element), Scope::Set, &mut contents);
-        let is_per_set = |&&(output, _): &&(Operand, Id)| {
-            spec.tensor(output).scope == Scope::Set && spec.dtype(output) != DType::F64
-        };
-        let per_set = || graph.results().iter().filter(is_per_set);
-        recipes.extend(contents.plan(graph, per_set().map(|result| result.1)));
-
-        let few = |group: Operands| {
-            group.collect::<Vec<_>>().chunks(SUMS).map(|few| few.iter().copied().collect()).collect::<Vec<_>>()
-        };
-        // The sets of a sum are not the graph's, so only the call's values have tables.
-        let sum = |outputs| (outputs, Pass::to(graph, &roots(spec, outputs), Scope::Call, &mut Contents::default()));
+        let by_element = spec.stored_by_element() | spec.summed();
+        let Pass { mut recipes, steps } = Pass::to(graph, &roots(spec, by_element), &mut contents);
+        let fields = |output| graph.values_of(output).enumerate().map(move |(field, id)| (output, field, id));
+        let per_set = || spec.stored_by_set().flat_map(fields);
+        recipes.extend(contents.plan(graph, per_set().map(|(.., id)| id)));
+        let stored = spec.used_as(Usage::Stored);
         Self {
             reducing,
-            writing: (by_element, Pass { recipes, steps: steps.kept_apart() }),
-            per_set: per_set().filter_map(|&(output, id)| Some((output, contents.position(id)?))).collect(),
+            writing: (by_element, Pass { recipes, steps: if stored.is_empty() { steps } else { steps.kept_apart() } }),
+            per_set: per_set()
+                .filter_map(|(output, field, id)| Some((output, field, contents.position(id)?)))
+                .collect(),
             tables: contents.len(),
-            summing: problem.summed_alike().into_iter().flat_map(few).map(sum).collect(),
-            stored: spec.used_as(Usage::Stored),
+            stored,
         }
     }
 
     pub fn run(&self, task: &mut Task, whole: &Region) {
         if !self.stored.is_empty() {
-            task.for_each_wave(self.stored, whole, &|task, sets| self.store(task, sets));
+            return task.for_each_wave(self.stored, whole, &|task, sets| self.store(task, sets));
         }
         // The elements that share a sum are a set like any other, so no thread needs its own copy of the output.
-        for (outputs, pass) in &self.summing {
-            let Some(first) = outputs.first().and_then(|first| task.tensors[first].as_ref()) else { continue };
+        let (outputs, pass) = &self.writing;
+        if let Some(first) = outputs.first().and_then(|first| task.tensors[first].as_ref()) {
             let sets = whole.grouped_by(&first.placement.strides);
             task.for_each_wave(*outputs, &sets, &|task, sets| write_sums(task, sets, *outputs, pass));
         }
@@ -103,7 +95,9 @@ impl Passes {
         }
         let (outputs, pass) = &self.writing;
         tables.fill(task, &positions, &pass.recipes);
-        self.per_set.iter().for_each(|&(output, table)| task.write(output, &positions, tables.get(table)));
+        self.per_set
+            .iter()
+            .for_each(|&(output, field, table)| task.write(output, field, &positions, tables.get(table)));
         if !outputs.is_empty() {
             write(task, sets, &tables, *outputs, &pass.steps);
         }
@@ -137,12 +131,9 @@ fn learn(task: &mut Task, tables: &mut Tables, sets: &Region, reduction: &Reduct
             let largest = reduce(&values, sets);
             tables.learn(largest.iter().copied().map(f32::from_bits));
         }
-        Fold::Averages(_) => {
-            let (totals, count) = (measure(&values, sets), sets.size(Along::Reduced) as f64);
-            for (position, &id) in reduction.statistics.iter().enumerate() {
-                debug_assert!(matches!(graph[id], Node::Reduce(Statistic::Average, _)));
-                tables.learn(totals.iter().map(|totals| (totals[position] / count) as f32));
-            }
+        Fold::Sums(count) => {
+            let totals = measure(&values, sets);
+            (0..count).for_each(|position| tables.learn(totals.iter().map(|totals| totals[position] as f32)));
         }
     }
 }
@@ -168,7 +159,7 @@ fn write(task: &mut Task, region: &Region, tables: &Tables, outputs: Operands, s
             run(task, None);
         }
         for (root, output) in outputs.enumerate().filter(|&(_, output)| Some(output) != written) {
-            task.write(output, tile, steps.kept(scratch, root));
+            task.write(output, 0, tile, steps.kept(scratch, root));
         }
     };
     steps.with_scratch(|scratch| region.for_each_part(Along::All, TILE, &mut |tile| write_tile(scratch, tile)));
@@ -180,7 +171,7 @@ fn write_sums(task: &mut Task, sets: &Region, outputs: Operands, Pass { recipes,
     let totals = measure(&Values { sources: Sources { task, tables: &tables }, steps }, sets);
     for (position, output) in outputs.enumerate() {
         let sums: Vec<_> = totals.iter().map(|totals| totals[position] as f32).collect();
-        task.write(output, &positions, &sums);
+        task.write(output, 0, &positions, &sums);
     }
 }
 

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use arrayvec::ArrayVec;
-use mvn_codegen::{Dim, Extent, Geometry, Operand, PerOperand, Problem, Sizes};
+use mvn_codegen::{Dim, Extent, Geometry, Operand, PerOperand, Sizes, Spec};
 
 /// Rank 8, one more for the groups or for a batch that is not there, and one for each length of block.
 pub(super) const MAX_AXES: usize = 13;
@@ -38,13 +38,12 @@ struct Axis {
 }
 
 impl Axes {
-    pub fn of(problem: &Problem) -> Self {
-        let Geometry { outer, kept, reduced } = &problem.geometry;
+    pub fn of(spec: &Spec, Geometry { outer, kept, reduced }: &Geometry) -> Self {
         let outer = [Dim { size: Extent::default(), strides: *outer }];
         let kept = outer.iter().chain(kept).map(|&dim| Axis { dim, reduced: false, grain: 1 });
         let mut axes: Vec<_> = kept.chain(reduced.iter().map(|&dim| Axis { dim, reduced: true, grain: 1 })).collect();
         // Blocks and runs keep the last axis last, and are never cut.
-        let (anchor, mut period) = (problem.spec.anchor(), problem.spec.graph.period());
+        let (anchor, mut period) = (spec.anchor(), spec.graph.period());
         if period == 1 {
             axes[1..].sort_by_key(|axis| Reverse(axis.dim.strides[anchor].at(2)));
         }

@@ -2,7 +2,7 @@
 
 use arrayvec::ArrayVec;
 use mvn_codegen::Operand;
-use mvn_codegen::graph::{Graph, Id, Node, Scope};
+use mvn_codegen::graph::{Graph, Id, Scope};
 
 use super::normalize::Runs;
 use super::operation::{Core, MAX_ARGUMENTS, Operation};
@@ -26,7 +26,8 @@ pub(super) struct Steps {
 
 #[derive(Clone, Copy, Debug)]
 enum Leaf {
-    Input(Operand),
+    /// A field of an input.
+    Input(Operand, usize),
     Table(usize, Scope),
 }
 
@@ -54,7 +55,7 @@ impl Steps {
     /// A buffer is used again once its node's last reader has run, which keeps a tile's work in the cache.
     pub fn new(graph: &Graph, roots: &[Id], contents: &Contents) -> Self {
         let pass = graph.pass(roots, &[]);
-        let (inputs, nodes): (Vec<_>, Vec<_>) = pass.nodes.iter().partition(|&&id| matches!(graph[id], Node::Input(_)));
+        let (inputs, nodes): (Vec<_>, Vec<_>) = pass.nodes.iter().partition(|&&id| graph[id].input().is_some());
         let (leaves, operations) = ([inputs, pass.shared].concat(), operations(graph, &nodes, roots));
         let place = |tenants: &[Id], id: &Id| match tenants.iter().position(|tenant| tenant == id) {
             Some(buffer) => Place::Buffer(buffer),
@@ -69,10 +70,10 @@ impl Steps {
             steps.push(Step { operation, arguments: arguments.iter().map(|id| place(&tenants, id)).collect(), buffer });
             tenants.splice(buffer..tenants.len().min(buffer + 1), [id]);
         }
-        let leaf = |&id: &Id| match (contents.position(id), &graph[id]) {
+        let leaf = |&id: &Id| match (contents.position(id), graph[id].input()) {
             (Some(table), _) => Leaf::Table(table, graph.scope(id)),
-            (None, &Node::Input(input)) => Leaf::Input(input),
-            (None, node) => unreachable!("{node:?} has no table"),
+            (None, Some(input)) => Leaf::Input(input, graph[id].field()),
+            (None, None) => unreachable!("{:?} has no table", graph[id]),
         };
         let has_large_tiles = graph.period() > TILE as u64;
         let roots = roots.iter().map(|id| place(&tenants, id)).collect();
@@ -199,7 +200,7 @@ impl<'a> Sources<'a> {
     #[inline]
     fn view(self, leaf: Leaf) -> View<'a> {
         match leaf {
-            Leaf::Input(input) => self.task.input(input),
+            Leaf::Input(input, field) => self.task.input(input).field(field),
             Leaf::Table(table, scope) => self.tables.view(table, scope),
         }
     }

@@ -113,7 +113,10 @@ impl Tables {
                 Node::Epsilon => self.next().1.fill(numbers.epsilon),
                 Node::Alpha => self.next().1.fill(numbers.alpha),
                 Node::Scalar(input) => self.next().1.fill(f32::from_bits(numbers.addresses[input] as u32)),
-                Node::Input(input) => task.input(input).read(positions, self.next().1),
+                Node::Count => self.next().1.fill(task.call.set_len as f32),
+                Node::Input(input) | Node::Field(input, _) => {
+                    task.input(input).field(node.field()).read(positions, self.next().1);
+                }
                 Node::Given(statistic, input) => {
                     self.learn_moments(statistic, &given(task.input(input), positions, statistic));
                 }

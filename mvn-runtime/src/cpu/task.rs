@@ -13,6 +13,8 @@ const WAVE: usize = 4096;
 /// What all tasks of a call have in common.
 pub(super) struct Call<'a> {
     pub spec: &'a Spec,
+    /// The elements in a set.
+    pub set_len: usize,
     /// ε, α and the scalars.
     pub numbers: &'a mvn_codegen::Call,
     /// Under each input that is read in place, the output whose tensor it is in.
@@ -36,9 +38,9 @@ impl Task<'_> {
         holder.as_ref().expect("an input that is read has elements").view()
     }
 
-    pub fn write(&mut self, output: Operand, region: &Region, values: &[f32]) {
+    pub fn write(&mut self, output: Operand, field: usize, region: &Region, values: &[f32]) {
         if let Some(tensor) = &mut self.tensors[output] {
-            tensor.write(region, values);
+            tensor.write(field, region, values);
         }
     }
 
@@ -54,6 +56,15 @@ impl Task<'_> {
             tensor.bytes = Borrowed::Unique(lent);
         }
         true
+    }
+
+    /// The tensors of a `call` for part of the outputs, which may read what an earlier part wrote.
+    pub fn for_part<'b>(&'b mut self, call: &'b Call<'b>) -> Task<'b> {
+        let tensors =
+            self.tensors.iter_mut().filter(|(operand, _)| call.spec.has(*operand)).map(|(operand, tensor)| {
+                (operand, tensor.as_mut().map(|tensor| tensor.lent(call.spec.outputs().has(operand))))
+            });
+        Task { call, tensors: tensors.collect() }
     }
 
     pub fn zero(&mut self, output: Operand) {

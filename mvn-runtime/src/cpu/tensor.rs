@@ -31,6 +31,20 @@ impl Tensor<'_> {
         View { dtype: self.dtype, placement: &self.placement, bytes }
     }
 
+    pub fn lent(&mut self, is_output: bool) -> Tensor<'_> {
+        let bytes = match &mut self.bytes {
+            Borrowed::Unique(bytes) => {
+                if is_output {
+                    Borrowed::Unique(bytes)
+                } else {
+                    Borrowed::Shared(bytes)
+                }
+            }
+            Borrowed::Shared(bytes) => Borrowed::Shared(bytes),
+        };
+        Tensor { dtype: self.dtype, placement: self.placement, bytes }
+    }
+
     /// An input has none.
     pub fn elements_mut<T: Pod>(&mut self) -> &mut [T] {
         match &mut self.bytes {
@@ -60,8 +74,8 @@ impl Tensor<'_> {
         }
     }
 
-    /// Rounds and stores a value for each element of `region`.
-    pub fn write(&mut self, region: &Region, values: &[f32]) {
+    /// Rounds and stores one field's value for each element of `region`.
+    pub fn write(&mut self, field: usize, region: &Region, values: &[f32]) {
         let walk = self.placement.walk(region);
         match self.dtype {
             DType::F16 => scatter::<f16>(values, &walk, self.elements_mut()),
@@ -69,7 +83,7 @@ impl Tensor<'_> {
             DType::F8E4M3 => scatter::<F8E4M3>(values, &walk, self.elements_mut()),
             DType::F8E5M2 => scatter::<F8E5M2>(values, &walk, self.elements_mut()),
             DType::I8 => scatter::<i8>(values, &walk, self.elements_mut()),
-            DType::F32 => scatter::<f32>(values, &walk, self.elements_mut()),
+            DType::F32 => scatter::<f32>(values, &walk, &mut self.elements_mut()[field..]),
             dtype => unreachable!("nothing is rounded to {dtype}"),
         }
     }
@@ -87,6 +101,12 @@ impl<'a> View<'a> {
     #[inline]
     pub fn of_floats(placement: &'a Placement, values: &'a [f32]) -> Self {
         Self { dtype: DType::F32, placement, bytes: cast_slice(values) }
+    }
+
+    /// One of the values at each position.
+    #[inline]
+    pub fn field(self, field: usize) -> Self {
+        Self { bytes: &self.bytes[field * self.dtype.bytes()..], ..self }
     }
 
     pub fn elements<T: Pod>(self) -> &'a [T] {

@@ -72,7 +72,7 @@ fn method(mut strategy: Strategy) -> Strategy {
     blur(&mut strategy.schedule);
     if let Some(totals) = &mut strategy.totals {
         totals.blocks = 0;
-        totals.apart.iter_mut().flatten().for_each(blur);
+        totals.apart.iter_mut().for_each(blur);
     }
     strategy
 }

@@ -24,8 +24,8 @@ pub fn traits(Strategy { schedule, split, totals }: Strategy) -> BTreeSet<&'stat
         ("staged", staged),
         ("cooperative", cooperative),
         ("split", split.is_some() && !cooperative),
-        ("summed with dx", totals.is_some_and(|totals| totals.apart.is_none())),
-        ("summed apart", totals.is_some_and(|totals| totals.apart.is_some())),
+        ("summed with dx", totals.as_ref().is_some_and(|totals| totals.apart.is_empty())),
+        ("summed apart", totals.is_some_and(|totals| !totals.apart.is_empty())),
     ];
     traits.into_iter().filter_map(|(name, holds)| holds.then_some(name)).collect()
 }

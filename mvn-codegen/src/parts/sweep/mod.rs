@@ -15,7 +15,7 @@ pub(crate) struct Sweep<'k, 'a> {
     /// This block's place among those that share its sets, and their number.
     pub piece: Index<'k>,
     pub pieces: Index<'k>,
-    steps: Index<'k>,
+    pub steps: Index<'k>,
     last_chunk: u64,
     stash: OnceCell<Vec<Pointer<'k>>>,
 }

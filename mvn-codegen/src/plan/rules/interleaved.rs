@@ -30,23 +30,30 @@ struct Strips<'a> {
     all: u64,
 }
 
-/// `None` if a group is too wide for a block, and so long enough for the row kernels. Also gives a schedule for a pass
-/// that only sums outputs.
-pub(super) fn strategy(request: Request, sets: Interleave) -> Option<(Strategy, Schedule)> {
-    let ((width, fold), group_len) = (vectorization(request, sets), sets.group_len());
-    // Deeper threads gain a rich formula nothing, and take the driver twice as long to compile.
-    let vectors = request.limits.vectors.min(if request.is_rich() && width > 1 { 4 } else { u64::MAX });
-    let request = Request { limits: Limits { vectors, ..request.limits }, ..request };
-    let all = (request.size(sets.channels()) * fold).div_ceil(width);
-    let least = if fold > 1 { all } else { group_len / gcd(group_len, width) };
-    let strips =
-        Strips { request, width, fold, group_len, pixels: request.size(volume(sets.pixels)) / fold, least, all };
-    let apart =
-        [strips.columns(128), least].into_iter().find_map(|columns| strips.block(columns, 256, strips.pixels, 4, 1));
-    strips.on_chip().or_else(|| strips.split()).zip(apart.map(|schedule| request.overlapped(schedule)))
+/// `None` if a group is too wide for a block, and so long enough for the row kernels.
+pub(super) fn strategy(request: Request, sets: Interleave) -> Option<Strategy> {
+    let strips = Strips::of(request, sets);
+    strips.on_chip().or_else(|| strips.split())
 }
 
-impl Strips<'_> {
+/// The same for a pass that only sums outputs.
+pub(super) fn apart(request: Request, sets: Interleave) -> Option<Schedule> {
+    let strips = Strips::of(request, sets);
+    let block = |columns| strips.block(columns, 256, strips.pixels, 4, 1);
+    block(strips.columns(128)).or_else(|| block(strips.least)).map(|schedule| request.overlapped(schedule))
+}
+
+impl<'a> Strips<'a> {
+    fn of(request: Request<'a>, sets: Interleave) -> Self {
+        let ((width, fold), group_len) = (vectorization(request, sets), sets.group_len());
+        // Deeper threads gain a rich formula nothing, and take the driver twice as long to compile.
+        let vectors = request.limits.vectors.min(if request.is_rich() && width > 1 { 4 } else { u64::MAX });
+        let request = Request { limits: Limits { vectors, ..request.limits }, ..request };
+        let all = (request.size(sets.channels()) * fold).div_ceil(width);
+        let least = if fold > 1 { all } else { group_len / gcd(group_len, width) };
+        Self { request, width, fold, group_len, pixels: request.size(volume(sets.pixels)) / fold, least, all }
+    }
+
     fn columns_in(self, bytes: u64) -> u64 {
         bytes / 16 * self.request.widest() / self.width
     }
@@ -71,7 +78,7 @@ impl Strips<'_> {
 
     /// A bound on the shared memory in which a block's sums meet.
     fn scratch(self, threads: u64, columns: u64, cluster: u64) -> u64 {
-        let subtotals = threads * self.width * 4 * self.request.problem.spec.summed().count() as u64;
+        let subtotals = threads * self.width * 4 * self.request.problem.spec.phases.summed.len() as u64;
         let partials = (threads * (self.runs() | 1) + self.groups(columns) * cluster + 64) * self.request.reductions();
         let shared =
             (self.request.demand.shared_values * 4).max(PARTIAL_BYTES) * self.groups(columns).next_multiple_of(4);

@@ -45,23 +45,43 @@ pub(super) struct Request<'a> {
     aligned: bool,
 }
 
-impl Request<'_> {
-    /// The rules' choice within the widest limits at which a thread has enough registers.
+impl<'a> Request<'a> {
     fn strategy(self) -> Strategy {
+        if self.problem.spec.summed().is_empty() { self.over_sets() } else { totals::strategy(self) }
+    }
+
+    /// The strategy for all but the summed outputs.
+    fn over_sets(self) -> Strategy {
+        self.fitted().unwrap_or_else(|| {
+            let least = Self { limits: LIMITS[LIMITS.len() - 1], ..self };
+            least.with_every_register(least.preferred())
+        })
+    }
+
+    /// The rules' choice within the widest limits at which a thread has enough registers, if there are such.
+    fn fitted(self) -> Option<Strategy> {
         // Batch-invariant calls have one shape, so the neediest of them sets the limits for all.
         let invariant = self.problem.spec.batch_invariant;
         let neediest = if invariant { Self { aligned: false, count: 1, ..self } } else { self };
         let fitted = |request: Self| request.within_registers(request.preferred());
-        let widest = LIMITS.into_iter().find_map(|limits| Some((limits, fitted(Self { limits, ..neediest })?)));
-        let request = Self { limits: widest.map_or(LIMITS[LIMITS.len() - 1], |(limits, _)| limits), ..self };
-        let strategy = if invariant { fitted(request) } else { widest.map(|(_, strategy)| strategy) };
-        strategy.unwrap_or_else(|| request.with_every_register(request.preferred()))
+        let (limits, strategy) =
+            LIMITS.into_iter().find_map(|limits| Some((limits, fitted(Self { limits, ..neediest })?)))?;
+        let request = Self { limits, ..self };
+        Some(if invariant {
+            fitted(request).unwrap_or_else(|| request.with_every_register(request.preferred()))
+        } else {
+            strategy
+        })
     }
 
     fn preferred(self) -> Strategy {
         let interleaved = self.interleave().and_then(|sets| interleaved::strategy(self, sets));
-        let (strategy, apart) = interleaved.unzip();
-        totals::with_totals(self, strategy.unwrap_or_else(|| rows::strategy(self)), apart)
+        interleaved.unwrap_or_else(|| rows::strategy(self))
+    }
+
+    /// The same calls, for a part of the problem.
+    fn for_part(self, problem: &'a Problem) -> Self {
+        Self { problem, demand: Demand::of(&problem.spec), ..self }
     }
 
     /// Interleaved sets add up in an order that depends on their neighbours. With groups those are part of the

@@ -4,7 +4,7 @@ use super::Request;
 use crate::graph::Pass;
 use crate::plan::Strategy;
 use crate::ptx::WARP;
-use crate::schedule::{Access, Frame, gcd};
+use crate::schedule::{Access, Frame, Subtotals, gcd};
 use crate::{Hints, Operand, Operands, Schedule, Sink, Tiling, Variant};
 
 /// The registers of each of a multiprocessor's four schedulers, and the most that a thread can have.
@@ -55,7 +55,7 @@ impl Request<'_> {
     pub(super) fn within_registers(self, strategy: Strategy) -> Option<Strategy> {
         let Strategy { schedule: given @ Schedule { hints, .. }, .. } = strategy;
         // The rules' own hints were measured on these.
-        if (self.demand.is_light && !self.demand.has_wide_weights) || self.problem.spec.is_backward() {
+        if self.demand.is_light && (!self.demand.has_wide_weights || self.problem.spec.is_backward()) {
             return Some(strategy);
         }
         let lean = Schedule { hints: Hints { early_inputs: false, ..hints }, ..given };
@@ -111,7 +111,7 @@ impl Request<'_> {
         // ptxas works on about half a vector at a time.
         let temporaries = demand.temporaries * (thread.width * self.bundle(thread.width)).div_ceil(2);
         let addresses = thread.variant.tiled().count() as u64;
-        BASE_REGISTERS + addresses + thread.inputs(early) + elements + sets + temporaries
+        BASE_REGISTERS + addresses + thread.inputs(early) + elements + sets + temporaries + thread.subtotals()
     }
 }
 
@@ -135,6 +135,12 @@ impl Thread {
             Tiling::Rows { .. } => 1,
             Tiling::Interleaved { .. } => self.width / gcd(self.frame.group_len, self.width),
         }
+    }
+
+    /// Its sums for the summed outputs.
+    fn subtotals(&self) -> u64 {
+        let subtotals = Subtotals::of(&self.variant, &self.frame);
+        subtotals.map_or(0, |it| it.planes * it.kept(&self.variant.schedule).iter().product::<u64>())
     }
 
     /// The registers for so many `bytes` of each of its elements, and of one at the end of a peeled set.

@@ -64,8 +64,7 @@ impl Request<'_> {
     pub(super) fn cooperative(self, schedule: Schedule, blocks: u32, scratch: u64) -> Option<Strategy> {
         let Self { problem, gpu, .. } = self;
         let (resident, grid) = (blocks * gpu.multiprocessors, self.frame(&schedule).grid);
-        let is_possible =
-            gpu.cooperates() && self.aligned && self.measures() && !problem.spec.stored_by_element().is_empty();
+        let is_possible = gpu.cooperates() && self.aligned && self.measures() && problem.spec.has_last_pass();
         let bytes_each = self.held_total_bytes() / u64::from(gpu.multiprocessors);
         // With fewer pieces in a set, too many multiprocessors can be left over.
         let divides_well = grid.blocks(grid.units(self.count, 1), 1) <= u64::from(resident) / 4;

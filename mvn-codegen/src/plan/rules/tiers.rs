@@ -86,7 +86,7 @@ impl<'a> Request<'a> {
 
     fn has_vector_access(self, Strategy { schedule, totals, .. }: &Strategy) -> bool {
         // A pass that only sums has vectors of its own.
-        totals.iter().filter_map(|totals| totals.apart).flatten().any(|pass| pass.width > 1)
+        totals.iter().flat_map(|totals| &totals.apart).any(|pass| pass.width > 1)
             || self.accesses(*schedule).iter().any(|&(_, access)| matches!(access, Access::Vector | Access::Staged))
     }
 }

@@ -1,11 +1,9 @@
 //! How outputs are summed.
 
-use std::sync::Arc;
-
-use super::{Demand, MANY, Request, rows};
+use super::{MANY, Request, interleaved, rows};
 use crate::plan::{Strategy, Totals};
 use crate::schedule::{Grid, Subtotals, Turns, most_plain_terms};
-use crate::{Hints, LenRange, MAX_SPAN, Operand, Problem, Schedule, Sink, Sizes, Spec, Tiling, Variant};
+use crate::{Apart, Hints, LenRange, MAX_SPAN, Operands, Problem, Schedule, Sink, Sizes, Tiling, Variant};
 
 /// The subtotals that any call may have for each multiprocessor: two f32 for each 16-bit element of [`SEATED_BYTES`].
 const FREE_BYTES: u64 = 4 * SEATED_BYTES;
@@ -16,68 +14,83 @@ const MAX_BYTES: u64 = 16 << 20;
 /// The bytes of x that a multiprocessor's seats hold between them. More hide more latency, and leave more subtotals.
 const SEATED_BYTES: u64 = 16 << 10;
 
-/// Adds the launches for the summed outputs, if there are any. `interleaved` is that family's schedule for a pass that
-/// does nothing else.
-pub(super) fn with_totals(request: Request, strategy: Strategy, interleaved: Option<Schedule>) -> Strategy {
-    let problem = request.problem;
-    let Some(output) = problem.spec.summed().first() else { return strategy };
-    let schedule = adding_up(request, output);
-    if let Some(fused) = fused(request, strategy) {
-        let totals = Some(Totals { apart: None, blocks: fused.blocks(), schedule });
-        return Strategy { schedule: Schedule { laps: fused.needs_laps(), ..strategy.schedule }, totals, ..strategy };
+/// The least columns that give the launch which adds them up enough blocks for any number of rows.
+const ENOUGH_COLUMNS: u64 = 64;
+
+/// The strategy of a problem that has summed outputs.
+pub(super) fn strategy(request: Request) -> Strategy {
+    let (problem, whole) = (request.problem, request.fitted());
+    if let Some(whole) = whole.clone()
+        && let Some(fused) = fused(request, &whole)
+    {
+        let adding = problem.summed_alike().into_iter().map(|outputs| adding_up(request, outputs)).collect();
+        let totals = Some(Totals { apart: Vec::new(), blocks: fused.blocks(), adding });
+        return Strategy { schedule: Schedule { laps: fused.needs_laps(), ..whole.schedule }, totals, ..whole };
     }
-    let passes: Vec<_> = problem.passes_apart().into_iter().map(|spec| apart(request, spec, interleaved)).collect();
-    let [first, last] = [&passes[0], &passes[passes.len() - 1]];
-    let apart = Some([first, last].map(|pass| pass.variant.schedule));
-    Strategy { totals: Some(Totals { apart, blocks: first.blocks().min(last.blocks()), schedule }), ..strategy }
+    let Apart { stored, summing } = problem.apart();
+    let passes: Vec<_> = summing.iter().map(|part| apart(request.for_part(part))).collect();
+    let totals = Some(Totals {
+        apart: passes.iter().map(|&(schedule, _)| schedule).collect(),
+        blocks: passes.iter().map(|&(_, blocks)| blocks).min().unwrap_or(1),
+        adding: summing.iter().map(|part| adding_up(request, part.spec.summed())).collect(),
+    });
+    // A light formula keeps its schedule, and so its bits, whichever way its outputs are summed.
+    let stored = stored.filter(|_| !request.demand.is_light).map(|stored| request.for_part(&stored).over_sets());
+    Strategy { totals, ..stored.or(whole).unwrap_or_else(|| request.over_sets()) }
+}
+
+/// The elements of each of some outputs that are summed alike.
+fn columns(request: Request, outputs: Operands) -> u64 {
+    let (columns, per_count) = outputs.first().map(|it| request.problem.geometry.columns(it)).unwrap_or_default();
+    request.size(columns).saturating_mul(if per_count { request.count } else { 1 })
 }
 
 /// The schedule of the launch that adds the subtotals up.
-fn adding_up(request: Request, output: Operand) -> Schedule {
-    let Request { problem, gpu, count, .. } = request;
-    let (columns, per_count) = problem.gradient_columns(output);
-    let (team, teams) = match request.size(columns).saturating_mul(if per_count { count } else { 1 }) {
+fn adding_up(request: Request, outputs: Operands) -> Schedule {
+    let (team, teams) = match columns(request, outputs) {
         ..2048 => (8, 32),
         2048..32768 => (16, 16),
         _ => (64, 4),
     };
     let plain = Request { aligned: true, len: LenRange::ALL, ..request };
-    let schedule = plain.schedule(Tiling::Rows { team, teams, peeled: false }, 1, 8);
-    Schedule { hints: Hints { early_trigger: gpu.sm >= 90, ..schedule.hints }, ..schedule }
+    let schedule = Schedule { vectors: 8, ..plain.schedule(Tiling::Rows { team, teams, peeled: false }, 1, 1) };
+    Schedule { hints: Hints { early_trigger: request.gpu.sm >= 90, ..schedule.hints }, ..schedule }
 }
 
-/// The kernel that works dx out, if it should also sum the gradients. That saves reading x and dy again.
-fn fused(request: Request, strategy: Strategy) -> Option<Summing> {
-    let problem = request.problem;
-    if problem.spec.outputs() == problem.spec.summed() || problem.summed_alike().len() > 1 {
+/// The kernel that does the rest, if it should also sum the outputs. That saves reading the streams again.
+fn fused<'a>(request: Request<'a>, strategy: &Strategy) -> Option<Summing<'a>> {
+    let (Problem { spec, geometry, .. }, alike) = (request.problem, request.problem.summed_alike());
+    let is_wide = |&outputs: &Operands| columns(Request { count: 1, ..request }, outputs) >= ENOUGH_COLUMNS;
+    geometry.finest(spec.summed()).filter(|_| alike.len() == 1 || alike.iter().all(is_wide))?;
+    if spec.outputs() == spec.summed() && !request.measures() {
         return None;
     }
-    let sink = if strategy.split.is_some() && request.measures() { Sink::Partials } else { Sink::Outputs };
+    let is_measuring = strategy.split.is_some() && spec.phases.summing < spec.phases.depth();
+    let sink = if is_measuring { Sink::Partials } else { Sink::Outputs };
     let summing = Summing::new(request, request.variant(strategy.schedule, sink));
     // With no turns, each unit leaves its own subtotals. They must be few beside its elements, or hardly need adding.
     let Summing { subtotals, grid, largest: Sizes { len, .. }, .. } = summing;
     let elements = request.set_len().times(grid.groups.all).at(len);
-    let are_few = subtotals.values(len, 1) <= elements / (8 * subtotals.planes) || summing.excess_bytes() == 0;
+    let are_few = summing.values(len) <= elements / (8 * subtotals.planes) || summing.excess_bytes() == 0;
     ((summing.turns.is_some() || are_few) && summing.is_affordable()).then_some(summing)
 }
 
-/// A pass that only sums. Rows of the regrouped geometry are always affordable: one seat's subtotals are the gradient.
-fn apart(request: Request, spec: Arc<Spec>, interleaved: Option<Schedule>) -> Summing {
-    let pass = |within: Request, schedule: Schedule| {
+/// The schedule of a pass that only sums, and its blocks. Regrouped rows are always affordable, since one seat's
+/// subtotals are the gradient.
+fn apart(request: Request) -> (Schedule, u32) {
+    fn pass(request: Request, schedule: Schedule) -> Summing {
         // Left alone, ptxas spills a few of the sums that last from turn to turn.
         let schedule = Schedule { hints: Hints { resident_blocks: 1, ..schedule.hints }, ..schedule };
-        Summing::new(
-            request,
-            Variant { spec: spec.clone(), measured: 0..0, ..within.variant(schedule, Sink::Subtotals) },
-        )
-    };
-    interleaved.map(|schedule| pass(request, schedule)).filter(Summing::is_affordable).unwrap_or_else(|| {
-        let output = spec.summed().first().expect("a pass has a gradient");
-        let mut problem: Problem = request.problem.clone();
-        (problem.spec, problem.geometry) = (spec.clone(), problem.geometry.regrouped(output, spec.lead()));
-        let regrouped = Request { problem: &problem, demand: Demand::of(&spec), ..request };
-        pass(regrouped, rows::apart(regrouped))
-    })
+        Summing::new(request, request.variant(schedule, Sink::Subtotals))
+    }
+    let interleaved = request.interleave().and_then(|sets| interleaved::apart(request, sets));
+    let regrouped = request.problem.regrouped();
+    let summing =
+        interleaved.map(|schedule| pass(request, schedule)).filter(Summing::is_affordable).unwrap_or_else(|| {
+            let request = Request { problem: &regrouped, ..request };
+            pass(request, rows::apart(request))
+        });
+    (summing.variant.schedule, summing.blocks())
 }
 
 /// A kernel that leaves subtotals, and the calls that it may get.
@@ -94,9 +107,10 @@ struct Summing<'a> {
 impl<'a> Summing<'a> {
     fn new(request: Request<'a>, variant: Variant) -> Self {
         let (Request { problem, count, .. }, frame) = (request, variant.frame());
+        let has_one_way = problem.spec.batch_invariant && !request.demand.is_light;
         let (first, last) = match problem.batch {
             None => (1, 1),
-            Some(_) if !request.aligned || problem.open_len => (1, MAX_SPAN),
+            Some(_) if !request.aligned || problem.open_len || has_one_way => (1, MAX_SPAN),
             Some(_) => (count / 2 + 1, if count < MANY { count } else { MAX_SPAN }),
         };
         Self {
@@ -108,6 +122,13 @@ impl<'a> Summing<'a> {
             request,
             variant,
         }
+    }
+
+    /// The values that a unit or a seat leaves in a plane, with as many pieces as even a full launch has.
+    fn values(&self, len: u64) -> u64 {
+        let Variant { spec, schedule, sink, .. } = &self.variant;
+        let is_always_split = spec.batch_invariant && *sink == Sink::Partials;
+        self.subtotals.values(len, if is_always_split { self.grid.chunks(len) } else { schedule.cluster.into() })
     }
 
     /// The blocks that a launch aims for.
@@ -134,8 +155,8 @@ impl<'a> Summing<'a> {
             None => (self.grid.units(1, len), true),
         };
         let all = |each: u64, grows: bool| u128::from(each) * u128::from(if grows { count } else { 1 });
-        let (columns, per_count) = self.request.problem.gradient_columns(subtotals.output);
-        let values = all(units.saturating_mul(subtotals.values(len, 1)), grows);
+        let (columns, per_count) = self.request.problem.geometry.columns(subtotals.output);
+        let values = all(units.saturating_mul(self.values(len)), grows);
         values.saturating_sub(2 * all(columns.at(len), per_count)) * u128::from(subtotals.planes * 4)
     }
 

@@ -1,0 +1,104 @@
+//! The outputs that are sums over a broadcast, and which of them can be summed together.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use super::Problem;
+use crate::geometry::{merged, volume};
+use crate::graph::Usage;
+use crate::{Dim, Extent, Geometry, Operand, Operands, PerOperand, Spec};
+
+/// The most outputs that a pass of their own sums. Each takes a sum for every element that a thread holds.
+pub const SUMS_IN_A_PASS: usize = 3;
+
+/// A problem as several, which are carried out in this order.
+#[derive(Clone, Debug)]
+pub struct Apart {
+    /// For the outputs that are stored, and for what the others need of its reductions, if there is either.
+    pub stored: Option<Problem>,
+    /// Each for a few outputs that are summed alike.
+    pub summing: Vec<Problem>,
+}
+
+impl Geometry {
+    fn strides(&self) -> impl Iterator<Item = &PerOperand<Extent>> {
+        self.kept.iter().chain(&self.reduced).map(|dim| &dim.strides).chain([&self.outer])
+    }
+
+    /// The first of the `summed` outputs from which all the others follow by summing over its outer axes.
+    pub(crate) fn finest(&self, summed: Operands) -> Option<Operand> {
+        let nests = |fine, coarse| self.strides().all(|it| it[coarse] == Extent::ZERO || it[coarse] == it[fine]);
+        { summed }.find(|&fine| { summed }.all(|coarse| nests(fine, coarse)))
+    }
+
+    /// The elements of a summed output, and whether that is for each step of the outer dimension.
+    pub(crate) fn columns(&self, output: Operand) -> (Extent, bool) {
+        let dims = [&self.kept, &self.reduced].into_iter().flat_map(|dims| merged(dims, output));
+        let own: Vec<Dim> = dims.filter(|dim| dim.strides[output] != Extent::ZERO).collect();
+        (volume(&own), self.outer[output] != Extent::ZERO)
+    }
+
+    /// With the workspace as a dense tensor that has this many `fields` for each set.
+    fn with_workspace(&self, fields: u16) -> Self {
+        let (mut geometry, mut stride) = (self.clone(), Extent::fixed(fields.into()));
+        for dim in geometry.kept.iter_mut().rev() {
+            (dim.strides[Operand::WORKSPACE], stride) = (stride, stride.times(dim.size));
+        }
+        geometry.outer[Operand::WORKSPACE] = stride;
+        geometry
+    }
+}
+
+impl Problem {
+    /// The summed outputs, in groups that are sums over the same dimensions.
+    pub(crate) fn summed_alike(&self) -> Vec<Operands> {
+        let summed = self.spec.summed();
+        let like = |output| summed.such_that(|other| self.geometry.strides().all(|it| it[other] == it[output]));
+        summed.map(like).zip(summed).filter(|&(group, output)| group.first() == Some(output)).map(|it| it.0).collect()
+    }
+
+    /// The problem with a pass of their own for its summed outputs.
+    pub fn apart(&self) -> Apart {
+        let few = |group: Operands| -> Vec<Operands> {
+            group.collect::<Vec<_>>().chunks(SUMS_IN_A_PASS).map(|few| few.iter().copied().collect()).collect()
+        };
+        let groups: Vec<_> = self.summed_alike().into_iter().flat_map(few).collect();
+        let (stored, summing) = self.spec.apart(&groups);
+        let geometry = self.geometry.with_workspace(stored.workspace_fields());
+        let part = |spec: Spec| Self { spec: Arc::new(spec), geometry: geometry.clone(), ..self.clone() };
+        let has_outputs = !stored.used_as(Usage::Stored).is_empty();
+        Apart { stored: has_outputs.then(|| part(stored)), summing: summing.into_iter().map(part).collect() }
+    }
+
+    /// The same elements for a pass that only sums, and so has no use for the sets.
+    ///
+    /// A row is the innermost dimensions, as far as the outputs are broadcast over all of them or over none. The others
+    /// that they are broadcast over come first, where teams take them in turns. Thus every term meets a sum in a register.
+    pub(crate) fn regrouped(&self) -> Self {
+        let (Geometry { outer, kept, reduced }, lead) = (&self.geometry, self.spec.lead());
+        let is_summed = |dim: &Dim| self.spec.summed().all(|output| dim.strides[output] == Extent::ZERO);
+        let mut kept = [&kept[..], reduced].concat();
+        // Blocks and runs keep the last axis last. What the lead input is broadcast over goes outermost.
+        if self.spec.graph.period() == 1 {
+            kept.sort_by_key(|dim| Reverse(dim.strides[lead].at(2).wrapping_sub(1)));
+        }
+        let row = kept.chunk_by(|outer, inner| is_summed(outer) == is_summed(inner)).next_back().map_or(0, <[_]>::len);
+        let reduced = kept.split_off(kept.len() - row);
+        kept.sort_by_key(|dim| !is_summed(dim));
+        Self { geometry: Geometry { outer: *outer, kept, reduced }, ..self.clone() }
+    }
+
+    /// Each gradient that is the same as an earlier one in values, type and strides, with that one.
+    pub fn twins(&self) -> Vec<(Operand, Operand)> {
+        let results = self.spec.graph.results();
+        let are_twins = |&(first, value): &(Operand, _), &(second, other): &(Operand, _)| {
+            value == other
+                && self.spec.tensor(first) == self.spec.tensor(second)
+                && self.output_shape(first) == self.output_shape(second)
+                && self.geometry.strides().all(|strides| strides[first] == strides[second])
+        };
+        let twin = |(position, result)| Some((result, results[..position].iter().find(|it| are_twins(it, result))?));
+        let pairs = results.iter().enumerate().filter_map(twin).filter(|_| self.spec.is_backward());
+        pairs.map(|(second, first)| (second.0, first.0)).collect()
+    }
+}
