@@ -88,7 +88,7 @@ pub(crate) fn is_contiguous(dims: &[Dim], tensor: Operand) -> bool {
 }
 
 /// Dimensions in memory order, outermost first, with no size of 1.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Geometry {
     /// The strides of the outermost kept dimension. Its size, the call's *count*, is never part of a kernel.
     pub outer: PerOperand<Extent>,

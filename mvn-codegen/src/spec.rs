@@ -116,6 +116,12 @@ impl Spec {
         (self.with_graph(stored), summing.into_iter().map(|graph| self.with_graph(graph)).collect())
     }
 
+    /// For the launch that adds up the subtotals of some `outputs`.
+    pub(crate) fn totals(&self, outputs: Operands) -> Self {
+        let plane = |output| self.phases.summed.iter().position(|&id| self.graph.values_of(output).eq([id]));
+        self.with_graph(self.graph.of_planes(outputs.filter_map(|output| Some((output, plane(output)?)))))
+    }
+
     /// The f32 that it leaves or finds in the workspace for each set, if it is part of a problem that was taken apart.
     pub fn workspace_fields(&self) -> u16 {
         self.graph.tensors[Operand::WORKSPACE].map_or(0, |tensor| tensor.fields)
@@ -180,12 +186,6 @@ impl Spec {
     /// The gradients that are sums over a broadcast.
     pub fn summed(&self) -> Operands {
         self.used_as(Usage::Summed)
-    }
-
-    /// The position, among the values that are summed, of the one that `output` is a sum of.
-    pub(crate) fn plane(&self, output: Operand) -> usize {
-        let is_its = |&id: &_| self.graph.values_of(output).eq([id]);
-        self.phases.summed.iter().position(is_its).expect("the output is summed")
     }
 
     /// The outputs that the last pass stores: those with a value for each element or block.

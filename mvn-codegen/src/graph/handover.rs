@@ -67,6 +67,18 @@ impl Graph {
         (self.clone().leaving(Operand::WORKSPACE, &left).without(summed), summing)
     }
 
+    /// Some `outputs`, each as the sum of a plane of the subtotals in the workspace.
+    pub(crate) fn of_planes(&self, outputs: impl Iterator<Item = (Operand, usize)>) -> Self {
+        let mut graph = Self::default();
+        graph.tensors[Operand::WORKSPACE] = Some(Tensor::new(DType::F32, Scope::Element, Usage::Weight));
+        for (output, plane) in outputs {
+            let subtotals = graph.add(Node::Field(Operand::WORKSPACE, plane as u16));
+            graph.tensors[output] = self.tensors[output];
+            graph.results.push((output, subtotals));
+        }
+        graph
+    }
+
     /// The same, with each element reading for itself what its set shares.
     fn without_sets(mut self) -> Self {
         self.tensors.iter_mut().filter_map(|(_, tensor)| tensor.as_mut()).for_each(|it| it.scope = Scope::Element);

@@ -37,7 +37,7 @@ impl Variant {
         let cx = Context::new(&k, self);
         match (self.spec.step, self.schedule.tiling) {
             (Step::Merge(shards), _) => merge::merge(&cx, shards as u64),
-            (_, Tiling::Rows { team, teams, .. }) if matches!(self.sink, Sink::Totals(_)) => {
+            (_, Tiling::Rows { team, teams, .. }) if self.sink == Sink::Totals => {
                 total::total(&cx, team.into(), teams.into())
             }
             (_, Tiling::Rows { team, .. }) => over(&cx, |seat| rows::Rows::new(&cx, seat.unit, team.into())),

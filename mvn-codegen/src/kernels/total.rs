@@ -1,18 +1,17 @@
 //! Adds up the rows of the subtotals. A block takes a few columns of one gradient.
 
+use crate::MAX_SPAN;
 use crate::parts::{self, Accumulator, Context, Packed, sum_rows};
 use crate::ptx::Special;
 use crate::schedule::Slot;
-use crate::{MAX_SPAN, Sink};
 
 pub(super) fn total<'k>(cx: &'k Context<'k>, columns: u64, rows: u64) {
-    let Sink::Totals(outputs) = cx.variant.sink else { unreachable!("this is the kernel of that sink") };
-    let (k, batch) = (cx.k, u64::from(cx.schedule.vectors));
+    let (k, outputs, batch) = (cx.k, cx.spec.summed(), u64::from(cx.schedule.vectors));
     let (width, height) = (cx.number(Slot::SubtotalColumns, MAX_SPAN), cx.number(Slot::SubtotalRows, MAX_SPAN));
     let own = k.special_index(Special::BlockY, outputs.count() as u64 - 1);
     let is_own = |position: u64| own.less_than(position + 1) & !own.less_than(position);
-    let plane = (0..).zip(outputs).fold(k.index(0), |plane, (position, output)| {
-        k.index(cx.spec.plane(output) as u64).if_else(is_own(position), plane)
+    let plane = (0..).zip(cx.graph.results()).fold(k.index(0), |plane, (position, &(_, id))| {
+        k.index(cx.graph[id].field() as u64).if_else(is_own(position), plane)
     });
     let column = cx.block * columns + cx.thread % columns;
     let (top, in_range) =

@@ -27,7 +27,7 @@ pub(crate) struct Ledger<'k> {
 /// What lasts from lap to lap. A subtotal in the workspace takes each lap's sum, and what rounding drops from it starts
 /// the next lap's. That is Kahan's sum with no second register for each column.
 struct Laps<'k> {
-    /// The tiles of this lap, plus [`LAP`] unless it is the first for its subtotals.
+    /// The tiles of this lap, plus [`LAP`] unless it is the first for its subtotals. With one lap, they are not counted.
     tiles: Index<'k>,
     /// The block's steps that are done.
     steps: Index<'k>,
@@ -49,7 +49,9 @@ impl<'k> Ledger<'k> {
                 Tiling::Rows { .. } => 0,
             };
             let dealt = (0..dealt).step_by(cx.k.threads() as usize).map(|_| variable()).collect();
-            let [tiles, steps] = [2 * LAP, sweep.most_steps()].map(|most| cx.k.index(0).counter(most));
+            let has_several = seat.takes_turns() || sweep.most_steps() > if layout.over_piece { LAP } else { 1 };
+            let [tiles, steps] =
+                [if has_several { 2 * LAP } else { 0 }, sweep.most_steps()].map(|most| cx.k.index(0).counter(most));
             Laps { tiles, steps, sheets: sheets(cx, layout, variable), dealt }
         });
         Self { cx, seat, layout, steps: sweep.steps, piece: (sweep.piece, sweep.pieces), laps }
@@ -101,7 +103,7 @@ impl<'k> Ledger<'k> {
         let next = tiles.if_else(goes_on, k.index(0).if_else(is_last, LAP));
         k.when(!goes_on, || {
             let mut rests = laps.sheets.clone();
-            if self.write(layout, first, &mut rests) {
+            if self.write(layout, first, &mut rests) && laps.tiles.max() > 0 {
                 k.emit(Op::Barrier);
             }
             let rests = cells(&laps.sheets).zip(cells(&rests)).chain(laps.dealt.iter().map(|&rest| (rest, rest)));

@@ -82,7 +82,7 @@ impl Plan {
             }
             let columns = launch.columns.0.at(len) * if launch.columns.1 { count } else { 1 };
             let blocks = match launch.sink {
-                Sink::Totals(_) => columns
+                Sink::Totals => columns
                     .div_ceil(u64::from(self.variants[launch.variant].schedule.threads()) / launch.grid.units.each),
                 _ => launch.grid.blocks(units, len),
             };

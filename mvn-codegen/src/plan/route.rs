@@ -87,7 +87,7 @@ impl Plan {
                 subtotals,
                 turns: Turns::of(&variant, &frame).zip(strategy.totals.as_ref().map(|totals| totals.blocks)),
             });
-            let summed = if let Sink::Totals(outputs) = sink { outputs.first() } else { variant.finest_summed() };
+            let summed = if sink == Sink::Totals { variant.spec.summed().first() } else { variant.finest_summed() };
             let columns = summed.map(|output| problem.geometry.columns(output)).unwrap_or_default();
             let (slots, grid, leaves_partials) = (variant.slots(), frame.grid, variant.leaves_partials());
             self.needs_workspace |= leaves_partials || subtotal_sizes.is_some();
@@ -127,7 +127,16 @@ impl Plan {
 fn drafts(problem: &Problem, strategy: &Strategy) -> Vec<Draft> {
     let Some(Totals { apart, blocks, adding }) = &strategy.totals else { return over_sets(problem, strategy) };
     let total = |problem: &Problem, outputs: Operands, schedule| {
-        Draft::of(problem, schedule, 0..0, Sink::Totals(outputs), Pieces::Fixed(outputs.count() as u32))
+        // One kernel serves any shape.
+        let (spec, geometry) = (Arc::new(problem.spec.totals(outputs)), Geometry::default());
+        Draft {
+            spec,
+            geometry,
+            schedule,
+            measured: 0..0,
+            sink: Sink::Totals,
+            pieces: Pieces::Fixed(outputs.count() as u32),
+        }
     };
     if apart.is_empty() {
         let totals = problem.summed_alike().into_iter().zip(adding).map(|(outputs, &it)| total(problem, outputs, it));

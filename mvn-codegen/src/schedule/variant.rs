@@ -23,8 +23,8 @@ pub enum Sink {
     Partials,
     /// Only subtotals of the summed outputs, in the workspace.
     Subtotals,
-    /// These summed outputs, from those subtotals.
-    Totals(Operands),
+    /// The summed outputs, from those subtotals.
+    Totals,
 }
 
 /// One kernel. Equal variants have equal text.
@@ -136,7 +136,7 @@ impl Variant {
     /// The signature. It makes both the parameter list and each launch's arguments.
     pub(crate) fn slots(&self) -> Vec<Slot> {
         let (spec, frame) = (&self.spec, self.frame());
-        let (totals, merges) = (matches!(self.sink, Sink::Totals(_)), matches!(spec.step, Step::Merge(_)));
+        let (totals, merges) = (self.sink == Sink::Totals, matches!(spec.step, Step::Merge(_)));
         let mut tensors = self.tiled() | self.set_results().map(|(output, _)| output).collect::<Operands>();
         let mut numbers = Vec::new();
         for id in self.shared() {
@@ -149,7 +149,7 @@ impl Variant {
             }
         }
         let tensors = match self.sink {
-            Sink::Totals(outputs) => outputs,
+            Sink::Totals => spec.summed(),
             _ if merges => spec.tensors(),
             _ => tensors,
         };
@@ -223,10 +223,14 @@ impl Variant {
             Sink::Partials if self.gathers() => format!("measure{}", self.measured.end),
             Sink::Partials => "measure".to_owned(),
             Sink::Subtotals => "subtotal".to_owned(),
-            Sink::Totals(_) => "total".to_owned(),
+            Sink::Totals => {
+                let planes: String =
+                    spec.graph.results().iter().map(|it| format!("_{}", spec.graph[it.1].field())).collect();
+                format!("total{planes}")
+            }
         };
-        let summed = if let Sink::Totals(outputs) = self.sink { outputs } else { spec.summed() };
-        let summed: String = summed.map(|output| format!("_{}", self.param(Slot::Tensor(output)).name)).collect();
+        let summed: String =
+            spec.summed().map(|output| format!("_{}", self.param(Slot::Tensor(output)).name)).collect();
         let held = spec.phases.held.first().map_or(spec.dtype(spec.lead()), |&id| spec.graph.dtype(id));
         let tiling = match tiling {
             Tiling::Rows { team, teams, peeled } => {

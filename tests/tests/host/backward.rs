@@ -148,8 +148,7 @@ fn has_a_small_workspace(case: &Case, gpu: &Gpu) -> Verdict {
         // A call with too many blocks is refused.
         let Ok(launches) = launches(&plan, &case.call(&problem, |_| address)) else { continue };
         require(!launches.is_empty(), ("no route at address", address))?;
-        for (_, [_, planes], params) in
-            launches.iter().filter(|launch| matches!(plan.variants()[launch.0].sink, Sink::Totals(_)))
+        for (_, [_, planes], params) in launches.iter().filter(|launch| plan.variants()[launch.0].sink == Sink::Totals)
         {
             // These follow the gradients among the parameters.
             let [start, rows, columns] = [0, 1, 2].map(|at| params[*planes as usize + at]);

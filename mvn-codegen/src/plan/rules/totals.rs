@@ -155,9 +155,10 @@ impl<'a> Summing<'a> {
             None => (self.grid.units(1, len), true),
         };
         let all = |each: u64, grows: bool| u128::from(each) * u128::from(if grows { count } else { 1 });
-        let (columns, per_count) = self.request.problem.geometry.columns(subtotals.output);
-        let values = all(units.saturating_mul(self.values(len)), grows);
-        values.saturating_sub(2 * all(columns.at(len), per_count)) * u128::from(subtotals.planes * 4)
+        let Problem { spec, geometry, .. } = self.request.problem;
+        let gradients = spec.summed().map(|output| geometry.columns(output)).map(|(it, grows)| all(it.at(len), grows));
+        let values = all(units.saturating_mul(self.values(len)), grows) * u128::from(subtotals.planes);
+        values.saturating_sub(2 * gradients.sum::<u128>()) * 4
     }
 
     fn is_affordable(&self) -> bool {
