@@ -209,6 +209,8 @@ impl<'a> Strips<'a> {
         let (request, wide) = (self.request, self.whole_lines());
         // Two blocks overlap better, but each has its own scratch and gathers the partials of all its groups.
         let (columns, threads, vectors, blocks) = match self.groups(wide) {
+            _ if request.is_rich_backward() && self.has_many_runs() => (self.columns(128), 256, 8, 1),
+            _ if request.is_rich_backward() && request.limits.threads > 256 => (self.columns(128), 256, 4, 2),
             _ if self.has_many_runs() && request.is_rich() => (wide, 256, 8, 1),
             _ if self.has_many_runs() => (self.columns(64), 256, 8, 1),
             ..=16 => (wide, 256, 4, 2),

@@ -150,6 +150,11 @@ impl<'a> Request<'a> {
         !self.demand.is_light && !self.problem.spec.is_backward()
     }
 
+    /// Whether it goes backward with more than a light formula.
+    fn is_rich_backward(self) -> bool {
+        !self.demand.is_light && self.problem.spec.is_backward()
+    }
+
     /// Whether the operation fixes the block, leaves the len open, or wants one order of summation for all counts.
     fn is_constrained(self) -> bool {
         self.problem.block.is_some() || self.problem.open_len || self.problem.spec.batch_invariant

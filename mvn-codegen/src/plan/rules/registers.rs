@@ -4,7 +4,7 @@ use super::Request;
 use crate::graph::Pass;
 use crate::plan::Strategy;
 use crate::ptx::WARP;
-use crate::schedule::{Access, Frame, Subtotals, gcd};
+use crate::schedule::{Access, Frame, Subtotals, Turns, gcd};
 use crate::{Hints, Operand, Operands, Schedule, Sink, Tiling, Variant};
 
 /// The registers of each of a multiprocessor's four schedulers, and the most that a thread can have.
@@ -107,11 +107,14 @@ impl Request<'_> {
         let passes = phases.passes.iter().enumerate().map(in_pass);
         let elements = passes.chain([thread.inputs(phases.load.inputs - early), stored]).max().unwrap_or(0);
 
-        let sets = thread.sets() * (demand.shared_values + SUMS_REGISTERS * demand.reductions_at_once);
+        let (tallies, subtotals) = (thread.sets() * SUMS_REGISTERS * demand.reductions_at_once, thread.subtotals());
+        let are_at_once = phases.summing < phases.depth() || Turns::of(&thread.variant, &thread.frame).is_some();
+        let sums = if are_at_once { tallies + subtotals } else { tallies.max(subtotals) };
+        let sets = thread.sets() * demand.shared_values + sums;
         // ptxas works on about half a vector at a time.
         let temporaries = demand.temporaries * (thread.width * self.bundle(thread.width)).div_ceil(2);
         let addresses = thread.variant.tiled().count() as u64;
-        BASE_REGISTERS + addresses + thread.inputs(early) + elements + sets + temporaries + thread.subtotals()
+        BASE_REGISTERS + addresses + thread.inputs(early) + elements + sets + temporaries
     }
 }
 
@@ -156,7 +159,8 @@ impl Thread {
             match (Access::of(input, &self.variant, &self.frame), self.variant.is_invariant(input, &self.frame)) {
                 (Access::Splat, true) => 1,
                 // It is unpacked once for all the vectors.
-                (_, true) => self.width,
+                (_, true) if !self.variant.spec.is_backward() => self.width,
+                (Access::Vector, true) => packed / self.vectors,
                 (Access::Splat, _) => self.vectors,
                 (Access::Straddle(_), _) => 3 * self.vectors,
                 (Access::Gather, _) => self.packed(4),

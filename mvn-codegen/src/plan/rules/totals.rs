@@ -14,6 +14,9 @@ const MAX_BYTES: u64 = 16 << 20;
 /// The bytes of x that a multiprocessor's seats hold between them. More hide more latency, and leave more subtotals.
 const SEATED_BYTES: u64 = 16 << 10;
 
+/// The threads of a rich formula that a multiprocessor has registers for.
+const RICH_THREADS: u32 = 512;
+
 /// The least columns that give the launch which adds them up enough blocks for any number of rows.
 const ENOUGH_COLUMNS: u64 = 64;
 
@@ -137,7 +140,10 @@ impl<'a> Summing<'a> {
         let held = u64::from(schedule.threads() * schedule.vectors * schedule.width) * 16 / self.request.widest();
         let sums = u64::from(schedule.threads()) * self.subtotals.kept(schedule).iter().product::<u64>();
         let affordable = multiprocessors * FREE_BYTES / (sums * self.subtotals.planes * 4);
-        (multiprocessors * (SEATED_BYTES / held).clamp(1, 16)).min(affordable).max(1) as u32
+        // Blocks last for the whole launch, so a multiprocessor with one more than the others would hold it up.
+        let even = if affordable < multiprocessors { affordable } else { affordable - affordable % multiprocessors };
+        let most = if self.request.demand.is_light { 16 } else { (RICH_THREADS / schedule.threads()).max(1).into() };
+        (multiprocessors * (SEATED_BYTES / held).clamp(1, most)).min(even).max(1) as u32
     }
 
     /// The most by which the subtotals of one seat and one piece exceed twice the gradients. More seats or pieces only

@@ -29,6 +29,8 @@ impl Rows<'_> {
             // One vector is 9% quicker for a few rows, and batch-invariant calls have one shape for few and many.
             ..=128 if has_little_setup && (request.is_decode() || spec.batch_invariant) => 1,
             ..=128 => 2,
+            // Its subtotals leave a multiprocessor one or two sets at a time, so these need all the threads they can get.
+            ..=512 if request.is_rich_backward() => 1,
             // Unaligned tensors are rare, and their kernels are kept small.
             ..=1024 if !self.peeled || !request.aligned => 2,
             _ => 4,
@@ -65,7 +67,8 @@ impl Rows<'_> {
         let mut schedule = request.schedule(tiling, width, each);
         let most = if request.aligned && schedule.threads() <= 512 { 5 } else { 3 };
         let has_registers = each <= most * narrowness && (request.aligned || !peeled);
-        schedule.hints.early_inputs = has_registers && !request.problem.spec.is_backward();
+        schedule.hints.early_inputs =
+            has_registers && (!request.problem.spec.is_backward() || request.is_rich_backward());
         schedule
     }
 
