@@ -46,6 +46,12 @@ pub struct Form {
 }
 
 impl Form {
+    /// Row-major.
+    pub fn dense(name: Name, dtype: DType, shape: &[usize]) -> PyResult<Self> {
+        let shape = Sizes::try_from(shape).map_err(|_| too_many_axes(name, shape.len()))?;
+        Ok(Self { operand: name.operand, fit: name.fit, dtype, strides: dense_strides(&shape), shape })
+    }
+
     /// Whether the elements are adjacent and in row-major order.
     pub fn is_dense(&self) -> bool {
         let mut steps = self.shape.iter().zip(&self.strides).rev().filter(|&(&size, _)| size != 1);
@@ -59,6 +65,10 @@ impl Form {
         let last: Option<usize> = self.shape.iter().zip(&self.strides).map(reach).sum();
         last.map_or(0, |last| (last + 1) * self.dtype.bytes())
     }
+}
+
+fn too_many_axes(name: Name, rank: usize) -> PyErr {
+    error(format!("{name} has {rank} axes; reshape it to at most {MAX_RANK}"))
 }
 
 pub fn dense_strides(shape: &[usize]) -> Sizes {
@@ -251,7 +261,7 @@ impl DLTensor {
     fn sizes(&self, name: Name, values: *const i64) -> PyResult<Sizes> {
         let (rank, mut sizes) = (self.ndim as usize, Sizes::new());
         if rank > MAX_RANK {
-            return Err(error(format!("{name} has {rank} axes; reshape it to at most {MAX_RANK}")));
+            return Err(too_many_axes(name, rank));
         }
         for axis in 0..rank {
             // SAFETY: DLPack gives both arrays a value for each axis.

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use mvn_codegen::Operand;
 use mvn_runtime::{ANY, DType, Formula, Layout, Norm, Role};
 use pyo3::PyResult;
 
-use crate::dlpack::Form;
+use crate::dlpack::{Form, dense_strides};
 use crate::error;
+use crate::formula::gradient_of;
 use crate::name::Fit;
 
 /// Type, shape and strides by role. Only x, scale, bias, residual, dy and dsum have a shape of their own.
@@ -43,8 +45,12 @@ pub fn of_forms(formula: Option<&Formula>, forms: &[Form]) -> PyResult<Layout> {
     };
     forms.iter().try_fold(start, |layout, form| {
         let (name, layout) = match (formula.and_then(|formula| formula.name(form.operand)), form.operand.role()) {
-            (Some(name), _) if form.fit == Fit::Input => (name, layout.input(name, form.dtype, &form.shape)),
-            (Some(name), _) => (name, layout),
+            (Some(name), _) => match formula.and_then(|formula| gradient_of(formula, name)) {
+                Some(value) => (name, layout.gradient(value, form.dtype)),
+                None if form.operand == Operand::SAVED => (name, layout.saved()),
+                None if form.fit == Fit::Input => (name, layout.input(name, form.dtype, &form.shape)),
+                None => (name, layout),
+            },
             (_, Some(role)) if role.is_elementwise() || matches!(role, Role::OutScale | Role::Mean | Role::Rstd) => {
                 (role.name(), add(layout, role, form.dtype, &form.shape)?)
             }
@@ -67,9 +73,11 @@ fn needs_strides(form: &Form) -> bool {
 pub fn check(norm: &Norm, formula: Option<&Formula>, forms: &[Form]) -> PyResult<()> {
     // A layout has no place for the types and shapes of a formula's outputs.
     if let Some(formula) = formula {
-        let (inputs, outputs) = forms.split_at(forms.partition_point(|form| form.fit == Fit::Input));
-        for (name, dtype, shape) in norm.outputs(&of_forms(Some(formula), inputs)?).map_err(error)? {
-            let form = outputs.iter().find(|form| Some(form.operand) == formula.operand(&name));
+        let dense: Vec<_> =
+            forms.iter().map(|form| Form { strides: dense_strides(&form.shape), ..form.clone() }).collect();
+        let layout = of_forms(Some(formula), &dense)?;
+        for (name, dtype, shape) in [norm.inputs(&layout), norm.outputs(&layout)].into_iter().flatten().flatten() {
+            let form = forms.iter().find(|form| Some(form.operand) == formula.operand(&name));
             if let Some(form) = form.filter(|form| form.dtype != dtype || *form.shape != *shape) {
                 let given = format!("{name} is {} of shape {:?}", form.dtype, form.shape);
                 return Err(error(format!("{given}, but the formula gives {dtype} of shape {shape:?}; pass that")));

@@ -1,5 +1,6 @@
 //! `mvnorm._native`: the runtime's devices, on DLPack tensors. It is private to the Python package.
 
+mod backward;
 mod batch;
 mod cache;
 #[allow(unsafe_code)]
@@ -32,7 +33,7 @@ fn error(cause: impl ToString) -> PyErr {
 mod _native {
     #[pymodule_export]
     use super::{
-        Error, cache::cached_operations, cache::clear_cache, formula::Formula, library::Library, prepared::Prepared,
-        rows::Rows,
+        Error, backward::Backward, cache::cached_operations, cache::clear_cache, formula::Formula, library::Library,
+        prepared::Prepared, rows::Rows,
     };
 }

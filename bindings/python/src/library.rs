@@ -1,8 +1,9 @@
 //! One call, from Python's arrays to the launch.
 
-use mvn_runtime::{Role, Step};
+use mvn_runtime::Role;
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyDict, PyFloat, PyString, PyTuple, PyType};
 
 use crate::cache::{self, Key, Prepared};
@@ -61,32 +62,34 @@ impl Library {
         self.launch(options, tensors, &x)
     }
 
-    /// Computes a formula of `inputs`, which are arrays or floats. Each output is in `fresh`, or else in `given`.
-    #[pyo3(signature = (formula, options, inputs, fresh, given, /))]
+    /// Runs a step of a formula. It writes the arrays in `fresh` and `given`, and reads those in `read`.
+    ///
+    /// `read` has every input: an array, a float, or the type and shape of an array that the step does not read.
+    #[pyo3(signature = (formula, step, options, read, fresh, given, /))]
     fn evaluate<'py>(
         &self,
         formula: &Formula,
+        step: &str,
         options: &Bound<'py, PyTuple>,
-        inputs: &Bound<'py, PyAny>,
+        read: &Bound<'py, PyDict>,
         fresh: &Bound<'py, PyDict>,
-        given: &Bound<'py, PyAny>,
+        given: &Bound<'py, PyDict>,
     ) -> PyResult<()> {
-        let options = Options::read(options, Step::Normalize)?.with_formula(&formula.0);
+        let options = Options::read(options, parse_step(step, 0)?)?.with_formula(&formula.0);
         let (mut tensors, mut first) = (Tensors::new(), None);
-        for text in formula.0.inputs() {
-            let (name, input) = (formula.name(text, Access::Read), inputs.get_item(text)?);
-            if let Ok(number) = input.cast::<PyFloat>() {
-                tensors.scalars.push((name, number.value() as f32));
-            } else {
-                tensors.add(self.view(name, &input)?)?;
-                first.get_or_insert(input);
+        for (values, access) in [(read, Access::Read), (fresh, Access::Fresh), (given, Access::Given)] {
+            for (text, value) in values {
+                let name = formula.name(text.cast::<PyString>()?.to_str()?, access)?;
+                if let Ok(number) = value.cast::<PyFloat>() {
+                    tensors.scalars.push((name, number.value() as f32));
+                } else if value.is_exact_instance_of::<PyTuple>() {
+                    let (dtype, shape): (PyBackedStr, Vec<usize>) = value.extract()?;
+                    tensors.forms.push(Form::dense(name, dtype.parse().map_err(error)?, &shape)?);
+                } else {
+                    tensors.add(self.view(name, &value)?)?;
+                    first.get_or_insert(value);
+                }
             }
-        }
-        for text in formula.0.outputs() {
-            tensors.add(match fresh.get_item(text)? {
-                Some(array) => self.view(formula.name(text, Access::Fresh), &array)?,
-                None => self.view(formula.name(text, Access::Given), &given.get_item(text)?)?,
-            })?;
         }
         self.launch(options, tensors, &first.ok_or_else(|| error("every input is a number; pass an array"))?)
     }

@@ -16,7 +16,7 @@ pub struct Name<'a> {
 /// How a tensor's shape relates to the whole shape of its call.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Fit {
-    /// It is broadcast.
+    /// It is broadcast, or is the gradient of an input that is.
     Input,
     /// It is broadcast, and is not taken for a sample where a batch of 1 gives it the whole shape.
     Parameter,

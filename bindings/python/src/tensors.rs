@@ -10,6 +10,7 @@ use crate::name::{Fit, Name};
 
 /// Inputs come first. Where options spell the operation, x leads them.
 pub struct Tensors<'a> {
+    /// Those of inputs that the step does not read may have no memory.
     pub forms: Vec<Form>,
     pub memory: Vec<Memory<'a>>,
     pub scalars: Vec<(Name<'a>, f32)>,

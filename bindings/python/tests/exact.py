@@ -1,6 +1,6 @@
 """The operation in f64, from PyTorch's elementary operators, and comparisons against it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -59,14 +59,40 @@ def assert_near(actual: Tensor, exact: Tensor, error: float | None = None) -> No
     assert distance <= (error or ERRORS[actual.dtype]) * exact.double().norm()
 
 
-def assert_same_function(ours: Callable[[], Any], exact: Callable[[], Any], leaves: Sequence[Tensor]) -> None:
-    """Compares the results, and their gradients for the leaves."""
+def assert_same_function(
+    ours: Callable[[], Any],
+    exact: Callable[[], Any],
+    leaves: Sequence[Tensor],
+    coarse: Mapping[int, torch.dtype] | None = None,
+) -> None:
+    """Compares the results, and their gradients for the leaves, each within the bound of its own type.
+
+    A gradient whose terms hold a rounded normalized value has the bound of that type, which `coarse` gives by leaf.
+    """
     results = [result if isinstance(result, tuple) else (result,) for result in (ours(), exact())]
+    for pair in zip(*results, strict=True):
+        assert_near(*pair)
     seeds = [torch.randn_like(output) for output in results[0]]
-    actual, wanted = [(*outputs, *torch.autograd.grad(outputs, leaves, seeds)) for outputs in results]
-    error = max(ERRORS[tensor.dtype] for tensor in actual)
-    for pair in zip(actual, wanted, strict=True):
-        assert_near(*pair, error)
+    gradients = [torch.autograd.grad(outputs, leaves, seeds) for outputs in results]
+    for position, (actual, wanted) in enumerate(zip(*gradients, strict=True)):
+        assert_near(actual, wanted, ERRORS[(coarse or {}).get(position, actual.dtype)])
+
+
+def derivatives(function: Any, call: dict[str, Any], order: int) -> tuple[Tensor, ...]:
+    """Of a loss whose own gradient depends on the results, for the call's tensors."""
+    outputs = function(**call)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    leaves = [value for value in call.values() if isinstance(value, Tensor)]
+    for _ in range(order):
+        # Each element has its own phase, since a loss that treats them alike has gradients that cancel.
+        loss = sum((t.double().flatten() / 8 + torch.arange(t.numel(), device=t.device)).sin().sum() for t in outputs)
+        outputs = torch.autograd.grad(loss, leaves, create_graph=True)
+    return outputs
+
+
+def rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounds the values, and not their gradients."""
+    return value + (value.to(dtype) - value).detach()
 
 
 def leaf(*shape: int, device: str, dtype: torch.dtype = torch.float32) -> Tensor:

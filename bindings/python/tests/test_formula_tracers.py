@@ -7,9 +7,10 @@ from typing import Any
 import exact
 import pytest
 import torch
-from exact import assert_near
+from exact import assert_near, assert_same_function, leaf
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 import mvnorm
 from mvnorm.torch import evaluate
@@ -116,12 +117,74 @@ def test_a_compiled_call_writes_into_views_of_a_packed_buffer(device: str) -> No
     assert_near(packed, torch.stack([exact.normalize(q, mean=False), exact.normalize(k), v], 1))
 
 
-def test_a_compiled_gradient_is_refused_only_when_it_is_run() -> None:
-    x, w = arguments()
-    function = compiled(Fresh())
-    assert_right(function, x, w.requires_grad_())
-    with pytest.raises(mvnorm.Error, match="a formula has no gradient"):
-        function(x, w)[0].sum().backward()
+def block(x: Tensor, h: Tensor, w: Tensor) -> tuple[Tensor, ...]:
+    return tuple(evaluate("sum = x + h; y = norm(sum) * w; level = mean(sum)", {"x": x, "h": h, "w": w}).values())
+
+
+def assert_trains(function: Callable[..., Any], rows: int = 5, width: int = 32, device: str = "cpu") -> None:
+    x, h, w = leaf(rows, width, device=device), leaf(rows, width, device=device), leaf(width, device=device)
+    total = lambda: x.double() + h  # noqa: E731
+    wanted = lambda: (total(), exact.normalize(total(), scale=w), total().mean(-1, True))  # noqa: E731
+    assert_same_function(lambda: tuple(function(x, h, w)), wanted, [x, h, w])
+
+
+def test_one_compiled_graph_trains_at_every_size(device: str) -> None:
+    function = compiled(block, device, dynamic=True)
+    assert_trains(function, 5, 32, device)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_trains(function, 9, 64, device)
+
+
+def test_a_compiled_checkpoint_trains(device: str) -> None:
+    assert_trains(compiled(lambda *inputs: checkpoint(block, *inputs, use_reentrant=False), device), device=device)
+
+
+def test_a_compiled_graph_keeps_only_what_the_backward_step_reads() -> None:
+    x, h, w = leaf(5, 32, device="cpu"), leaf(5, 32, device="cpu"), leaf(32, device="cpu")
+    total, y, _ = compiled(block)(x, h, w)
+    large = [tensor.data_ptr() for tensor in y.grad_fn.saved_tensors if tensor.numel() >= x.numel()]
+    assert large == [total.data_ptr()]
+
+
+@pytest.mark.gpu
+def test_inductors_cuda_graphs_train() -> None:
+    function = torch.compile(block, mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_trains(function, device="cuda")
+
+
+class Block(torch.nn.Module):
+    forward = staticmethod(block)
+
+
+@pytest.mark.parametrize("with_gradients", [True, False])
+@pytest.mark.parametrize(
+    "trace",
+    [
+        pytest.param(lambda *inputs: torch.export.export(Block(), inputs, strict=True).module(), id="strict export"),
+        pytest.param(lambda *inputs: torch.export.export(Block(), inputs).module(), id="export"),
+        pytest.param(lambda *inputs: make_fx(block, tracing_mode="symbolic")(*inputs), id="make_fx"),
+        pytest.param(lambda *inputs: torch.jit.trace(block, inputs), id="jit"),
+    ],
+)
+def test_a_trace_trains(trace: Callable[..., Callable[..., Any]], with_gradients: bool) -> None:
+    assert_trains(trace(*[torch.randn(shape, requires_grad=with_gradients) for shape in [(5, 32), (5, 32), 32]]))
+
+
+def test_a_size_that_depends_on_data_trains() -> None:
+    x, w = arguments(20)
+    function = compiled(lambda x: Fresh()(x[x[:, 0] > 1], w)[0])
+    wanted = lambda: exact.normalize(x[x[:, 0] > 1], mean=False) * w * 2  # noqa: E731
+    assert_same_function(lambda: function(x), wanted, [x.requires_grad_()])
+
+
+def test_a_compiled_gradient_is_refused_only_when_it_is_asked_for(device: str) -> None:
+    x, w = arguments(device=device)
+    function, leaves = compiled(Fresh(), device), [x.requires_grad_(), w.requires_grad_()]
+    assert_same_function(lambda: function(x, w)[0], lambda: exact.normalize(x, mean=False) * w * 2, leaves)
+    with pytest.raises(mvnorm.Error, match=r"at `top`.* has no gradient"):
+        function(x, w)[1].sum().backward()
 
 
 def test_the_operators_meet_pytorchs_rules(device: str) -> None:
@@ -130,6 +193,8 @@ def test_the_operators_meet_pytorchs_rules(device: str) -> None:
     sets, outputs = (None, 4, 1, 1e-5, False), [torch.empty_like(x), x.new_empty(2, 4)]
     for operator, extra in (torch.ops.mvnorm.evaluate, ()), (torch.ops.mvnorm.evaluate_into, (outputs,)):
         assert set(torch.library.opcheck(operator.default, (*call, *extra, *sets)).values()) == {"SUCCESS"}
+    x.requires_grad_()
+    assert set(torch.library.opcheck(torch.ops.mvnorm.evaluate.default, (*call, *sets, True)).values()) == {"SUCCESS"}
 
 
 def test_meta_tensors_get_shapes_and_types() -> None:

@@ -201,12 +201,8 @@ def test_a_graph_replays_a_formula() -> None:
     assert_near(y, rope(**inputs))
 
 
-def test_a_gradient_is_refused_and_never_zero(device: str) -> None:
+def test_calls_that_can_have_no_gradient_say_so(device: str) -> None:
     inputs = {"x": torch.randn(3, 8, device=device), "w": exact.leaf(8, device=device)}
-    y = evaluate("y = rms(x) * w", inputs)["y"]
-    assert_near(y, rms(inputs["x"]) * inputs["w"])
-    with pytest.raises(mvnorm.Error, match="a formula has no gradient"):
-        y.sum().backward()
     with pytest.raises(mvnorm.Error, match="a call with out has no gradient"):
         evaluate("y = rms(x) * w", inputs, out={"y": inputs["x"]})
     with pytest.raises(mvnorm.Error, match="forward-mode"):

@@ -65,6 +65,13 @@ def test_other_orders_come_out_contiguous(device: str) -> None:
 
 
 @each_norm
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_f32_gradients_beside_16_bits_keep_their_own_bound(norm: Any, dtype: torch.dtype, device: str) -> None:
+    x, w = leaf(4, 8, 5, 8, device=device, dtype=dtype), leaf(8, device=device)
+    assert_same_function(lambda: norm(ours, x, w), lambda: norm(functional, x.double(), w.double()), [x, w])
+
+
+@each_norm
 def test_autocast_gives_pytorchs_type(norm: Any, device: str) -> None:
     x, w = tensors(device, torch.bfloat16)
     with torch.autocast(device, torch.bfloat16):

@@ -6,7 +6,7 @@ from typing import Any
 import exact
 import pytest
 import torch
-from exact import assert_near, assert_same_function, leaf
+from exact import assert_near, assert_same_function, derivatives, leaf
 
 import mvnorm
 from mvnorm import _native
@@ -36,18 +36,6 @@ def test_forms(options: dict[str, Any], shapes: dict[str, tuple[int, ...]], comp
     tensors = {name: leaf(*shape, device=device) for name, shape in ({"x": SHAPE} | shapes).items()}
     call = tensors | options
     assert_same_function(lambda: ours(**call), lambda: exact.normalize(**call), list(tensors.values()))
-
-
-def derivatives(function: Any, call: dict[str, Any], order: int) -> tuple[torch.Tensor, ...]:
-    """Of a loss whose own gradient depends on the results, for the call's tensors."""
-    outputs = function(**call)
-    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    leaves = [value for value in call.values() if isinstance(value, torch.Tensor)]
-    for _ in range(order):
-        # Each element has its own phase, since a loss that treats them alike has gradients that cancel.
-        loss = sum((t.double().flatten() / 8 + torch.arange(t.numel(), device=t.device)).sin().sum() for t in outputs)
-        outputs = torch.autograd.grad(loss, leaves, create_graph=True)
-    return outputs
 
 
 ACTIVATED = {name: ({"activation": name}, {"scale": (16,), "bias": (16,)}) for name in exact.ACTIVATIONS if name}
@@ -95,7 +83,8 @@ def test_mixed_types(rounds: bool, device: str) -> None:
     chosen = normalize(**call, out_dtype=torch.float32, sum_dtype=torch.float16)
     assert [t.dtype for t in chosen] == [torch.float32, torch.float16]
     ours = lambda: normalize(**call, round_before_scale=rounds)  # noqa: E731
-    assert_same_function(ours, lambda: exact.normalize(**call), list(call.values()))
+    coarse = {2: torch.bfloat16} if rounds else {}
+    assert_same_function(ours, lambda: exact.normalize(**call), list(call.values()), coarse)
 
 
 def test_rounding_before_the_scale_reaches_dscale(device: str) -> None:

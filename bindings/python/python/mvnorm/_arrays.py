@@ -111,10 +111,12 @@ def evaluate(
         (name, library.type_name(array.dtype), tuple(array.shape), getattr(array, "strides", None))
         for name, array in arrays.items()
     )
+    shapes = {name: shape for name, _, shape, _ in forms}
     with library.on_device():
         fresh = {
             name: library.empty_in_order(shape, library.named_type(name, dtype), order)
-            for name, dtype, shape, order in _formulas.outputs(formula, options, forms, arrays, out)
+            for name, dtype, shape, order in _formulas.outputs(formula, options, forms, shapes)[1]
+            if name not in out
         }
-        library.native().evaluate(_formulas.parse(formula), options, arrays | scalars, fresh, out)
+        library.native().evaluate(_formulas.parse(formula), "normalize", options, arrays | scalars, fresh, dict(out))
     return {name: out[name] if name in out else fresh[name] for name in output_names}

@@ -1,14 +1,14 @@
 """What a formula's text and inputs say about its outputs, for any library."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mvnorm._native import Error, Formula
 from mvnorm._options import Options
 
-_INPUT_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "bool": "u8", "uint8": "u8"}
-_OUTPUT_TYPES = {
+INPUT_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "bool": "u8", "uint8": "u8"}
+OUTPUT_TYPES = {
     "f16": "float16", "bf16": "bfloat16", "f32": "float32", "i8": "int8",
     "f8e4m3": "float8_e4m3fn", "f8e5m2": "float8_e5m2",
 }  # fmt: skip
@@ -58,21 +58,26 @@ def check_names(text: str, inputs: object, out: object) -> tuple[tuple[str, ...]
 
 
 def outputs(
-    text: str, options: Options, forms: tuple[Form, ...], arrays: Mapping[str, Any], given: Collection[str]
-) -> list[Output]:
-    """Those that are not `given`. Their sizes come from the `arrays`, so a compiler's symbols pass through."""
+    text: str, options: Options, forms: tuple[Form, ...], shapes: Mapping[str, Sequence[int]]
+) -> tuple[tuple[int, ...], list[Output]]:
+    """The formula's shape and its outputs. Sizes come from `shapes`, so a compiler's symbols pass through."""
     sources, order, described = _describe(text, options, forms)
-    whole = [arrays[name].shape[axis] for name, axis in sources]
-    wanted = []
+    whole = tuple([shapes[name][axis] for name, axis in sources])
+    found = []
     for name, dtype, block in described:
-        if name in given:
-            continue
         if block is None:
             shape = options.sets(whole, keep_axes=True)
-            wanted.append(Output(name, _OUTPUT_TYPES[dtype], shape, tuple(range(len(shape)))))
+            found.append(Output(name, OUTPUT_TYPES[dtype], shape, tuple(range(len(shape)))))
         else:
-            wanted.append(Output(name, _OUTPUT_TYPES[dtype], (*whole[:-1], whole[-1] // block), order))
-    return wanted
+            found.append(Output(name, OUTPUT_TYPES[dtype], (*whole[:-1], whole[-1] // block), order))
+    return whole, found
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    strides, stride = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], stride = stride, stride * shape[axis]
+    return tuple(strides)
 
 
 @lru_cache(maxsize=1024)
@@ -81,9 +86,9 @@ def _describe(
 ) -> tuple[list[tuple[str, int]], tuple[int, ...], list[tuple[str, str, int | None]]]:
     """An input and its axis for each size of the formula's shape, the order of those axes, and the outputs."""
     for name, dtype, *_ in forms:
-        if dtype not in _INPUT_TYPES:
+        if dtype not in INPUT_TYPES:
             raise Error(f"{name} cannot be {dtype}; use float16, bfloat16, float32, or bool or uint8 for a mask")
-    whole, described = parse(text).describe(options, [(n, _INPUT_TYPES[dtype], shape) for n, dtype, shape, _ in forms])
+    whole, described = parse(text).describe(options, [(n, INPUT_TYPES[dtype], shape) for n, dtype, shape, _ in forms])
     # With groups, a 1-D input runs along the channels, and not along the last axis.
     shapes = [(name, shape) for name, _, shape, _ in forms if options.groups is None or len(shape) > 1]
     sources = [
@@ -91,10 +96,10 @@ def _describe(
         for axis in range(-len(whole), 0)
     ]
     strides = next((strides for _, _, shape, strides in forms if list(shape) == whole), None)
-    return sources, _memory_order(whole, strides), described
+    return sources, memory_order(whole, strides), described
 
 
-def _memory_order(shape: Sequence[int], strides: Sequence[int] | None) -> tuple[int, ...]:
+def memory_order(shape: Sequence[int], strides: Sequence[int] | None) -> tuple[int, ...]:
     """An axis that is broadcast or has one element keeps its place."""
     if strides is None or 0 in shape:
         return tuple(range(len(shape)))

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, final
 
 class Error(RuntimeError): ...
@@ -11,8 +11,25 @@ class Formula:
     def __new__(cls, text: str) -> Formula: ...
     def names(self) -> tuple[list[str], list[str]]: ...
     def describe(
-        self, options: tuple[object, ...], tensors: Sequence[tuple[str, str, Sequence[int]]], /
+        self, options: tuple[object, ...], inputs: Sequence[tuple[str, str, Sequence[int]]], /
     ) -> tuple[list[int], list[tuple[str, str, int | None]]]: ...
+    def saved_values(self, options: tuple[object, ...], inputs: Sequence[tuple[str, str, Sequence[int]]], /) -> int: ...
+
+@final
+class Backward:
+    def __new__(
+        cls,
+        formula: Formula,
+        options: tuple[object, ...],
+        inputs: Sequence[tuple[str, str, Sequence[int]]],
+        gradients: Sequence[tuple[str, str, Sequence[int] | None]],
+        has_saved: bool,
+        /,
+    ) -> Backward: ...
+    def reads(self) -> list[str]: ...
+    def twins(self) -> list[tuple[str, str]]: ...
+    def nodes(self) -> list[tuple[str, Any, list[int]]]: ...
+    def results(self) -> list[tuple[str, int, bool]]: ...
 
 @final
 class Library:
@@ -28,10 +45,11 @@ class Library:
     def evaluate(
         self,
         formula: Formula,
+        step: str,
         options: tuple[object, ...],
-        inputs: Mapping[str, Any],
+        read: dict[str, Any],
         fresh: dict[str, Any],
-        given: Mapping[str, Any],
+        given: dict[str, Any],
         /,
     ) -> None: ...
 

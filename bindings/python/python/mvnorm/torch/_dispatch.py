@@ -19,8 +19,7 @@ from torch.utils._device import DeviceContext
 
 from mvnorm._options import Options
 from mvnorm.torch import _gradients, _ops, _steps
-
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+from mvnorm.torch._steps import PLAIN_TYPES
 
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _backward = partial(_steps.backward, _steps.launch)
@@ -58,7 +57,7 @@ def is_direct(*tensors: Tensor | None) -> bool:
     return True
 
 
-def _has_memory(gradient: Tensor | None) -> bool:
+def has_memory(gradient: Tensor | None) -> bool:
     """Autograd's lazy zeros have none, nor do its batches of gradients."""
     return gradient is None or (torch._C._has_storage(gradient) and not gradient._is_zerotensor())
 
@@ -77,7 +76,7 @@ class Mvnorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, dsum: Tensor | None = None, *_: object) -> _gradients.Gradients:
         # Under `create_graph`, the operator leaves a node for the second derivative.
-        is_plain = not torch.is_grad_enabled() and is_direct(dy, dsum) and _has_memory(dy) and _has_memory(dsum)
+        is_plain = not torch.is_grad_enabled() and is_direct(dy, dsum) and has_memory(dy) and has_memory(dsum)
         step = _backward if is_plain else _ops.backward
         return (*_gradients.gradients(ctx, step, dy, dsum), None)
 

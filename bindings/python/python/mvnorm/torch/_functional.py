@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from mvnorm._options import Layout, plain_options
-from mvnorm.torch._dispatch import PLAIN_TYPES
 from mvnorm.torch._plain import MAX_RANK, is_plain, over_groups, over_last_axes
+from mvnorm.torch._steps import PLAIN_TYPES
 
 _DEFAULT_RMS_EPS = torch.finfo(torch.float32).eps
 _LAST_AXES = {count: tuple(range(-count, 0)) for count in range(1, MAX_RANK + 1)}

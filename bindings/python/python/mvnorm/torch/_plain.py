@@ -8,12 +8,13 @@ from torch.jit import is_tracing
 from mvnorm import _native
 from mvnorm._options import Layout, Options, plain_options
 from mvnorm.torch import _steps
-from mvnorm.torch._dispatch import PLAIN_TYPES, forward, is_transformed, is_watched, record
+from mvnorm.torch._dispatch import forward, is_transformed, is_watched, record
 from mvnorm.torch._gpus import has_kernels
+from mvnorm.torch._steps import PLAIN_TYPES
 
 MAX_RANK = 8
 _DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32})
-_MAX_EPS = torch.finfo(torch.float32).max
+MAX_EPS = torch.finfo(torch.float32).max
 
 # A short cut for contiguous rows, where PyTorch's own call is cheapest. It allocates as Inductor's code does.
 _normalize_rows = _native.Rows(
@@ -36,12 +37,12 @@ def over_last_axes(
     options: Options,
 ) -> Tensor | None:
     """The weight, the bias and the end of x's shape must be `sizes`."""
-    if not 0 <= options.eps <= _MAX_EPS or is_transformed():
+    if not 0 <= options.eps <= MAX_EPS or is_transformed():
         return None
     if not is_watched() and (done := _normalize_rows(x, sizes, (weight, bias), dtype, options, is_grad_enabled())):
         y, statistics = done
         return y if statistics is None else record(x, None, weight, bias, (y, None, None, statistics, options))[0]
-    fits = is_plain(x) and _takes(x, weight, bias, sizes) and x.shape[-len(sizes) :] == sizes
+    fits = is_plain(x) and takes(x, weight, bias, sizes) and x.shape[-len(sizes) :] == sizes
     return forward(x, None, weight, bias, None, None, dtype, None, options)[0] if fits else None
 
 
@@ -55,10 +56,10 @@ def over_groups(
     layout: Layout,
 ) -> Tensor | None:
     """The weight and the bias must have a value for each channel."""
-    if not is_plain(x) or not 0 <= eps <= _MAX_EPS or is_transformed():
+    if not is_plain(x) or not 0 <= eps <= MAX_EPS or is_transformed():
         return None
     shape = x.shape
-    if len(shape) < 2 or groups <= 0 or shape[1] % groups or not _takes(x, weight, bias, (shape[1],)):
+    if len(shape) < 2 or groups <= 0 or shape[1] % groups or not takes(x, weight, bias, (shape[1],)):
         return None
     if layout == "contiguous":
         # The fast kernels need x and y laid out alike, so x is copied as PyTorch copies it.
@@ -74,7 +75,7 @@ def is_plain(x: Tensor) -> bool:
     return type(x) in PLAIN_TYPES and not x.is_nested and not is_tracing()
 
 
-def _takes(x: Tensor, weight: Tensor | None, bias: Tensor | None, sizes: tuple[int, ...]) -> bool:
+def takes(x: Tensor, weight: Tensor | None, bias: Tensor | None, sizes: tuple[int, ...]) -> bool:
     return (
         x.dtype in _DTYPES
         and (has_kernels(x.get_device()) if x.is_cuda else x.is_cpu)

@@ -1,39 +1,42 @@
-"""The derivatives of the backward step. No kernel computes them, so autograd derives them from the formula."""
+"""The derivatives of the options' backward step. They are those of the formula that the options spell."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from mvnorm import _formulas
 from mvnorm._options import Options
+from mvnorm.torch import _interpreter, _signature
 
-_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
-    "relu": functional.relu,
-    "leaky-relu": functional.leaky_relu,
-    "elu": functional.elu,
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu-tanh": partial(functional.gelu, approximate="tanh"),
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
-}
+_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32"}
+_DEFAULT_ALPHAS = {"leaky-relu": 0.01, "elu": 1.0}
 
 
 def gradients(
     inputs: Sequence[Any], seeds: Sequence[Tensor | None], sum_dtype: torch.dtype | None, options: Options
 ) -> list[Tensor | None]:
     """Of the `inputs` dy, x, residual, scale and bias, from the `seeds` of dx, dscale and dbias."""
-    goes_higher = torch.is_grad_enabled()
+    names, goes_higher = ("dy", "x", "residual", "scale", "bias"), torch.is_grad_enabled()
+    weights = {name: seed for name, seed in zip(("x", "scale", "bias"), seeds, strict=True) if seed is not None}
+    if not weights:
+        return [None] * len(names)
+    text = _text(options, _TYPES[inputs[1].dtype], None if inputs[2] is None else _TYPES[sum_dtype or inputs[1].dtype])
+    alpha = _DEFAULT_ALPHAS.get(options.activation or "", 0) if options.alpha is None else options.alpha
+    numbers = {"scale": 1, "bias": 0, "offset": options.scale_offset, "alpha": alpha, "eps": options.eps}
+    sets = (options.axes, options.groups, options.channel_axis, options.eps, False)
+
     with torch.enable_grad():
-        variables: list[Any] = [None if tensor is None else _variable(tensor) for tensor in inputs]
-        dy, x, residual, scale, bias = variables
-        y = _normalize(x, residual, scale, bias, inputs[1].dtype, sum_dtype, options)
-        seeded = [None if seed is None else variable for variable, seed in zip((x, scale, bias), seeds, strict=True)]
-        first = _differentiate([y], [dy], seeded, create_graph=True)
-        return _differentiate(first, seeds, variables, create_graph=goes_higher)
+        variables = {name: _variable(tensor) for name, tensor in zip(names, inputs, strict=True) if tensor is not None}
+        tensors = {name: variable for name, variable in variables.items() if name != "dy"}
+        signature = _signature.of_tensors(text, sets, tensors)
+        scalars = {name: numbers[name] for name in _formulas.names(text)[0] if name not in tensors}
+        first = _interpreter.backward(signature, tensors, scalars, {"y": variables["dy"]}, None, tuple(weights))
+        found = torch.autograd.grad(
+            [*first.values()], [*variables.values()], [*weights.values()], create_graph=goes_higher, allow_unused=True
+        )
+    return [*map(dict(zip(variables, found, strict=True)).get, names)]
 
 
 def _variable(tensor: Tensor) -> Tensor:
@@ -41,68 +44,20 @@ def _variable(tensor: Tensor) -> Tensor:
     return (tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()).float()
 
 
-def _differentiate(
-    outputs: Sequence[Tensor | None],
-    seeds: Sequence[Tensor | None],
-    variables: Sequence[Tensor | None],
-    *,
-    create_graph: bool,
-) -> list[Tensor | None]:
-    """`torch.autograd.grad`, with None for whatever is absent."""
-    pairs = [(output, seed) for output, seed in zip(outputs, seeds, strict=True) if output is not None]
-    present = [variable for variable in variables if variable is not None]
-    if not pairs or not present:
-        return [None] * len(variables)
-    roots, weights = zip(*pairs, strict=True)
-    found = iter(torch.autograd.grad(roots, present, weights, create_graph=create_graph, allow_unused=True))
-    return [None if variable is None else next(found) for variable in variables]
-
-
-def _normalize(
-    x: Tensor,
-    residual: Tensor | None,
-    scale: Tensor | None,
-    bias: Tensor | None,
-    x_dtype: torch.dtype,
-    sum_dtype: torch.dtype | None,
-    options: Options,
-) -> Tensor:
+def _text(options: Options, x_type: str, sum_type: str | None) -> str:
     """Like the backward step, it ignores `nan_to_zero`."""
-    channel_axis = options.channel_axis % x.dim()
-
-    def aligned(tensor: Tensor) -> Tensor:
-        is_per_channel = options.groups is not None and tensor.dim() == 1
-        return tensor.view(len(tensor), *[1] * (x.dim() - 1 - channel_axis)) if is_per_channel else tensor
-
-    total = x if residual is None else _rounded(x + aligned(residual), sum_dtype or x_dtype)
-    if options.groups is None:
-        y = _standardized(total, options.axes, options)
-    else:
-        grouped = total.unflatten(channel_axis, (options.groups, x.shape[channel_axis] // options.groups))
-        axes = [axis for axis in range(1, grouped.dim()) if axis != channel_axis]
-        y = _standardized(grouped, axes, options).flatten(channel_axis, channel_axis + 1)
-    if options.round_before_scale:
-        y = _rounded(y, x_dtype)
-    y = y * ((1 if scale is None else aligned(scale)) + options.scale_offset)
-    if bias is not None:
-        y = y + aligned(bias)
-    if options.activation is None:
-        return y
-    return _ACTIVATIONS[options.activation](y, *([] if options.alpha is None else [options.alpha]))
-
-
-def _standardized(total: Tensor, axes: Sequence[int] | None, options: Options) -> Tensor:
-    deviations = total - total.mean(axes, keepdim=True) if options.mean else total
-    if not options.variance:
-        return deviations
-    variance = deviations.square().mean(axes, keepdim=True)
-    if not options.eps_outside:
-        return deviations * (variance + options.eps).rsqrt()
-    # The root has no slope at 0, where the variance's term counts as 0.
-    is_constant = variance == 0
-    return deviations / (variance.masked_fill(is_constant, 1).sqrt().masked_fill(is_constant, 0) + options.eps)
-
-
-def _rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rounds the values, and not their gradients."""
-    return tensor + (tensor.to(dtype) - tensor).detach()
+    lines = ["let v = x" if sum_type is None else f"let v = (x + residual) as {sum_type}", "let m = mean(v)"]
+    if options.variance and not options.eps_outside:
+        lines.append("let v = norm(v)" if options.mean else "let v = rms(v)")
+    elif options.mean:
+        lines.append("let v = v - m")
+    if options.variance and options.eps_outside:
+        # The root has no slope at 0, where the variance's term counts as 0.
+        root = "if s == 0 { 0 } else { sqrt(if s == 0 { 1 } else { s }) }"
+        lines += ["let s = mean_square(v)", f"let v = v / ({root} + eps)"]
+    lines.append(f"let v = v as {x_type if options.round_before_scale else 'f32'} * (scale + offset) + bias")
+    if options.activation is not None:
+        arguments = "v, alpha" if options.activation in _DEFAULT_ALPHAS else "v"
+        lines.append(f"let v = {options.activation.replace('-', '_')}({arguments})")
+    # The step would read an exact y in place of working it out, and the caller has none.
+    return "; ".join([*lines, "y = v as f16"])

@@ -5,6 +5,7 @@ A compiler passes a `run` that does nothing, so the outputs that it plans for ar
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ from mvnorm.torch._layouts import empty_like
 Run = Callable[..., None]
 # y, sum, row_scale, and the statistics: every set's mean, unless it is off, and then every set's rstd.
 Outputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 LIBRARY = _native.Library(
     Tensor,
@@ -35,12 +38,12 @@ def launch(step: str, options: Options, arrays: dict[str, Tensor | None], shards
         LIBRARY.run(step, options, arrays | copies, shards)
 
 
-def aligned_copies(inputs: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+def aligned_copies(inputs: Mapping[str, Any]) -> dict[str, Tensor]:
     """Of those that are not aligned to their elements, as the weights of a mapped safetensors file can be.
 
     Looking only after a refusal costs the usual call nothing.
     """
-    return {name: t.clone() for name, t in inputs.items() if t is not None and t.data_ptr() % t.itemsize}
+    return {name: t.clone() for name, t in inputs.items() if isinstance(t, Tensor) and t.data_ptr() % t.itemsize}
 
 
 def forward(
