@@ -1,4 +1,4 @@
-"""PyTorch's own sample inputs for the four norms, forward and backward."""
+"""PyTorch's own sample inputs for the norms, forward and backward."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import mvnorm.torch
 
-NAMES = ["layer_norm", "rms_norm", "group_norm", "instance_norm"]
+NAMES = ["layer_norm", "rms_norm", "group_norm", "instance_norm", "batch_norm"]
 OPS = {name: next(op for op in op_db if op.name == f"nn.functional.{name}") for name in NAMES}
 
 
@@ -28,8 +28,10 @@ def evaluate(norm: Callable[..., Tensor], call: Any, dtype: torch.dtype, dy: Ten
     return [y, *(t for t in tensors if not t.requires_grad), *gradients]
 
 
-def is_left_to_pytorch(sample: Any) -> bool:
+def is_left_to_pytorch(name: str, sample: Any) -> bool:
     keywords = sample.kwargs
+    if name == "batch_norm":
+        return not keywords.get("training") or sample.input.numel() == 0
     return (keywords.get("eps") or 0) < 0 or keywords.get("running_mean") is not None
 
 
@@ -40,8 +42,8 @@ def test_samples(name: str, dtype: torch.dtype, device: str) -> None:
     for sample in OPS[name].reference_inputs(device, dtype, requires_grad=True):
         call, dy = ((sample.input, *sample.args), dict(sample.kwargs)), torch.randn_like(sample.input)
         actual = evaluate(ours, call, dtype, dy)
-        mvn_ran = actual[0].grad_fn.name() == "MvnormBackward"
-        assert mvn_ran != is_left_to_pytorch(sample), sample
+        mvn_ran = actual[0].grad_fn.name().startswith("Mvnorm")
+        assert mvn_ran != is_left_to_pytorch(name, sample), sample
         if not mvn_ran:
             torch.testing.assert_close(actual, evaluate(theirs, call, dtype, dy), equal_nan=True)
             continue

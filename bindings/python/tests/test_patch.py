@@ -159,7 +159,7 @@ def namesake() -> nn.Module:
         (lambda: AlongColumns(8), "does not recognize"),
         (namesake, "does not recognize"),
         (lambda: nn.LocalResponseNorm(2), "does not recognize"),
-        (lambda: nn.BatchNorm1d(8), "running statistics"),
+        (lambda: nn.BatchNorm1d(8), "only with batch_norm=True"),
         (lambda: nn.InstanceNorm1d(8, track_running_stats=True), "running statistics"),
         (lambda: with_attribute("forward", torch.tanh), "replaced on the instance"),
         (lambda: with_attribute("weight", Marked(torch.ones(8))), "weight of type Marked"),
@@ -186,7 +186,7 @@ def test_the_report_reads_well() -> None:
     assert str(patch(model)).splitlines() == [
         "swapped 2, left 2",
         "  swapped 0 and 1 more: LayerNorm",
-        "  left 1: BatchNorm1d keeps running statistics",
+        "  left 1: BatchNorm1d is swapped only with batch_norm=True",
         "  left 3: RMSNorm is already mvn's",
     ]
 

@@ -4,13 +4,27 @@ from mvnorm.torch import _requirement  # noqa: F401
 
 # isort: split
 from mvnorm.torch import distributed
+from mvnorm.torch._batch_norm import batch_norm
 from mvnorm.torch._evaluate import evaluate
 from mvnorm.torch._functional import group_norm, instance_norm, layer_norm, rms_norm
 from mvnorm.torch._fused import merge_moments, moments, normalize
-from mvnorm.torch._modules import GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d, LayerNorm, RMSNorm
+from mvnorm.torch._modules import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+    LayerNorm,
+    RMSNorm,
+)
 from mvnorm.torch._patch import PatchReport, patch, unpatch
 
 __all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
     "GroupNorm",
     "InstanceNorm1d",
     "InstanceNorm2d",
@@ -18,6 +32,7 @@ __all__ = [
     "LayerNorm",
     "PatchReport",
     "RMSNorm",
+    "batch_norm",
     "distributed",
     "evaluate",
     "group_norm",

@@ -24,8 +24,11 @@ _OUTWARDS = {4: (1, 3, 2, 0), 5: (1, 4, 3, 2, 0)}
 def empty_like(x: Tensor, dtype: torch.dtype | None, layout: Layout) -> Tensor:
     if layout == "elementwise" or (layout == "kept" and _is_contiguous(x)):
         return torch.empty_like(x) if dtype is None else torch.empty_like(x, dtype=dtype)
-    memory_format = _CHANNELS_LAST[x.dim()] if _takes_channels_last(x, layout) else torch.contiguous_format
-    return torch.empty_like(x, dtype=dtype, memory_format=memory_format)
+    return torch.empty_like(x, dtype=dtype, memory_format=memory_format(x, layout))
+
+
+def memory_format(x: Tensor, layout: Layout) -> torch.memory_format:
+    return _CHANNELS_LAST[x.dim()] if _takes_channels_last(x, layout) else torch.contiguous_format
 
 
 def _is_contiguous(x: Tensor) -> bool:

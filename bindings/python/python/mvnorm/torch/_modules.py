@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from mvnorm._options import Layout
+from mvnorm.torch._batch_norm import batch_norm
 from mvnorm.torch._functional import try_group_norm, try_instance_norm, try_layer_norm, try_rms_norm
 from mvnorm.torch._plain import is_plain
 
@@ -72,3 +73,32 @@ class InstanceNorm2d(_InstanceNorm, nn.InstanceNorm2d):
 
 class InstanceNorm3d(_InstanceNorm, nn.InstanceNorm3d):
     """Stands in for `torch.nn.InstanceNorm3d`. With running statistics, PyTorch computes it."""
+
+
+class _BatchNorm(nn.modules.batchnorm._BatchNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, torch.fx.Proxy):
+            # A symbolic trace keeps PyTorch's module whole too, or it would lose the count of batches.
+            return input.tracer.create_proxy("call_module", input.tracer.path_of_module(self), (input,), {})
+        if not self.training and not (self.running_mean is None and self.running_var is None):
+            return super().forward(input)
+        self._check_input_dim(input)
+        tracks, momentum = self.training and self.track_running_stats, self.momentum or 0.0
+        if tracks and self.num_batches_tracked is not None:
+            self.num_batches_tracked.add_(1)
+            if self.momentum is None:
+                momentum = 1 / float(self.num_batches_tracked)
+        mean, var = (self.running_mean, self.running_var) if tracks else (None, None)
+        return batch_norm(input, mean, var, self.weight, self.bias, True, momentum, self.eps)
+
+
+class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):
+    """Stands in for `torch.nn.BatchNorm1d`. Where it applies its running statistics, PyTorch computes it."""
+
+
+class BatchNorm2d(_BatchNorm, nn.BatchNorm2d):
+    """Stands in for `torch.nn.BatchNorm2d`. Where it applies its running statistics, PyTorch computes it."""
+
+
+class BatchNorm3d(_BatchNorm, nn.BatchNorm3d):
+    """Stands in for `torch.nn.BatchNorm3d`. Where it applies its running statistics, PyTorch computes it."""

@@ -16,6 +16,9 @@ _STAND_INS: dict[type[nn.Module], type[nn.Module]] = {
     nn.InstanceNorm1d: _modules.InstanceNorm1d,
     nn.InstanceNorm2d: _modules.InstanceNorm2d,
     nn.InstanceNorm3d: _modules.InstanceNorm3d,
+    nn.BatchNorm1d: _modules.BatchNorm1d,
+    nn.BatchNorm2d: _modules.BatchNorm2d,
+    nn.BatchNorm3d: _modules.BatchNorm3d,
 }
 _OURS = (*_STAND_INS.values(), _hugging_face.LlamaStyle, _hugging_face.GemmaStyle)
 _REPLACED_METHODS = ("forward", "_apply_instance_norm")
@@ -43,7 +46,9 @@ class PatchReport:
         return "\n".join(lines)
 
 
-def patch(model: nn.Module, *, select: Selector | None = None, exact_layouts: bool = False) -> PatchReport:
+def patch(
+    model: nn.Module, *, select: Selector | None = None, exact_layouts: bool = False, batch_norm: bool = False
+) -> PatchReport:
     """Makes mvn compute the norms of `model`, in place, and reports which it swapped and which it left.
 
     A swapped module is the same object with a subclass of its class, so its parameters, hooks, mode and every
@@ -51,12 +56,15 @@ def patch(model: nn.Module, *, select: Selector | None = None, exact_layouts: bo
 
     `select(name, module)` is asked of each norm, and those that it refuses are left. With `exact_layouts`, GroupNorm
     and InstanceNorm lay out their results as PyTorch's do, and do not keep channels_last where those drop it.
+    BatchNorm is swapped only with `batch_norm`.
     """
     report = PatchReport()
     for name, module in _selected("patch", model, _is_a_norm, select, report):
         kind, ours, obstacle = _class_name(module), _stand_in(module), _obstacle(module)
         if ours is None or obstacle:
             report.left[name] = f"{kind} {obstacle or 'has code that mvn does not recognize'}"
+        elif issubclass(ours, _modules._BatchNorm) and not batch_norm:
+            report.left[name] = f"{kind} is swapped only with batch_norm=True"
         else:
             module.__class__ = _swapped_class(ours, type(module))
             if exact_layouts and isinstance(module, _modules.KeepsChannelsLast):
@@ -130,7 +138,7 @@ def _is_a_norm(module: nn.Module) -> bool:
 def _obstacle(module: nn.Module) -> str | None:
     if isinstance(module, _OURS):
         return "is already mvn's"
-    if getattr(module, "track_running_stats", False):
+    if isinstance(module, nn.modules.instancenorm._InstanceNorm) and module.track_running_stats:
         return "keeps running statistics"
     if any(name in vars(module) for name in _REPLACED_METHODS):
         return "has had its forward replaced on the instance"

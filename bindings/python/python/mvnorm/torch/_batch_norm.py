@@ -1,0 +1,74 @@
+"""BatchNorm in training, as a formula over every axis but the channels."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mvnorm.torch import _dispatch, _evaluate, _layouts
+from mvnorm.torch._plain import MAX_EPS, is_plain, takes
+
+_NORM = "y = norm(x) * weight + bias"
+_WITH_STATISTICS = f"{_NORM}; level = mean(x); spread = var(x)"
+# For each type of the running statistics, which these outputs replace.
+_WITH_UPDATES = {
+    dtype: f"""{_NORM};
+        new_mean = (old_mean * kept + mean(x) * momentum) as {name};
+        new_var = (old_var * kept + var(x) * unbiased_momentum) as {name}"""
+    for dtype, name in [(torch.float16, "f16"), (torch.bfloat16, "bf16"), (torch.float32, "f32")]
+}
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Like `torch.nn.functional.batch_norm`. Outside training nothing is reduced, and the call is left to PyTorch."""
+    if not training or not _is_covered(input, running_mean, running_var, weight, bias, eps):
+        return functional.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    x = input.contiguous(memory_format=_layouts.memory_format(input, "suggested"))
+    axes, per_set = (0, *range(2, x.dim())), (1, x.shape[1], *[1] * (x.dim() - 2))
+    # With numbers for absent parameters the backward step never reads y, which models go on to change in place.
+    inputs = {
+        "x": x,
+        "weight": 1.0 if weight is None else weight.view(per_set),
+        "bias": 0.0 if bias is None else bias.view(per_set),
+    }
+    if running_mean is None or running_var is None:
+        return _evaluate.evaluate(_NORM, inputs, axes=axes, eps=eps)["y"]
+
+    count = x.numel() // x.shape[1]
+    unbiased_momentum = momentum * count / (count - 1)
+    if _dispatch.is_direct(x, running_mean, running_var, weight, bias):
+        mean, var = running_mean.view(per_set), running_var.view(per_set)
+        inputs |= {"old_mean": mean, "kept": 1 - momentum, "momentum": momentum}
+        inputs |= {"old_var": var, "unbiased_momentum": unbiased_momentum}
+        sets, updates = (axes, None, 1, eps, False), {"new_mean": mean, "new_var": var}
+        return _evaluate.directly(_WITH_UPDATES[mean.dtype], sets, *_evaluate.split(inputs), updates)[0]
+
+    # An operator that writes its arguments can have no gradient. A compiler makes one kernel of the updates.
+    y, level, spread = _evaluate.evaluate(_WITH_STATISTICS, inputs, axes=axes, eps=eps).values()
+    running_mean.copy_(running_mean.float() * (1 - momentum) + level.detach().flatten() * momentum)
+    running_var.copy_(running_var.float() * (1 - momentum) + spread.detach().flatten() * unbiased_momentum)
+    return y
+
+
+def _is_covered(
+    x: Tensor, mean: Tensor | None, var: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> bool:
+    """False for every mistake, which PyTorch then reports."""
+    if not is_plain(x) or x.dim() < 2 or not 0 < eps <= MAX_EPS or _dispatch.is_transformed():
+        return False
+    channels, others = x.shape[1], [tensor for tensor in (mean, var, weight, bias) if tensor is not None]
+    return (
+        takes(x, weight, bias, (channels,))
+        and takes(x, mean, var, (channels,))
+        and x.numel() > channels > 0
+        and all([t.device == x.device and t.dtype == others[0].dtype in (x.dtype, torch.float32) for t in others])
+        and (var is None if mean is None else var is not None and not (mean.requires_grad or var.requires_grad))
+    )
