@@ -3,22 +3,24 @@
 
 import argparse
 import functools
+import inspect
 import sys
 from collections.abc import Callable
-from multiprocessing.managers import ListProxy
-from multiprocessing.synchronize import Barrier, RLock
+from multiprocessing.synchronize import RLock
 from pathlib import Path
 from statistics import geometric_mean
 
 import torch
-from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 import formulas_by_hand
 from cases import Run
 from formulas import FORMULAS, Formula, Tensors
-from harness import COLD_BYTES, Row, alone, reporting, run_workers, time_between_matmuls
+from harness import Comparison, Row, alone, cold_sets, copies, note_times, reporting, time_between_matmuls
 
 Function = Callable[..., Tensors]
+
+# In training, every other input needs a gradient.
+CONSTANTS = {"cos", "sin", "keep"}
 
 COMPILERS: dict[str, Callable[[Function], Function]] = {
     "torch": lambda function: function,
@@ -28,31 +30,45 @@ COMPILERS: dict[str, Callable[[Function], Function]] = {
 }
 
 
-def arguments(formula: Formula) -> Tensors:
+def arguments(formula: Formula) -> tuple[Tensors, Tensors]:
+    """Fresh inputs and, for training, the gradients of the outputs."""
     with torch.device("cuda"):
-        return formula.make()
+        inputs = formula.make()
+    if formula.group != "train":
+        return inputs, ()
+    gradients = tuple(torch.randn_like(y) for y in formula.function(*inputs))
+    names = inspect.signature(formula.function).parameters
+    return tuple(t.requires_grad_(name not in CONSTANTS) for name, t in zip(names, inputs, strict=True)), gradients
 
 
-def error(formula: Formula, function: Function, inputs: Tensors) -> float:
+def step(function: Function, inputs: Tensors, gradients: Tensors) -> Tensors:
+    outputs = function(*inputs)
+    if not gradients:
+        return outputs
+    return *outputs, *torch.autograd.grad(outputs, [t for t in inputs if t.requires_grad], gradients)
+
+
+def error(formula: Formula, function: Function, inputs: Tensors, gradients: Tensors) -> float:
     """The largest relative L2 error of any result, against the formula on float64 inputs."""
-    want = formula.dequantize(*formula.function(*(t.double() for t in inputs)))
-    got = formula.dequantize(*function(*inputs))
-    return max(float((g.double() - w).norm() / w.norm()) for g, w in zip(got, want, strict=True))
+    wide = tuple(t.detach().double().requires_grad_(t.requires_grad) for t in inputs)
+    want = formula.dequantize(*step(formula.function, wide, tuple(g.double() for g in gradients)))
+    got = formula.dequantize(*step(function, inputs, gradients))
+    return float(torch.stack([(g.double() - w).norm() / w.norm() for g, w in zip(got, want, strict=True)]).max())
 
 
-def prepare(formula: Formula, compilers: list[str], gpu: RLock) -> tuple[dict[str, Function], Row]:
+def prepare(formula: Formula, args: argparse.Namespace, gpu: RLock) -> tuple[dict[str, Function], Row]:
     """Compiles each; one is wrong if it strays twice as far as eager PyTorch, and further than a bf16 rounding."""
     with alone(gpu):
-        inputs = arguments(formula)
-        limit = max(2 * error(formula, formula.function, inputs), 4e-3)
+        call = arguments(formula)
+        limit = max(2 * error(formula, formula.function, *call), 4e-3)
     functions = {}
     row: Row = {"case": formula.name, "group": formula.group, "us": {}, "error": {}, "failed": {}}
-    for name in compilers:
+    for name in args.compilers:
         with reporting(row, name):
             function = COMPILERS[name](formula.function)
-            function(*inputs)
+            step(function, *call)
             with alone(gpu):
-                row["error"][name] = float(f"{error(formula, function, inputs):.2g}")
+                row["error"][name] = float(f"{error(formula, function, *call):.2g}")
                 torch.cuda.empty_cache()
             if not row["error"][name] <= limit:
                 raise ValueError(f"the error is {row['error'][name]}, over {limit:.2g}")
@@ -60,35 +76,24 @@ def prepare(formula: Formula, compilers: list[str], gpu: RLock) -> tuple[dict[st
     return functions, row
 
 
+def least_bytes(formula: Formula) -> int:
+    inputs, _ = arguments(formula)
+    if formula.moves:
+        return formula.moves * int(inputs[0].nbytes)
+    return sum(t.nbytes for t in (*inputs, *formula.function(*inputs)))
+
+
 def measure(formula: Formula, functions: dict[str, Function], row: Row) -> None:
-    hot, inputs = formula.group == "decode", arguments(formula)
-    least_bytes = sum(t.nbytes for t in (*inputs, *formula.function(*inputs)))
-    count = 1 if hot else min(64, max(4, -(-COLD_BYTES // least_bytes)))
-    sets = [arguments(formula) for _ in range(count)]
-    pairs = [torch.randn(2, -(-least_bytes // 128) * 16, device="cuda") for _ in range(count)]
-    runs: dict[str, list[Run]] = {name: [functools.partial(f, *s) for s in sets] for name, f in functions.items()}
-    runs["memcpy"] = [functools.partial(p[1].copy_, p[0]) for p in pairs]
-    runs["negate"] = [functools.partial(torch.neg, p[0], out=p[1]) for p in pairs]
-    row["us"] = time_between_matmuls(runs, 200 if hot else count, hot)
-    row["copy_us"] = min(row["us"].pop("memcpy"), row["us"].pop("negate"))
+    hot, size = formula.group == "decode", least_bytes(formula)
+    sets = [arguments(formula) for _ in range(1 if hot else cold_sets(size, 64))]
+    runs: dict[str, list[Run]] = {
+        name: [functools.partial(step, function, *call) for call in sets] for name, function in functions.items()
+    }
+    note_times(row, time_between_matmuls(runs | copies(size, len(sets)), 200 if hot else len(sets), hot))
 
 
 def chosen(args: argparse.Namespace) -> list[Formula]:
     return [f for f in FORMULAS if not args.only or {f.name, f.group} & set(args.only)]
-
-
-def worker(share: slice, args: argparse.Namespace, together: Barrier, gpu: RLock, results: "ListProxy[Row]") -> None:
-    """Workers compile side by side, wait for each other, then time one at a time."""
-    torch.cuda.set_stream(torch.cuda.Stream())
-    CachingAutotuner.bench = alone(gpu)(CachingAutotuner.bench)  # so that torch.compile tunes on a quiet GPU
-    prepared = [(formula, *prepare(formula, args.compilers, gpu)) for formula in chosen(args)[share]]
-    together.wait()
-    with alone(gpu):
-        for formula, functions, row in prepared:
-            measure(formula, functions, row)
-            results.append(row)
-            torch.cuda.empty_cache()
-    together.wait()
 
 
 def report(rows: list[Row], names: list[str]) -> None:
@@ -112,10 +117,9 @@ def main() -> int:
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
 
-    names = [formula.name for formula in chosen(args)]
-    rows = run_workers(worker, names, args)
+    rows, has_passed = Comparison(chosen, prepare, measure).run(args)
     report(rows, args.compilers)
-    return int(len(rows) < len(names) or any("mvn" in row["failed"] for row in rows))
+    return int(not has_passed)
 
 
 if __name__ == "__main__":

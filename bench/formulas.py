@@ -17,10 +17,11 @@ class Formula:
     """`make` gives the arguments of `function`, which returns a tuple."""
 
     name: str
-    group: str  # infer | image | decode
+    group: str  # infer | image | decode | train
     function: Callable[..., Tensors]
     make: Callable[..., Tensors]
     dequantize: Callable[..., Tensors] = lambda *outputs: outputs
+    moves: int | None = None  # in training, how many tensors the size of the first must move in both passes together
 
 
 def data(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -96,6 +97,11 @@ def adaln_zero(x: Tensor, residual: Tensor, modulation: Tensor) -> Tensors:
     return F.layer_norm(total, total.shape[-1:], eps=EPS) * (1 + scale) + shift, total
 
 
+def bias_dropout_add(x: Tensor, residual: Tensor, keep: Tensor, bias: Tensor, w: Tensor, b: Tensor) -> Tensors:
+    """BERT, with the mask given."""
+    return (F.layer_norm((x + bias) * keep / 0.9 + residual, x.shape[-1:], w, b, EPS),)
+
+
 def layer_scale(x: Tensor, residual: Tensor, gamma: Tensor, w: Tensor, b: Tensor) -> Tensors:
     """DINOv2 under autocast: an f32 stream and bf16 branches."""
     total = residual + gamma * x
@@ -141,6 +147,11 @@ def channel_rms_silu(x: Tensor, w: Tensor) -> Tensors:
     return (F.silu(F.normalize(x, dim=1) * x.shape[1] ** 0.5 * w[:, None, None, None]),)
 
 
+def batch_add_relu(x: Tensor, skip: Tensor, w: Tensor, b: Tensor) -> Tensors:
+    """ResNet in training."""
+    return (F.relu(F.batch_norm(x, None, None, w, b, True) + skip),)
+
+
 def two(*shape: int) -> Tensors:
     return data(*shape), data(*shape)
 
@@ -155,6 +166,10 @@ def heads(tokens: int) -> Tensors:
 
 def dit() -> Tensors:
     return *two(2, 4096, 3072), near(0, 2, 3 * 3072)
+
+
+def bert() -> Tensors:
+    return *two(16384, 1024), torch.rand(16384, 1024) < 0.9, near(0, 1024), *affine(1024)
 
 
 def dino() -> Tensors:
@@ -211,5 +226,20 @@ FORMULAS = [
     Formula("d-qk-rope", "decode", qk_rope, lambda: heads(16)),
     Formula(
         "d-fp8-blocks", "decode", add_rms_fp8_blocks, lambda: (*two(32, 7168), near(1, 7168)), dequantize=from_blocks
+    ),
+    Formula("t-add-rms", "train", add_rms, lambda: (*two(8192, 4096), near(1, 4096)), moves=8),
+    Formula(
+        "t-rope", "train", rms_rope_halves, lambda: (data(8192, 32, 128), near(1, 128), *angles(8192, 1, 128)), moves=5
+    ),
+    Formula("t-gate-after", "train", gate_after, lambda: (*two(8192, 32, 128), near(1, 128)), moves=8),
+    Formula("t-adaln-zero", "train", adaln_zero, dit, moves=10),
+    Formula("t-bert", "train", bias_dropout_add, bert, moves=9),
+    Formula("t-unet", "train", time_group_silu, lambda: unet(8, 320, 64), moves=5),
+    Formula(
+        "t-batch-relu",
+        "train",
+        batch_add_relu,
+        lambda: (image(64, 512, 28, 28), image(64, 512, 28, 28), *affine(512, torch.float32)),
+        moves=8,
     ),
 ]

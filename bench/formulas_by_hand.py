@@ -35,6 +35,11 @@ def sandwich(x: Tensor, h: Tensor, a: Tensor, b: Tensor) -> Results:
     return out["y"], out["sum"]
 
 
+def rms_rope_halves(x: Tensor, w: Tensor, cos: Tensor, sin: Tensor) -> Results:
+    text = "let n = (rms(x) as bf16 * w) as bf16; y = n * cos + rotate(n, 64) * sin"
+    return (evaluate(text, {"x": x, "w": w, "cos": cos, "sin": sin})["y"],)
+
+
 @cache
 def query_heads(device: torch.device) -> Tensor:
     return torch.tensor([[head < QUERY_HEADS] for head in range(QUERY_HEADS + KEY_HEADS)], device=device)
@@ -67,9 +72,14 @@ def gate_before(x: Tensor, gate: Tensor, w: Tensor) -> Results:
 
 def adaln_zero(x: Tensor, h: Tensor, modulation: Tensor) -> Results:
     text = "sum = h + gate * x; y = norm(sum) * (1 + scale) + shift"
-    gate, scale, shift = modulation[:, None].chunk(3, -1)
+    gate, scale, shift = modulation.unsqueeze(1).chunk(3, -1)
     out = evaluate(text, {"x": x, "h": h, "gate": gate, "scale": scale, "shift": shift})
     return out["y"], out["sum"]
+
+
+def bias_dropout_add(x: Tensor, h: Tensor, keep: Tensor, bias: Tensor, w: Tensor, b: Tensor) -> Results:
+    text = "y = norm((x + bias) * keep / 0.9 + h) * w + b"
+    return (evaluate(text, {"x": x, "h": h, "keep": keep, "bias": bias, "w": w, "b": b})["y"],)
 
 
 def layer_scale(x: Tensor, h: Tensor, gamma: Tensor, w: Tensor, b: Tensor) -> Results:
@@ -100,7 +110,7 @@ def modulate_fp8_rows(x: Tensor, scale: Tensor, shift: Tensor) -> Results:
 
 
 def time_group_silu(x: Tensor, bias: Tensor, time: Tensor, w: Tensor, b: Tensor) -> Results:
-    inputs = {"x": x, "bias": bias, "time": time[:, :, None, None], "w": w, "b": b}
+    inputs = {"x": x, "bias": bias, "time": time[..., None, None], "w": w, "b": b}
     return (evaluate("y = silu(norm(x + (bias + time)) * w + b)", inputs, groups=32)["y"],)
 
 
@@ -120,6 +130,11 @@ def channel_rms_silu(x: Tensor, w: Tensor) -> Results:
     # `F.normalize` keeps the length above 1e-12, which is a mean square of 1e-24 over the number of channels.
     inputs = {"x": x, "w": w[:, None, None, None]}
     return (evaluate("y = silu(rms(x) * w)", inputs, axes=1, eps=1e-24 / len(w))["y"],)
+
+
+def batch_add_relu(x: Tensor, skip: Tensor, w: Tensor, b: Tensor) -> Results:
+    inputs = {"x": x, "skip": skip, "w": w.view(-1, 1, 1), "b": b.view(-1, 1, 1)}
+    return (evaluate("y = relu(norm(x) * w + b + skip)", inputs, axes=(0, 2, 3), eps=1e-5)["y"],)
 
 
 def by_hand(function: Callable[..., Results]) -> Callable[..., Results]:

@@ -6,19 +6,42 @@ import json
 import multiprocessing
 import random
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
-from multiprocessing.synchronize import RLock
-from typing import Any
+from dataclasses import dataclass
+from multiprocessing.synchronize import Barrier, RLock
+from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from cases import Outputs, Run
 
 Row = dict[str, Any]  # one case's results, as in h100.json
+Case = TypeVar("Case")
+Prepared = TypeVar("Prepared")
 
 PATIENCE_S = 400
 COLD_BYTES = 512 << 20  # one replay touches this much, ten times an H100's L2
+
+
+def cold_sets(least_bytes: int, most: int) -> int:
+    """How many sets of buffers a replay needs to find none of them in L2."""
+    return min(most, max(4, -(-COLD_BYTES // least_bytes)))
+
+
+def copies(least_bytes: int, sets: int) -> dict[str, list[Run]]:
+    """Two ways to read and write this many bytes in all. The quicker one is the yardstick."""
+    pairs = [torch.randn(2, -(-least_bytes // 128) * 16, device="cuda") for _ in range(sets)]
+    return {
+        "memcpy": [functools.partial(p[1].copy_, p[0]) for p in pairs],
+        "negate": [functools.partial(torch.neg, p[0], out=p[1]) for p in pairs],
+    }
+
+
+def note_times(row: Row, us: dict[str, float]) -> None:
+    """`us` has the times of the implementations and of the `copies`."""
+    row["us"], row["copy_us"] = us, min(us.pop("memcpy"), us.pop("negate"))
 
 
 def capture(
@@ -86,24 +109,58 @@ def reporting(row: Row, name: str) -> Iterator[None]:
         row["us"].pop(name, None)
 
 
-def run_workers(worker: Callable[..., None], names: list[str], args: argparse.Namespace) -> list[Row]:
-    """Shares the cases out over processes, and gives their rows in order. It also saves them, if `args.json` is set."""
-    count = min(args.workers, len(names))
-    context = multiprocessing.get_context("spawn")
-    manager = context.Manager()
-    results = manager.list()
-    shared = args, context.Barrier(count, timeout=PATIENCE_S), context.RLock(), results
-    workers = [context.Process(target=worker, args=(slice(i, None, count), *shared)) for i in range(count)]
-    for process in workers:
-        process.start()
-    while alive := [process for process in workers if process.is_alive()]:
-        alive[0].join(1)
-        if any(process.exitcode for process in workers):
-            for process in alive:
-                process.kill()
+@dataclass(frozen=True)
+class Comparison(Generic[Case, Prepared]):
+    """Its functions are found by name in each worker, so they are those of a module."""
 
-    rows: list[Row] = sorted(results, key=lambda row: names.index(row["case"]))
-    if args.json:
+    chosen: Callable[[argparse.Namespace], Sequence[Case]]
+    prepare: Callable[[Case, argparse.Namespace, RLock], tuple[Prepared, Row]]
+    """Compiles and checks a case's implementations."""
+    measure: Callable[[Case, Prepared, Row], None]
+
+    def run(self, args: argparse.Namespace) -> tuple[list[Row], bool]:
+        """Shares the cases out over processes. Gives their rows in order, and whether mvn has passed them all."""
+        cases = len(self.chosen(args))
+        count = min(args.workers, cases)
+        context = multiprocessing.get_context("spawn")
+        manager = context.Manager()
+        results = manager.dict()
+        shared = args, context.Barrier(count, timeout=PATIENCE_S), context.RLock(), results
+        workers = [context.Process(target=self._work, args=(range(i, cases, count), *shared)) for i in range(count)]
+        for process in workers:
+            process.start()
+        while alive := [process for process in workers if process.is_alive()]:
+            alive[0].join(1)
+            if any(process.exitcode for process in workers):
+                for process in alive:
+                    process.kill()
+
+        rows: list[Row] = [row for _, row in sorted(results.items())]
+        save(rows, args.json)
+        return rows, len(rows) == cases and not any("mvn" in row["failed"] for row in rows)
+
+    def _work(
+        self, share: range, args: argparse.Namespace, together: Barrier, gpu: RLock, results: MutableMapping[int, Row]
+    ) -> None:
+        """Workers compile side by side, wait for each other, then time one at a time."""
+        from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+        torch.cuda.set_stream(torch.cuda.Stream())
+        CachingAutotuner.bench = alone(gpu)(CachingAutotuner.bench)  # so that torch.compile tunes on a quiet GPU
+        cases, prepared = self.chosen(args), {}
+        for index in share:
+            prepared[index] = self.prepare(cases[index], args, gpu)
+            torch.cuda.empty_cache()
+        together.wait()
+        with alone(gpu):
+            for index, (implementations, row) in prepared.items():
+                self.measure(cases[index], implementations, row)
+                results[index] = row
+                torch.cuda.empty_cache()
+        together.wait()
+
+
+def save(rows: list[Row], path: Path | None) -> None:
+    if path:
         lines = ",\n".join(map(json.dumps, rows))
-        args.json.write_text(f'{{"device": "{torch.cuda.get_device_name()}", "rows": [\n{lines}\n]}}\n')
-    return rows
+        path.write_text(f'{{"device": "{torch.cuda.get_device_name()}", "rows": [\n{lines}\n]}}\n')
