@@ -86,7 +86,7 @@ CASES = {
         {"axes": (0, 2)},
     ),
     # The first reads y in place of b, and the second reads only what was saved of x.
-    "read output": Case("y = exp(norm(x) + b)", lambda x, b: (norm(x) + b).exp(), {"b": SHAPE}),
+    "read output": Case("y = exp((norm(x) + b) / 4)", lambda x, b: ((norm(x) + b) / 4).exp(), {"b": SHAPE}),
     "unread input": Case("y = a * mean(x)", lambda x, a: a * x.mean(-1, True), {"a": SHAPE}),
     "taken names": Case(
         "saved = rms(x) * dx; dsaved = saved + _dx",
@@ -211,9 +211,21 @@ def test_an_input_that_only_lacks_axes_is_not_summed(dtype: torch.dtype, device:
     ours = lambda: evaluate("y = rms(place + x)", {"place": place, "x": x})["y"]  # noqa: E731
     assert ours().dtype == dtype
     assert_same_function(ours, lambda: rms(place.double() + x), [place, x])
-    # A sum is nobody's twin.
-    gradients = torch.autograd.grad(ours(), (place, x), x)
-    assert (gradients[0].data_ptr() == gradients[1].data_ptr()) == (dtype == torch.float32)
+    y = ours()
+    step = y.grad_fn.call[0].derivation.step(("y",), ("place", "x"), True)
+    assert not any(is_summed for *_, is_summed in step.allowed().results())
+    y.backward(x)
+    assert place.grad.data_ptr() != x.grad.data_ptr()
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_sets_with_no_elements_give_zeros(create_graph: bool, device: str) -> None:
+    inputs = {"x": leaf(3, 0, device=device), "w": leaf(3, 1, device=device)}
+    outputs = list(evaluate("y = norm(x) * w; level = mean(x + w)", inputs).values())
+    dx, dw = torch.autograd.grad(
+        outputs, [*inputs.values()], [*map(torch.ones_like, outputs)], create_graph=create_graph
+    )
+    assert dx.shape == (3, 0) and torch.equal(dw, torch.zeros_like(dw))
 
 
 def test_a_new_batch_prepares_nothing(device: str) -> None:

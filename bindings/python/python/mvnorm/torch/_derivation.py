@@ -44,6 +44,7 @@ class Derivation:
         self.spelling = {name: _spelled(name, inputs + outputs, text) for name in inputs + outputs}
         text = re.sub(r"\w+", lambda word: self.spelling.get(word[0], word[0]), text)
         self._inputs = {name: (_formulas.INPUT_TYPES[dtype], shape) for name, dtype, shape, _ in forms}
+        self._ranks = {name: len(shape) for name, _, shape, _ in forms}
         self.formula = _formulas.parse(text)
         whole, described = self.formula.describe(options, self._declared())
         self._whole, self._padded = tuple(whole), set[str]()
@@ -96,9 +97,9 @@ class Derivation:
                 found[prefix + self.spelling[name]] = tensor[(None,) * (len(self._whole) - tensor.dim())]
         return found
 
-    def gradient_order(self, name: str, rank: int) -> Sequence[int]:
+    def gradient_order(self, name: str) -> Sequence[int]:
         """The axes of an input's gradient as they lie in memory. Only one that is no sum can follow its input."""
-        missing = len(self._whole) - rank
+        missing = len(self._whole) - self._ranks[name]
         return [axis - missing for axis in self._orders.get(name, range(len(self._whole))) if axis >= missing]
 
     def kept(self, wanted: Names) -> Names:
@@ -137,7 +138,11 @@ class Derivation:
             return (self.step(rest, wanted, has_saved) if rest else Step((), {}, {}, None))._replace(refusals=refusals)
         own = {spelled: name for name, spelled in self.spelling.items()}
         reads = tuple([own[name] for name in native.reads() if name in own])
-        return Step(reads, {own[twin[1:]]: own[first[1:]] for twin, first in native.twins()}, {}, native)
+        # Autograd would let a gradient and a view of it share memory in `.grad`, so twins have one shape.
+        equal = {own[twin[1:]]: own[first[1:]] for twin, first in native.twins()}
+        firsts: dict[tuple[str, int], str] = {}
+        twins = {name: firsts.setdefault((equal.get(name, name), self._ranks[name]), name) for name in wanted}
+        return Step(reads, {twin: first for twin, first in twins.items() if twin != first}, {}, native)
 
 
 derive = lru_cache(maxsize=1024)(Derivation)

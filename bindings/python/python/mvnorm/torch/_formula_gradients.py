@@ -54,7 +54,4 @@ def gradients(
 
     distinct = tuple([name for name in wanted if name not in step.twins])
     found = backward(signature, {name: kept[name] for name in step.reads}, scalars, seeds, saved, distinct)
-    for twin, first in step.twins.items():
-        shape = signature.shapes[twin]
-        found[twin] = found[first] if found[first].dim() == len(shape) else found[first].view(shape)
-    return [found.get(name) for name in signature.shapes]
+    return [found.get(step.twins.get(name, name)) for name in signature.shapes]

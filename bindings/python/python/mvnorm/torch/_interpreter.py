@@ -108,7 +108,7 @@ def backward(
     results, gradients = {name: (values[node], is_summed) for name, node, is_summed in step.results()}, {}
     for name in wanted:
         (value, is_summed), (shape, _, dtype) = results[f"d{derivation.spelling[name]}"], signature.gradients[name]
-        gradients[name] = (sets.summed_to(value, shape) if is_summed else _shaped(value, shape)).to(dtype)
+        gradients[name] = (sets.summed_to if is_summed or not sets.count else _shaped)(value, shape).to(dtype)
     return gradients
 
 

@@ -53,7 +53,7 @@ class Signature:
     @cached_property
     def gradients(self) -> dict[str, Blank]:
         order = self.derivation.gradient_order
-        return {name: _blank(dtype, self.shapes[name], order(name, len(shape))) for name, dtype, shape, _ in self.forms}
+        return {name: _blank(dtype, self.shapes[name], order(name)) for name, dtype, *_ in self.forms}
 
 
 _remembered = lru_cache(maxsize=1024)(Signature)
