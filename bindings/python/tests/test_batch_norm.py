@@ -98,6 +98,12 @@ def test_the_result_may_be_changed_in_place(affine: bool, device: str) -> None:
     assert_same_function(lambda: module(x).relu_(), lambda: reference(x.double()).relu(), [x])
 
 
+def test_misaligned_running_statistics_are_updated() -> None:
+    module, reference = pair("BatchNorm2d", "cpu")
+    module.running_mean = torch.frombuffer(bytearray(25), dtype=torch.float32, offset=1)
+    assert_same_step(module, module, reference, leaf(*SHAPE, device="cpu") + 1)
+
+
 def test_other_orders_come_out_contiguous(device: str) -> None:
     assert ours.BatchNorm1d(6, device=device)(torch.randn(2, 5, 6, device=device).mT).is_contiguous()
 

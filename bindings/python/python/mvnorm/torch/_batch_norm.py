@@ -44,14 +44,15 @@ def batch_norm(
 
     count = x.numel() // x.shape[1]
     unbiased_momentum = momentum * count / (count - 1)
-    if _dispatch.is_direct(x, running_mean, running_var, weight, bias):
+    is_direct = _dispatch.is_direct(x, running_mean, running_var, weight, bias)
+    if is_direct and (running_mean.data_ptr() | running_var.data_ptr()) % running_mean.itemsize == 0:
         mean, var = running_mean.view(per_set), running_var.view(per_set)
         inputs |= {"old_mean": mean, "kept": 1 - momentum, "momentum": momentum}
         inputs |= {"old_var": var, "unbiased_momentum": unbiased_momentum}
         sets, updates = (axes, None, 1, eps, False), {"new_mean": mean, "new_var": var}
         return _evaluate.directly(_WITH_UPDATES[mean.dtype], sets, *_evaluate.split(inputs), updates)[0]
 
-    # An operator that writes its arguments can have no gradient. A compiler makes one kernel of the updates.
+    # An operator that writes its arguments can have no gradient, and the runtime writes no misaligned tensor.
     y, level, spread = _evaluate.evaluate(_WITH_STATISTICS, inputs, axes=axes, eps=eps).values()
     running_mean.copy_(running_mean.float() * (1 - momentum) + level.detach().flatten() * momentum)
     running_var.copy_(running_var.float() * (1 - momentum) + spread.detach().flatten() * unbiased_momentum)
