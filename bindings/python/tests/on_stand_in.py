@@ -123,12 +123,26 @@ def a_formula_is_compiled_once_for_every_batch_and_scalar() -> None:
         packed, cos = np.empty((tokens, 6, width), np.float16), np.empty((tokens, 1, width), np.float32)
         q, k, before = packed[:, :2], packed[:, 2:4], counts[0]
         inputs = {"q": q, "k": k, "cos": cos, "gain": float(tokens)}
-        on_gpu().evaluate(formula, Options((-1,)), inputs, {}, {"q2": q, "k2": k})
+        on_gpu().evaluate(formula, "normalize", Options((-1,)), inputs, {}, {"q2": q, "k2": k})
         return counts[0] - before
 
     # The longer sets need a workspace.
     for width in 64, COOPERATIVE:
         assert [loads(tokens, width) > 0 for tokens in (2, 3, 5)] == [True, False, False]
+
+
+def a_backward_step_is_compiled_once_for_every_batch() -> None:
+    counts = (ctypes.c_size_t * 3).in_dll(DRIVER, "COUNTS")
+    formula = _native.Formula("sum = x + h; y = rms(sum) * w")
+
+    def loads(rows: int) -> int:
+        (total, dy, dx), (w, dw) = np.empty((3, rows, 2, 64), np.float16), np.empty((2, rows, 1, 64), np.float32)
+        unread, saved, before = ("f16", total.shape), np.empty((rows, 2, 1, 1), np.float32), counts[0]
+        read = {"x": unread, "h": unread, "w": w, "sum": total, "dy": dy, "saved": saved}
+        on_gpu().evaluate(formula, "backward", Options((-1,)), read, {"dx": dx, "dw": dw}, {})
+        return counts[0] - before
+
+    assert [loads(rows) > 0 for rows in (2, 3, 500)] == [True, False, False]
 
 
 if __name__ == "__main__":

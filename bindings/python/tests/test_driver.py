@@ -36,6 +36,7 @@ def stand_in(tmp_path_factory: pytest.TempPathFactory) -> Path:
         "plans_are_portable_on_request_and_among_several_ranks",
         "a_first_call_may_evict_kernels_during_a_capture",
         "a_formula_is_compiled_once_for_every_batch_and_scalar",
+        "a_backward_step_is_compiled_once_for_every_batch",
     ],
 )
 def test_on_the_stand_in(stand_in: Path, check: str) -> None:

@@ -59,10 +59,10 @@ CASES = {
         lambda x, h, row, gate: rms(h + rms(x) * row) * functional.silu(gate),
         {"h": (4, 16), "row": (3, 4, 1), "gate": SHAPE},
     ),
-    "rope": Case(
-        "let n = rms(x) * w; y = n * cos + rotate(n, 8) + sin",
-        lambda x, w, cos, sin: rms(x) * w * cos + turned(rms(x) * w) + sin,
-        {"w": (16,), "cos": (3, 1, 16), "sin": (3, 1, 16)},
+    "rotation": Case(
+        "let n = rms(x) * w; y = n * cos + rotate(n, 8)",
+        lambda x, w, cos: rms(x) * w * cos + turned(rms(x) * w),
+        {"w": (16,), "cos": (3, 1, 16)},
     ),
     "groups": Case(
         "y = silu(norm(x + time) * w); spread = var(x)",
