@@ -22,7 +22,8 @@ impl Lowering<'_> {
         let mut is_wanted: Vec<bool> = Vec::new();
         for term in terms {
             let is_asked = matches!(*term, Term::Input(input) if self.gradient_of(input).is_some());
-            is_wanted.push(is_asked || term.arguments().iter().any(|&argument| is_wanted[argument]));
+            let compared = if matches!(term, Term::Apply(Select(_), _)) { 2 } else { 0 };
+            is_wanted.push(is_asked || term.arguments()[compared..].iter().any(|&argument| is_wanted[argument]));
         }
         let mut gradients: Vec<Option<Id>> = vec![None; terms.len()];
         for term in (0..terms.len()).rev().filter(|&term| is_wanted[term]) {

@@ -36,8 +36,14 @@ fn take_turn<'k>(family: &impl Family<'k>, peers: &Peers<'k>, tile: &Tile<'k>) -
     let mut work = Work::start(family, owner, &sweep, cx.variant.early_inputs(&cx.frame, true));
     work.keeps_values = true;
     work.run(peers, None);
-    // The next turn reuses the scratch in which a team's warps meet.
-    if cx.phases.depth() > 0 && matches!(cx.schedule.tiling, Tiling::Rows { team, .. } if team > WARP) {
+    // The next turn reuses the scratch in which threads meet. Where they meet twice, each barrier guards the other's.
+    let (reduces, shares) =
+        (cx.phases.depth() > 0, cx.phases.shared().iter().any(|&id| cx.graph.scope(id) == Scope::Set));
+    let needs_barrier = match cx.schedule.tiling {
+        Tiling::Rows { team, .. } => reduces && team > WARP,
+        Tiling::Interleaved { .. } => reduces != shares,
+    };
+    if needs_barrier {
         cx.k.emit(Op::Barrier);
     }
     Values::of(tile, &work.last.unwrap_or_default(), &work.known)

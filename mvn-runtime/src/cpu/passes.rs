@@ -13,6 +13,7 @@ use super::steps::{Sources, Steps};
 use super::tables::{Contents, Recipe, Tables};
 use super::task::Task;
 use super::vector::vectorized;
+use super::walk::Placement;
 
 /// The most values that one pass sums.
 const SUMS: usize = SUMS_IN_A_PASS;
@@ -168,7 +169,9 @@ fn write(task: &mut Task, region: &Region, tables: &Tables, outputs: Operands, s
 fn write_sums(task: &mut Task, sets: &Region, outputs: Operands, Pass { recipes, steps }: &Pass) {
     let (mut tables, positions) = (Tables::new(recipes.len(), sets), sets.only_sets());
     tables.fill(task, &positions, recipes);
-    let totals = measure(&Values { sources: Sources { task, tables: &tables }, steps }, sets);
+    let values = Values { sources: Sources { task, tables: &tables }, steps };
+    let totals =
+        if task.call.spec.graph.period() == 1 { measure(&values, sets).to_vec() } else { values.sum_in_order(sets) };
     for (position, output) in outputs.enumerate() {
         let sums: Vec<_> = totals.iter().map(|totals| totals[position] as f32).collect();
         task.write(output, 0, &positions, &sums);
@@ -186,6 +189,19 @@ impl Values<'_> {
     fn at<'a, const N: usize>(&'a self, scratch: &'a mut Scratch, tile: &Region) -> [Option<&'a [f32]>; N] {
         self.steps.run(scratch, self.sources, tile, None);
         std::array::from_fn(|root| self.steps.root(scratch, self.sources, root))
+    }
+
+    /// Each set's sums, from tiles that keep the order of the axes. Blocks and runs then stay whole across sets.
+    fn sum_in_order(&self, sets: &Region) -> Vec<[f64; SUMS]> {
+        let (mut totals, placement) = (vec![[0.0; SUMS]; sets.sets()], Placement::per_set(sets));
+        self.steps.with_scratch(|scratch| {
+            sets.for_each_part(Along::All, TILE, &mut |tile| {
+                for (position, values) in self.at::<SUMS>(scratch, tile).into_iter().flatten().enumerate() {
+                    placement.walk(tile).for_each(|set, element| totals[set][position] += f64::from(values[element]));
+                }
+            });
+        });
+        totals
     }
 }
 
