@@ -38,7 +38,7 @@ impl Bench {
     pub fn execute(self) -> Result<()> {
         self.options.check()?;
         mvn_runtime::cpu::threads::ensure_pool();
-        let job = Job::new(&self.options, &self.declared.forms(&self.shape, &self.options)?, true)?;
+        let job = Job::last(&self.options, &self.declared.forms(&self.shape, &self.options)?)?;
         ensure!(job.forms.values().all(|form| form.len() > 0), "an empty tensor launches nothing; give it elements");
         let context = match self.device {
             Choice::Auto => usable_gpu(0),

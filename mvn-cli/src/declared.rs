@@ -4,7 +4,8 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use mvn_runtime::{DType, Formula, Role};
 
-use crate::names::list;
+use crate::job::Job;
+use crate::names::{list, seed_of, seeded_by};
 use crate::options::{INPUT_TYPES, Options, StepName, one_of};
 use crate::sets::Sets;
 use crate::tensor::{Form, Forms};
@@ -54,7 +55,7 @@ pub struct Declared {
     /// The type of x, or of a formula's inputs: f16, bf16 or f32 [default: f32]
     #[arg(long, value_name = "TYPE", value_parser = one_of(INPUT_TYPES))]
     dtype: Option<DType>,
-    /// An input of the formula with its own type (f16, bf16, f32, bool or u8) or shape (such as 2,1,64, or scalar)
+    /// An input of the formula with its own type (f16, bf16, f32, bool or u8) or shape (such as 2,1,64, or scalar); or dNAME, the gradient of an output
     #[arg(long = "input", value_name = "NAME[:TYPE][:SHAPE]", value_parser = input)]
     inputs: Vec<Input>,
     /// There is a scale; by default one for each channel, or else for each element of a set
@@ -72,7 +73,7 @@ pub struct Declared {
     /// A quantized y has a given scale, not one computed for each set
     #[arg(long)]
     out_scale: bool,
-    /// There is a dy, shaped by default like x, and with --residual a dsum; emit and bench then take the backward step
+    /// There is a dy, shaped by default like x, and with --residual a dsum, or a gradient of each of a formula's outputs; emit and bench then take the backward step
     #[arg(long, value_name = "SHAPE", require_equals = true)]
     backward: Option<Option<Shape>>,
     /// The number of shards for --step merge [default: 2]
@@ -92,21 +93,21 @@ impl Declared {
             (self.residual.is_some(), "--residual", name_it),
             (self.out_scale, "--out-scale", name_it),
             (self.scale_dtype.is_some(), "--scale-dtype", "give an input its type with --input NAME:TYPE"),
-            (self.backward.is_some(), "--backward", "only the options give gradients"),
+            (matches!(self.backward, Some(Some(_))), "--backward=SHAPE", "a gradient has the shape of its output"),
             (self.shards.is_some(), "--shards", "leave it out"),
             (self.stored, "--stored", "name the stored statistics in the text"),
         ])?;
         match &options.formula {
-            Some(formula) => self.of_formula(shape, formula),
+            Some(formula) => self.with_seeds(self.of_formula(shape, formula)?, options, formula),
             None => self.of_roles(shape, options),
         }
     }
 
     fn of_formula(&self, shape: &Shape, formula: &Formula) -> Result<Forms> {
         for (position, Input { name, .. }) in self.inputs.iter().enumerate() {
-            if !formula.inputs().any(|input| input == name) {
+            if !formula.inputs().any(|input| input == name) && seeded_by(formula, name).is_none() {
                 let (name, known) = (name.escape_debug(), list(formula.inputs()));
-                bail!("--input {name} names no input of the formula; choose one of {known}");
+                bail!("--input {name} names no input of the formula; choose one of {known}, or dNAME for an output");
             }
             let is_new = self.inputs[..position].iter().all(|earlier| earlier.name != *name);
             ensure!(is_new, "--input {name} is given twice; give its type and shape together, as in {name}:f32:128");
@@ -114,9 +115,29 @@ impl Declared {
         let form = |name| {
             let own = self.inputs.iter().find(|input| input.name == name);
             let dtype = own.and_then(|own| own.dtype).or(self.dtype).unwrap_or(DType::F32);
-            Form::new(dtype, &own.and_then(|own| own.shape.as_ref()).unwrap_or(shape).0)
+            match &own.and_then(|own| own.shape.as_ref()).unwrap_or(shape).0[..] {
+                [] => Ok(Form::number(dtype)),
+                shape => Form::new(dtype, shape),
+            }
         };
         formula.inputs().filter_map(|name| formula.operand(name).map(|operand| Ok((operand, form(name)?)))).collect()
+    }
+
+    /// Adds the gradients of the outputs that `--input` names, or with `--backward` of all. Each is like its output.
+    fn with_seeds(&self, mut forms: Forms, options: &Options, formula: &Formula) -> Result<Forms> {
+        let forward = Job::last(options, &forms)?;
+        for output in forward.problem.spec.outputs() {
+            let (name, form) = (options.name(output), &forward.forms[&output]);
+            let own = self.inputs.iter().find(|input| seeded_by(formula, &input.name) == Some(name));
+            if own.is_some() || self.backward.is_some() {
+                // The runtime tells why a quantized output has no gradient.
+                let usual = Some(form.dtype()).filter(|dtype| INPUT_TYPES.contains(dtype)).unwrap_or(DType::F32);
+                let shape = own.and_then(|own| own.shape.as_ref()).map_or(form.shape(), |shape| &shape.0);
+                let dtype = own.and_then(|own| own.dtype).unwrap_or(usual);
+                forms.insert(seed_of(formula, name)?, Form::new(dtype, shape)?);
+            }
+        }
+        Ok(forms)
     }
 
     fn of_roles(&self, x: &Shape, options: &Options) -> Result<Forms> {

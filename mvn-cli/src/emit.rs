@@ -24,7 +24,7 @@ pub struct Emit {
 impl Emit {
     pub fn execute(self) -> Result<()> {
         self.options.check()?;
-        let job = Job::new(&self.options, &self.declared.forms(&self.shape, &self.options)?, true)?;
+        let job = Job::last(&self.options, &self.declared.forms(&self.shape, &self.options)?)?;
         crate::print(job.norm.ptx(&self.arch, &job.layout)?)
     }
 }

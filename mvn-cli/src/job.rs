@@ -1,13 +1,28 @@
 //! The options and the inputs' forms, turned into a call of the runtime.
 
 use anyhow::{Context, Result, ensure};
-use mvn_codegen::graph::Scope;
-use mvn_codegen::{Operand, Problem};
+use mvn_codegen::{Operand, Operands, Problem};
 use mvn_runtime::{Args, Buffer, DType, Input, Layout, Norm, Output, Role};
 
 use crate::options::Options;
-use crate::roles;
 use crate::tensor::{Form, Forms, Tensor, Tensors};
+use crate::{roles, written};
+
+/// Which of an operation's calls a job is.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Call {
+    Forward,
+    /// The same, and it also writes the statistics that the backward call reads.
+    Saving,
+    Backward,
+}
+
+impl Call {
+    /// The last one that is needed for these inputs.
+    pub fn last(options: &Options, inputs: &Forms) -> Self {
+        if options.seeds(inputs).is_empty() { Self::Forward } else { Self::Backward }
+    }
+}
 
 pub struct Job {
     pub norm: Norm,
@@ -15,6 +30,8 @@ pub struct Job {
     pub problem: Problem,
     /// Every tensor and scalar of the call. Inputs that the step has no use for are not among them.
     pub forms: Forms,
+    /// The inputs that are gradients of outputs.
+    pub seeds: Operands,
     pub epsilon: f32,
     pub alpha: Option<f32>,
     /// Each output whose buffer holds an input at first, with that input.
@@ -22,18 +39,24 @@ pub struct Job {
 }
 
 impl Job {
+    /// The backward call if the inputs have a gradient, and otherwise the forward one.
+    pub fn last(options: &Options, inputs: &Forms) -> Result<Self> {
+        Self::new(options, inputs, Call::last(options, inputs), true)
+    }
+
     /// `wants_sum` is for [`roles::call`].
-    pub fn new(options: &Options, inputs: &Forms, wants_sum: bool) -> Result<Self> {
+    pub fn new(options: &Options, inputs: &Forms, call: Call, wants_sum: bool) -> Result<Self> {
         let (norm, layout) = match options.formula {
-            Some(_) => (options.norm(), formula_layout(options, inputs)),
-            None => roles::call(options, inputs, wants_sum)?,
+            Some(_) => written::call(options, inputs, call),
+            None => roles::call(options, inputs, call, wants_sum)?,
         };
         let problem = norm.problem(&layout)?;
         let operands = problem.spec.tensors() | problem.spec.scalars();
         let forms = operands.map(|operand| Ok((operand, form(options, &problem, inputs, operand)?)));
         let forms = forms.collect::<Result<_>>()?;
         let alpha = problem.spec.default_alpha().and(options.activation).and_then(|(_, alpha)| alpha);
-        Ok(Self { norm, layout, problem, forms, epsilon: options.epsilon, alpha, replacements: Vec::new() })
+        let seeds = options.seeds(inputs) & operands;
+        Ok(Self { norm, layout, problem, forms, seeds, epsilon: options.epsilon, alpha, replacements: Vec::new() })
     }
 
     pub fn writes(&self, operand: Operand) -> bool {
@@ -111,28 +134,21 @@ impl Job {
     }
 }
 
-/// An input with no axes is passed by value.
-fn formula_layout(options: &Options, inputs: &Forms) -> Layout {
-    inputs.iter().fold(Layout::default(), |layout, (&operand, form)| match form.shape() {
-        [] => layout.scalar(options.name(operand)),
-        shape => layout.input(options.name(operand), form.dtype(), shape),
-    })
-}
-
 fn form(options: &Options, problem: &Problem, inputs: &Forms, operand: Operand) -> Result<Form> {
     let (spec, name) = (&problem.spec, options.name(operand));
     let given = || inputs.get(&operand).with_context(|| format!("the input has no `{name}`; the step needs one"));
+    // The backward call also reads what the forward one wrote.
+    let is_made = spec.outputs().has(operand) || (spec.is_backward() && !inputs.contains_key(&operand));
     let shape = match (options.role(operand), inputs.get(&Role::Shards.into())) {
         (Some(Role::Moments), Some(shards)) => return Form::new(DType::F64, &shards.shape()[1..]),
-        (None | Some(Role::Shards), _) if !spec.outputs().has(operand) => return given().cloned(),
+        (None | Some(Role::Shards), _) if !is_made && !options.seeds(inputs).has(operand) => return given().cloned(),
         (Some(Role::OutScale), _) => vec![1],
         _ => problem.output_shape(operand),
     };
-    let tensor = spec.tensor(operand);
-    if tensor.is_output() || (spec.is_backward() && tensor.scope == Scope::Set) {
-        return Form::new(tensor.dtype, &shape);
+    if is_made {
+        return Form::new(spec.dtype(operand), &shape);
     }
-    // The runtime knows only the length of a role that does not broadcast.
+    // The runtime knows only the length of a tensor that does not broadcast.
     let squeezed = |shape: &[usize]| shape.iter().copied().filter(|&size| size != 1).collect::<Vec<_>>();
     let own = given()?.shape();
     ensure!(squeezed(own) == squeezed(&shape), "{name} has shape {own:?}; the operation needs {shape:?}");

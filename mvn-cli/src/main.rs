@@ -15,6 +15,7 @@ mod roles;
 mod run;
 mod sets;
 mod tensor;
+mod written;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

@@ -1,10 +1,11 @@
 //! What the operands are called in files and messages, and which of them an input file holds.
 
 use anyhow::{Context, Result, bail, ensure};
-use mvn_codegen::Operand;
-use mvn_runtime::{Formula, Role};
+use mvn_codegen::{Operand, Operands};
+use mvn_runtime::{Flaw, Formula, Role};
 
 use crate::options::{Options, StepName};
+use crate::tensor::Forms;
 
 impl Options {
     /// An operand's role, unless a formula names it.
@@ -15,6 +16,23 @@ impl Options {
     pub fn name(&self, operand: Operand) -> &str {
         let in_text = || self.formula.as_ref()?.name(operand);
         self.role(operand).map(role_name).or_else(in_text).unwrap_or_default()
+    }
+
+    /// Those of the `inputs` that are gradients of outputs.
+    pub fn seeds(&self, inputs: &Forms) -> Operands {
+        let is_seed = |operand| match &self.formula {
+            Some(formula) => formula.inputs().all(|input| input != self.name(operand)),
+            None => matches!(operand.role(), Some(Role::Dy | Role::Dsum)),
+        };
+        inputs.keys().copied().collect::<Operands>().such_that(is_seed)
+    }
+
+    /// Each tensor of statistics as a forward call writes it, and as a backward call reads it.
+    pub fn saved(&self) -> Vec<(Operand, Operand)> {
+        match self.formula {
+            Some(_) => vec![(Operand::SAVED, Operand::SAVED)],
+            None => vec![(Role::Mean.into(), Role::GivenMean.into()), (Role::Rstd.into(), Role::GivenRstd.into())],
+        }
     }
 
     /// The operand of each of a file's arrays, given their names. That of a .npy file has none.
@@ -41,6 +59,18 @@ pub fn list<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     names.into_iter().collect::<Vec<_>>().join(", ")
 }
 
+/// The output whose gradient has this `name`, unless that is an input's.
+pub fn seeded_by<'a>(formula: &'a Formula, name: &str) -> Option<&'a str> {
+    formula.outputs().find(|&output| name.strip_prefix('d') == Some(output) && formula.inputs().all(|it| it != name))
+}
+
+/// The operand of an output's gradient.
+pub fn seed_of(formula: &Formula, output: &str) -> Result<Operand> {
+    let name = format!("d{output}");
+    ensure!(formula.range_of(&name).is_none(), "{name} {}", Flaw::Taken);
+    formula.operand(&name).context("a gradient needs a formula with at most 19 inputs and outputs; split it")
+}
+
 fn role_name(role: Role) -> &'static str {
     match role {
         Role::RowScale => "out_scale",
@@ -58,17 +88,18 @@ fn inputs_named(names: &[Option<&str>], formula: &Formula) -> Result<Vec<Operand
     else {
         bail!("a .npy file holds one array, and the formula reads {known}; save them in a .safetensors file");
     };
-    let unused = names.iter().find(|name| !inputs.contains(name));
+    let unused = names.iter().find(|name| !inputs.contains(name) && seeded_by(formula, name).is_none());
     if let Some(missing) = inputs.iter().find(|input| !names.contains(input)) {
         let or_rename = unused.map(|name| format!(", or rename `{}`", name.escape_debug())).unwrap_or_default();
         bail!("it has no tensor named `{missing}`, which the formula reads; add one{or_rename}");
     }
     if let Some(name) = unused {
-        let is_gradient = formula.outputs().any(|output| name.strip_prefix('d') == Some(output));
-        ensure!(!is_gradient, "the tensor `{name}` asks for gradients, which only the options give; remove it");
+        let is_gradient = inputs.iter().any(|input| name.strip_prefix('d') == Some(input));
+        ensure!(!is_gradient, "the tensor `{name}` is the gradient of an input, which is a result; remove it");
         bail!("the formula reads {known}, and not the tensor `{}`; use it or remove it", name.escape_debug());
     }
-    Ok(names.iter().filter_map(|name| formula.operand(name)).collect())
+    let seed = |name| seeded_by(formula, name).map(|output| seed_of(formula, output));
+    names.into_iter().filter_map(|name| seed(name).or_else(|| formula.operand(name).map(Ok))).collect()
 }
 
 fn roles_named(names: &[Option<&str>], roles: &[Role]) -> Result<Vec<Operand>> {

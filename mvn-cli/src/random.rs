@@ -18,8 +18,11 @@ const CHUNK: usize = 3 << 14;
 pub fn tensor(seed: u64, job: &Job, operand: Operand) -> Result<Tensor> {
     let (spec, form) = (&job.problem.spec, &job.forms[&operand]);
     // A formula's input is like x if it has the whole shape, and otherwise like a scale.
-    let role =
-        spec.role(operand).unwrap_or(if spec.used_as(Usage::Stream).has(operand) { Role::X } else { Role::Scale });
+    let role = spec.role(operand).unwrap_or(match operand {
+        _ if job.seeds.has(operand) => Role::Dy,
+        _ if spec.used_as(Usage::Stream).has(operand) => Role::X,
+        _ => Role::Scale,
+    });
     let (mut tensor, size) = (Tensor::zeros(form)?, form.dtype().bytes());
     tensor.bytes_mut().par_chunks_mut(CHUNK * size).enumerate().for_each(|(chunk, bytes)| {
         let mut generator = StdRng::from_seed(bytemuck::cast([seed, operand.number() as u64, chunk as u64, 0]));

@@ -3,20 +3,20 @@
 use anyhow::{Context, Result, bail, ensure};
 use mvn_runtime::{DType, Layout, Norm, Role, Step};
 
+use crate::job::Call;
 use crate::options::{Options, StepName};
 use crate::tensor::{Form, Forms};
 
-/// With dy among the inputs, it is the backward step alone.
-///
 /// Without `wants_sum`, the sum is left out where that changes no other result.
-pub fn call(options: &Options, inputs: &Forms, wants_sum: bool) -> Result<(Norm, Layout)> {
+pub fn call(options: &Options, inputs: &Forms, call: Call, wants_sum: bool) -> Result<(Norm, Layout)> {
     let writes_y = matches!(options.step, None | Some(StepName::Apply));
     ensure!(writes_y || !options.stats, "--stats needs a step that normalizes; leave it out");
     if let Some(shards) = inputs.get(&Role::Shards.into()) {
         return merge(options, shards);
     }
     let x = inputs.get(&Role::X.into()).context("there is no x")?;
-    Ok((options.norm().step(step(options, inputs)?), layout(options, x, inputs, wants_sum)?))
+    let (step, layout) = (step(options, inputs, call)?, layout(options, x, inputs, wants_sum)?);
+    Ok((options.norm().step(step), if options.stats || call == Call::Saving { layout.mean().rstd() } else { layout }))
 }
 
 /// A merge needs only the number of sets, so any x with that many serves.
@@ -28,14 +28,14 @@ fn merge(options: &Options, shards: &Form) -> Result<(Norm, Layout)> {
     Ok((norm, Layout::new(DType::F32, &[sets.iter().product(), 1])))
 }
 
-fn step(options: &Options, inputs: &Forms) -> Result<Step> {
+fn step(options: &Options, inputs: &Forms, call: Call) -> Result<Step> {
     let has = |role: Role| inputs.contains_key(&role.into());
     if has(Role::Dy) {
         ensure!(options.step.is_none(), "there are no gradients in steps; leave out --step, or remove `dy`");
         if let Some(y) = options.out_dtype.filter(|y| y.saturation().is_some()) {
             bail!("a quantized y has no gradients; leave out --out-dtype {y}, or dy (--backward)");
         }
-        return Ok(Step::Backward);
+        return Ok(if call == Call::Backward { Step::Backward } else { Step::Normalize });
     }
     ensure!(!has(Role::Dsum), "the input has `dsum` but no `dy`; add dy, or remove dsum");
     let has_stored = has(Role::GivenMean) || has(Role::GivenVariance);
@@ -68,5 +68,5 @@ fn layout(options: &Options, x: &Form, inputs: &Forms, wants_sum: bool) -> Resul
         Some(_) => {}
         None => ensure!(options.sum_dtype.is_none(), "--sum-dtype needs a residual"),
     }
-    Ok(if options.stats { layout.mean().rstd() } else { layout })
+    Ok(layout)
 }

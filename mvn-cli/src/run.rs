@@ -17,7 +17,7 @@ use crate::{check, random};
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("source").required(true).args(["input", "random"])))]
 pub struct Run {
-    /// A .npy array, or a .safetensors file with a formula's inputs, or x and any of scale, bias, residual, out_scale, dy and dsum
+    /// A .npy array, or a .safetensors file with a formula's inputs and any dNAME of its outputs, or x and any of scale, bias, residual, out_scale, dy and dsum
     #[arg(conflicts_with_all = ["Declared", "seed"])]
     input: Option<PathBuf>,
     /// A .npy file for one result, or a .safetensors file for every result

@@ -17,13 +17,23 @@ pub type Tensors = BTreeMap<Operand, Tensor>;
 pub struct Form {
     dtype: DType,
     shape: Vec<usize>,
+    is_number: bool,
 }
 
 impl Form {
     pub fn new(dtype: DType, shape: &[usize]) -> Result<Self> {
         let widest = shape.iter().try_fold(size_of::<f64>(), |bytes, &size| bytes.checked_mul(size.max(1)));
         ensure!(widest.is_some_and(|bytes| isize::try_from(bytes).is_ok()), "shape {shape:?} is too large to address");
-        Ok(Self { dtype, shape: shape.to_vec() })
+        Ok(Self { dtype, shape: shape.to_vec(), is_number: false })
+    }
+
+    /// Of an input that is passed by value even where that leaves it without a gradient.
+    pub fn number(dtype: DType) -> Self {
+        Self { dtype, shape: Vec::new(), is_number: true }
+    }
+
+    pub fn is_number(&self) -> bool {
+        self.is_number
     }
 
     pub fn dtype(&self) -> DType {

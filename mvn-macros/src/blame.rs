@@ -11,12 +11,13 @@ pub fn blame(keys: &Keys, error: &SpecError) -> syn::Error {
         SpecError::Formula(ref mistake) => {
             keys.written.as_ref().map_or_else(|| on(&[]), |written| written.error(mistake.range(), mistake.message()))
         }
-        SpecError::Tensor { ref name, flaw: Flaw::StrideCount { .. } | Flaw::SelfOverlap } => {
+        SpecError::Tensor { ref name, flaw: Flaw::StrideCount { .. } | Flaw::SelfOverlap | Flaw::Dense } => {
             on(&[&format!("{name}_strides"), "in_place"])
         }
         SpecError::Tensor { ref name, flaw: Flaw::TooLarge } => {
             on(&[&format!("{name}_strides"), "shape", "len", "inputs"])
         }
+        SpecError::Tensor { ref name, flaw: Flaw::NoGradient { .. } } => on(&[&format!("d{name}")]),
         SpecError::Tensor { ref name, ref flaw } => inputs::blame(keys, name, flaw).unwrap_or_else(|| on(&["formula"])),
         SpecError::NoAxes | SpecError::AxisRepeated { .. } => on(&["axes"]),
         SpecError::AxisOutOfRange { .. } | SpecError::ChannelAxisIsBatch => {
@@ -37,6 +38,12 @@ pub fn blame(keys: &Keys, error: &SpecError) -> syn::Error {
         SpecError::Needs { needs, .. } if needs.contains("out_scale") => {
             keys.error(&["out_scale", "out_dtype"], format!("{error}; write `out_scale: given`"))
         }
+        SpecError::Needs { feature: "the backward step", .. } if keys.written.is_some() => {
+            let message =
+                "the backward step reads the gradient of an output and writes that of an input; keep one of each";
+            keys.error(&["step"], message)
+        }
+        SpecError::Needs { feature: "a gradient", .. } => on(&["step", "saved", "formula"]),
         SpecError::Needs { feature: "the backward step", needs } if needs.contains("dx") => {
             keys.error(&["dx"], "the backward step has no gradient left to write; keep `dx`, `dscale` or `dbias`")
         }

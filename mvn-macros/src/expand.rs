@@ -2,7 +2,7 @@
 //!
 //! All tokens but the user's own have the macro's span, which keeps the user's lints, `unsafe_code` too, off them.
 
-use mvn_codegen::{ANY, Embedded};
+use mvn_codegen::{ANY, Embedded, Operand};
 use proc_macro2::{Ident, TokenStream};
 use quote::{format_ident, quote};
 
@@ -68,7 +68,8 @@ impl Items<'_> {
         let Declaration { attributes, visibility, name, .. } = self.declaration;
         let derives = [format_ident!("Clone"), format_ident!("Debug")];
         let derives = derives.iter().filter(|name| !self.declaration.derives(name));
-        let methods = [self.definition(), self.formula(), self.launches(), self.workspace(), self.on_host()];
+        let methods =
+            [self.definition(), self.formula(), self.saved(), self.launches(), self.workspace(), self.on_host()];
         let conditions = self.declaration.conditions();
         quote! {
             #(#attributes)*
@@ -192,6 +193,15 @@ impl Items<'_> {
                 FORMULA.parsed(#text)
             }
         }
+    }
+
+    fn saved(&self) -> TokenStream {
+        let spec = &self.kernel.problem.spec;
+        let values = spec.has(Operand::SAVED).then(|| usize::from(spec.tensor(Operand::SAVED).fields)).into_iter();
+        quote! {#(
+            /// The values that `saved` has for each set.
+            pub const SAVED_PER_SET: ::core::primitive::usize = #values;
+        )*}
     }
 
     fn launches(&self) -> TokenStream {

@@ -36,7 +36,7 @@ pub fn fields(keys: &Keys, problem: &Problem, in_place: &[(Operand, Operand)], a
     for operand in (spec.tensors() | spec.scalars()) - replacing {
         let name = problem.name(operand);
         let token = keys.written.as_ref().and_then(|written| written.token(name));
-        let token = token.unwrap_or_else(|| format_ident!("{name}"));
+        let token = token.unwrap_or_else(|| identifier(name));
         let access = match in_place.iter().find(|&&(input, _)| input == operand) {
             Some(&(_, output)) => Access::InPlace(output),
             None if spec.scalars().has(operand) => {
@@ -78,6 +78,11 @@ pub fn fields(keys: &Keys, problem: &Problem, in_place: &[(Operand, Operand)], a
 pub fn needs_len(problem: &Problem) -> bool {
     let sets = |len| problem.sets(problem.sizes(1, len));
     problem.open_len && (!matches!(problem.spec.step, Step::Merge(_)) || sets(1) != sets(2))
+}
+
+/// A gradient's name may be a keyword, as that of `o` is.
+fn identifier(name: &str) -> Ident {
+    syn::parse_str(name).unwrap_or_else(|_| format_ident!("r#{name}"))
 }
 
 /// A field's name in camel case, as a type parameter that is not yet `taken`.

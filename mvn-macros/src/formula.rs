@@ -35,6 +35,11 @@ impl Written {
         Ok(Self { formula, source })
     }
 
+    /// The inputs and the outputs.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.formula.inputs().chain(self.formula.outputs())
+    }
+
     pub fn has_input(&self, name: &str) -> bool {
         self.formula.inputs().any(|input| input == name)
     }

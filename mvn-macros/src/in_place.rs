@@ -39,7 +39,8 @@ impl Replacements {
             let refuse = || Error::new(*span, format!("{output} {}", Flaw::NotInPlace { input: input.clone() }));
             read.map(|read| (read, written)).ok_or_else(refuse)
         };
-        self.0.iter().filter_map(|replacement| Some(check(replacement, tensor(&replacement.output)?))).collect()
+        let written = |name| tensor(name).filter(|&tensor| problem.spec.outputs().has(tensor));
+        self.0.iter().filter_map(|replacement| Some(check(replacement, written(&replacement.output)?))).collect()
     }
 }
 

@@ -2,14 +2,16 @@
 
 use std::fmt::Display;
 
+use mvn_codegen::Step;
 use syn::{Error, Ident, Result};
 
 use crate::formula::Written;
+use crate::inputs::no_such;
 use crate::parse::{Declaration, Entry, Form, Value};
 
 #[rustfmt::skip]
 const SHARED: &[&str] = &[
-    "formula", "norm", "axes", "groups", "channel_axis", "dtype", "len", "shape", "in_place",
+    "formula", "norm", "axes", "groups", "channel_axis", "dtype", "len", "shape", "in_place", "step",
     "batch_invariant", "block", "portable", "arch",
 ];
 
@@ -21,7 +23,7 @@ const OPTIONS: &[(&str, &str)] = &[
     ("sum", "write `sum = x + residual; y = norm(sum)`"),
     ("out_dtype", "write `y = norm(x) as f16`"),
     ("out_scale", "write `y = (norm(x) / out_scale) as i8`, where out_scale is an input or comes from `amax`"),
-    ("stats", "add outputs such as `mean = mean(x); rstd = rsqrt(var(x) + 1e-5)`"),
+    ("stats", "add outputs such as `mean = mean(x); rstd = rsqrt(var(x) + 1e-5)`, or `saved: true` for gradients"),
     ("mean", "`norm(x)` subtracts the mean, and `rms(x)` does not"),
     ("variance", "`norm(x)` divides by the deviation, and `x - mean(x)` does not"),
     ("epsilon_outside", "write `(x - mean(x)) / (sqrt(var(x)) + 1e-5)`"),
@@ -31,8 +33,8 @@ const OPTIONS: &[(&str, &str)] = &[
     ("nan_to_zero", "write `let n = norm(x); y = if n == n { n } else { 0 }`"),
 ];
 
-/// With `step`, these are for options alone.
-pub const GRADIENTS: &[&str] = &["dy", "dsum", "dx", "dscale", "dbias"];
+/// The gradients of options.
+const GRADIENTS: &[&str] = &["dy", "dsum", "dx", "dscale", "dbias"];
 
 /// The tensors of options that have a key for their strides.
 const STRIDED: &[&str] = &["x", "y", "scale", "bias", "residual", "sum", "dy", "dsum", "dx"];
@@ -58,15 +60,28 @@ impl Keys {
     }
 
     fn known(&self) -> Vec<String> {
+        let gradients = self.gradients();
+        let of_gradients = gradients.iter().map(String::as_str);
         let (own, strided): (Vec<_>, Vec<_>) = match &self.written {
-            Some(Written { formula, .. }) => (vec!["inputs"], formula.inputs().chain(formula.outputs()).collect()),
-            None => {
-                let options = OPTIONS.iter().map(|(key, _)| key).chain(&["step"]).chain(GRADIENTS);
-                (options.copied().collect(), STRIDED.to_vec())
-            }
+            Some(written) => (vec!["inputs", "saved"], written.names().chain(of_gradients.clone()).collect()),
+            None => (OPTIONS.iter().map(|&(key, _)| key).collect(), STRIDED.to_vec()),
         };
-        let plain = SHARED.iter().chain(&own).map(|&key| key.to_owned());
+        let plain = SHARED.iter().copied().chain(own).chain(of_gradients).map(str::to_owned);
         plain.chain(strided.iter().map(|name| format!("{name}_strides"))).collect()
+    }
+
+    /// The keys that gradients have.
+    fn gradients(&self) -> Vec<String> {
+        match &self.written {
+            Some(written) => written.names().filter_map(|name| gradient_key(written, name)).collect(),
+            None => GRADIENTS.iter().map(|&key| key.to_owned()).collect(),
+        }
+    }
+
+    /// A forward step has no use for the keys of gradients, but checks any that are given as the backward one would.
+    pub fn have_gradients(&self, step: Step) -> bool {
+        let is_given = |key: &String| self.get(key).or(self.get(&format!("{key}_strides"))).is_some();
+        step == Step::Backward || self.gradients().iter().any(is_given)
     }
 
     /// What is wrong with a key that is not among the `known`.
@@ -81,11 +96,7 @@ impl Keys {
                 );
             }
             (_, Some((_, fix))) => return format!("a formula takes the place of `{key}`; {fix}"),
-            (Some(_), _) if key == "step" || GRADIENTS.contains(&key) => {
-                return format!(
-                    "a formula runs forward and in one step; leave `{key}` out, or use options in its place"
-                );
-            }
+            (Some(written), _) if GRADIENTS.contains(&key) => no_such("input or output", &key[1..], written.names()),
             (None, _) if key == "inputs" => return "`inputs` describes those of a `formula`; add one".to_owned(),
             (Some(_), _) => nearest(key, known),
             (None, _) => option_advice(key).map_or_else(|| nearest(key, known), str::to_owned),
@@ -121,10 +132,16 @@ impl Keys {
     }
 }
 
+/// The key for the gradient of a formula's input or output, unless that word has another meaning.
+pub fn gradient_key(written: &Written, name: &str) -> Option<String> {
+    Some(format!("d{name}")).filter(|key| !SHARED.contains(&key.as_str()) && written.names().all(|name| name != key))
+}
+
 fn option_advice(unknown: &str) -> Option<&'static str> {
     match unknown {
         "weight" | "gamma" => Some("did you mean `scale`?"),
         "dweight" | "dgamma" => Some("did you mean `dscale`?"),
+        "saved" => Some("without a formula, `stats: true` saves what the backward step reads"),
         "dresidual" => Some("`dx` is the gradient of the residual too"),
         "dscale_strides" | "dbias_strides" => Some("that gradient is always dense"),
         _ => None,

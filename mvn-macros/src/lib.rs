@@ -4,12 +4,13 @@
 //! tokens → parse → Declaration → validate → Kernel (with its PTX) → expand → tokens
 //! ```
 //!
-//! `options` and `inputs` each read their keys into a layout. From there on, options and formulas take one path.
+//! `options` reads its keys into a layout, as `inputs` and `gradients` do a formula's. From there on, both take one path.
 
 mod blame;
 mod expand;
 mod fields;
 mod formula;
+mod gradients;
 mod in_place;
 mod inputs;
 mod keys;

@@ -1,14 +1,14 @@
 //! From the keys that give options their tensors to a layout.
 
-use mvn_codegen::{DType, Flags, Layout, Operation, Problem, Role, Sets, Step};
+use mvn_codegen::{DType, Flags, Layout, Operation, Problem, Role, Sets};
 use syn::Result;
 
 use crate::blame::blame;
 use crate::in_place::Replacements;
-use crate::keys::{GRADIENTS, Keys};
+use crate::keys::Keys;
 use crate::parse::{Form, Value};
 use crate::spell::SpelledLayout;
-use crate::tensors::{FLOATS, default_dtype, default_shape, dtype, type_and_shape};
+use crate::tensors::{FLOATS, default_dtype, default_shape, dtype, optional_type, type_and_shape};
 
 const QUANTIZED: &[DType] = &[DType::F8E4M3, DType::F8E5M2, DType::I8];
 
@@ -40,9 +40,7 @@ impl Tensors<'_> {
             layout = layout.typed(Role::Sum, dtype);
         }
         layout = self.with_stats(self.with_output(layout)?)?;
-        // A forward step has no use for these keys, but checks them as the backward one would.
-        let is_given = |key| self.keys.get(key).or(self.keys.get(&format!("{key}_strides"))).is_some();
-        if self.operation.flags.step == Step::Backward || GRADIENTS.iter().copied().any(is_given) {
+        if self.keys.have_gradients(self.operation.flags.step) {
             layout = self.with_gradients(layout)?;
         }
         Ok(layout)
@@ -68,13 +66,9 @@ impl Tensors<'_> {
         Ok(self.operand(role, self.dtype)?.map(|(dtype, _)| dtype))
     }
 
-    /// An output that may be left out: `true` for the type of its `model`, `false`, or a type.
+    /// An output that may be left out, and whose usual type is that of its `model`.
     fn optional_output(&self, value: &Value, model: Option<DType>) -> Result<Option<DType>> {
-        match value.form {
-            Form::Bool(wanted) => Ok(wanted.then_some(model.unwrap_or(self.dtype))),
-            Form::Word(_) => dtype(value, FLOATS).map(Some),
-            _ => Err(value.error("expected `true`, `false` or a type; an output has the shape of its input")),
-        }
+        optional_type(value, model.unwrap_or(self.dtype), "an output has the shape of its input")
     }
 
     fn natural_shape(&self, role: Role, value: &Value) -> Result<Vec<usize>> {

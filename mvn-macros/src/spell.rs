@@ -111,6 +111,8 @@ impl SpelledLayout {
     forward! {
         input(name: &str, dtype: DType, shape: &[usize]);
         scalar(name: &str);
+        gradient(name: &str, dtype: DType);
+        saved();
         typed(role: Role, dtype: DType);
         strides_of(name: &str, strides: &[usize]);
     }

@@ -36,6 +36,15 @@ pub fn type_and_shape(
     }
 }
 
+/// `true` for the `usual` type, `false` for none, or a type. `shape` tells why a shape cannot be given.
+pub fn optional_type(value: &Value, usual: DType, shape: &str) -> Result<Option<DType>> {
+    match value.form {
+        Form::Bool(wanted) => Ok(wanted.then_some(usual)),
+        Form::Word(_) => dtype(value, FLOATS).map(Some),
+        _ => Err(value.error(format!("expected `true`, `false` or a type; {shape}"))),
+    }
+}
+
 /// An output that is written in place has its input's strides, unless it states its own.
 pub fn with_strides(mut layout: SpelledLayout, keys: &Keys, in_place: &Replacements) -> Result<SpelledLayout> {
     let stated = |name: &str| keys.get(&format!("{name}_strides"));

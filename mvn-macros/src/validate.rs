@@ -10,7 +10,7 @@ use crate::keys::Keys;
 use crate::parse::{Declaration, Form, Value};
 use crate::spell::SpelledLayout;
 use crate::tensors::with_strides;
-use crate::{inputs, options};
+use crate::{gradients, inputs, options};
 
 pub struct Kernel {
     pub operation: Operation,
@@ -33,7 +33,7 @@ impl Kernel {
         let keys = Keys::of(declaration)?;
         let (operation, replacements) = (operation(&keys)?, Replacements::read(&keys)?);
         let layout = match &keys.written {
-            Some(written) => inputs::layout(&keys, written)?,
+            Some(written) => gradients::layout(&keys, written, &operation, inputs::layout(&keys, written)?)?,
             None => options::layout(&keys, &operation, &replacements)?,
         };
         let layout = with_strides(layout, &keys, &replacements)?;
@@ -94,7 +94,7 @@ fn flags(keys: &Keys, norm: Norm) -> Result<Flags> {
     }
     let activations: Vec<_> = Activation::ALL.iter().map(|&activation| (activation.name(), activation)).collect();
     Ok(Flags {
-        step: keys.read("step", step)?.unwrap_or_default(),
+        step: keys.read("step", if keys.written.is_some() { step_of_formula } else { step })?.unwrap_or_default(),
         mean,
         variance: flag("variance", true)?,
         epsilon_outside: flag("epsilon_outside", false)?,
@@ -104,6 +104,11 @@ fn flags(keys: &Keys, norm: Norm) -> Result<Flags> {
         nan_to_zero: flag("nan_to_zero", false)?,
         batch_invariant: flag("batch_invariant", false)?,
     })
+}
+
+fn step_of_formula(value: &Value) -> Result<Step> {
+    let step = value.choice(&[("normalize", Step::Normalize), ("backward", Step::Backward)]);
+    step.map_err(|_| value.error("a formula has the steps `normalize` and `backward`; the others need options"))
 }
 
 fn step(value: &Value) -> Result<Step> {

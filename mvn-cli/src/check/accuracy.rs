@@ -1,4 +1,4 @@
-//! How far each function may be from its exact value, as the manual of formulas states it.
+//! How far each function may be from its exact value, as the manual states it.
 
 use mvn_codegen::formula::Function;
 use mvn_runtime::Activation::{Elu, Gelu, GeluTanh, Sigmoid, Silu, Tanh};
@@ -24,6 +24,7 @@ pub fn stated_error(function: Function, arguments: &[Range]) -> (f64, f64) {
         Function::Activation(Gelu) => (1.0, power(-20) * size.min(8.0)),
         Function::Activation(GeluTanh) => (11.0, power(-23) * size.min(8.0)),
         Function::Activation(Elu) if low < 0.0 => (6.0, power_if(low <= -0.125, -22) * arguments[1].value.abs()),
+        Function::Slope(Silu | Gelu | GeluTanh) => (0.0, power(-20)),
         Function::Coarse(activation) => {
             let (relative, absolute) = stated_error(Function::Activation(activation), arguments);
             return (relative, absolute + power(-12) * size);

@@ -5,6 +5,8 @@ use std::ops::{Add, Mul};
 
 use mvn_runtime::DType;
 
+use super::T_BACKWARD;
+use super::range::Range;
 use super::report::Sample;
 use super::steps::{round, ulp};
 use crate::tensor::Tensor;
@@ -15,8 +17,8 @@ pub struct Terms {
     pub sum: f64,
     magnitudes: f64,
     squares: f64,
-    /// How far from the sum another answer that is just as right may be.
-    pub doubt: f64,
+    /// How far the errors that the terms' factors are allowed may move the sum.
+    doubt: f64,
 }
 
 impl Terms {
@@ -26,6 +28,12 @@ impl Terms {
 
     pub fn summing_to(self, sum: f64) -> Self {
         Self { sum, ..self }
+    }
+
+    /// As a sum over a broadcast, whose many roundings may all go the same way.
+    pub fn over_broadcast(self) -> Self {
+        let rounding = T_BACKWARD * self.magnitudes;
+        if self.doubt < rounding && rounding.is_finite() { Self { doubt: rounding, ..self } } else { self }
     }
 }
 
@@ -48,20 +56,27 @@ impl Sum for Terms {
     }
 }
 
-impl Mul<f64> for Terms {
+impl Mul<Range> for Terms {
     type Output = Self;
 
-    fn mul(self, factor: f64) -> Self {
+    fn mul(self, range: Range) -> Self {
+        let (factor, error) = (range.value, range.error());
+        let moved = if error > 0.0 { error * (self.sum.abs() + self.doubt) } else { 0.0 };
+        if factor == 0.0 {
+            // A branch that is not chosen may well be NaN.
+            return Self { doubt: moved, ..Self::default() };
+        }
         Self {
             sum: self.sum * factor,
             magnitudes: self.magnitudes * factor.abs(),
             squares: self.squares * factor * factor,
-            doubt: self.doubt * factor.abs(),
+            doubt: moved + if self.doubt == 0.0 { 0.0 } else { self.doubt * factor.abs() },
         }
     }
 }
 
-fn tolerance(dtype: DType) -> f64 {
+/// The t of the gradients' bound.
+pub fn tolerance(dtype: DType) -> f64 {
     match dtype {
         DType::F16 => 1e-3,
         DType::BF16 => 8e-3,
@@ -70,41 +85,45 @@ fn tolerance(dtype: DType) -> f64 {
 }
 
 /// Sums of squares over the elements of a gradient.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Distance {
     tolerance: f64,
+    /// Of the part of each error that is not in doubt.
     errors: f64,
     exact: f64,
     terms: f64,
-    magnitudes: f64,
-    /// The element with the largest error, which is its `share`.
+    /// The largest whole error.
+    pub largest: f64,
+    /// The element with the largest error that is not in doubt, which is its `share`.
     pub worst: Sample,
+    /// The elements for which any result is allowed.
+    pub open: usize,
 }
 
 impl Distance {
-    pub fn new(precision: DType) -> Self {
-        let tolerance = tolerance(precision);
-        Self { tolerance, errors: 0.0, exact: 0.0, terms: 0.0, magnitudes: 0.0, worst: Sample::default() }
+    pub fn new(tolerance: f64) -> Self {
+        Self { tolerance, ..Self::default() }
     }
 
     /// What is not finite must stay so, and overflow and underflow are right at the ends of the type.
     pub fn add(&mut self, tensor: &Tensor, index: usize, terms: Terms) {
         let (got, exact, dtype) = (tensor.get(index), terms.sum, tensor.form.dtype());
         let overflows = || round(dtype, exact * (1.0 + self.tolerance) + terms.doubt.copysign(exact)) == got;
-        let error = match (got.is_finite(), exact.is_finite()) {
-            (true, true) => ((got - exact).abs() - terms.doubt - ulp(dtype, 0.0)).max(0.0),
+        let (largest, terms) = match (got.is_finite(), exact.is_finite()) {
             (false, false) => return,
+            _ if !terms.doubt.is_finite() => return self.open += 1,
+            (true, true) => ((got - exact).abs(), terms),
             (false, true) if overflows() => return,
-            _ => f64::INFINITY,
+            _ => (f64::INFINITY, Terms::default()),
         };
-        let terms = if error.is_finite() { terms } else { Terms::default() };
+        let error = (largest - terms.doubt - ulp(dtype, 0.0)).max(0.0);
         *self = self.merge(Self {
             errors: error.powi(2),
             exact: terms.sum.powi(2),
             terms: terms.squares,
-            magnitudes: terms.magnitudes.powi(2),
+            largest,
             worst: Sample { index, got, exact, share: error },
-            ..*self
+            ..Self::default()
         });
     }
 
@@ -113,18 +132,16 @@ impl Distance {
             errors: self.errors + other.errors,
             exact: self.exact + other.exact,
             terms: self.terms + other.terms,
-            magnitudes: self.magnitudes + other.magnitudes,
+            largest: self.largest.max(other.largest),
             worst: self.worst.or_worse(other.worst),
+            open: self.open + other.open,
             ..self
         }
     }
 
     /// The error over the bound, which is relative to the gradient's norm or, where its terms cancel, to theirs.
-    ///
-    /// The rounding of a saved f32 mean moves all of a set's terms the same way, so in f32 they count by magnitude.
     pub fn share(&self) -> f64 {
-        let in_own_type = self.tolerance * self.exact.max(self.terms).sqrt();
-        let bound = in_own_type.max(tolerance(DType::F32) * self.magnitudes.sqrt());
+        let bound = self.tolerance * self.exact.max(self.terms).sqrt();
         if self.errors == 0.0 { 0.0 } else { self.errors.sqrt() / bound }
     }
 }

@@ -1,8 +1,8 @@
 //! A call's graph in f64, a few elements at a time.
 
 use mvn_codegen::formula::Function;
-use mvn_codegen::graph::{Graph, Id, Node, Scope};
-use mvn_codegen::{Operand, Operands, PerOperand};
+use mvn_codegen::graph::{Graph, Id, Node, Scope, Usage};
+use mvn_codegen::{Operand, PerOperand};
 
 use super::distance::Terms;
 use super::range::{self, Range, TINIEST};
@@ -10,8 +10,9 @@ use super::set::Set;
 use super::steps::round;
 use super::value::Value;
 use super::walk::{Bundle, Counter, Walk};
-use super::{T_NARROW, T_WIDE};
+use super::{T_BACKWARD, T_NARROW, T_WIDE};
 use crate::job::Job;
+use crate::passes::Passes;
 use crate::tensor::{Tensor, Tensors};
 
 /// The promise on y has to cover the roundings of scale and bias, which are counted on their own here.
@@ -30,23 +31,23 @@ pub struct Evaluator<'a> {
     pub facts: Vec<Facts>,
     /// Each tensor, and the way from a position to its index.
     tensors: PerOperand<Option<(&'a Tensor, Counter)>>,
-    /// The inputs that are gradients.
-    gradients: Operands,
 }
 
 /// The saved statistics count as the forward step's exact ones, so that their rounding is part of the error.
 pub struct Origin<'a> {
-    pub forward: &'a Evaluator<'a>,
-    /// Each saved input with its node in the forward step.
-    pub saved: Vec<(Operand, Id)>,
-    /// The nodes that those depend on.
+    pub forward: Box<Evaluator<'a>>,
+    /// Its nodes that the saved ones depend on.
     pub nodes: Vec<Id>,
 }
 
 #[derive(Clone, Default)]
 pub struct Facts {
     pub is_shared: bool,
+    /// Whether it depends on the gradient of an output.
+    pub is_gradient: bool,
     pub is_rstd: bool,
+    /// Going backward, the forward step's node that was saved for it.
+    pub saved: Option<Id>,
     /// The output that holds it. Later nodes read what was stored, which is checked on its own.
     stored: Option<Operand>,
     /// For a reduction, the nodes to compute at each element.
@@ -77,24 +78,28 @@ impl<'a> Evaluator<'a> {
         evaluator.with_passes()
     }
 
-    /// `saved` has each statistic as the forward call writes it, and as `job` reads it.
-    pub fn backward(job: &'a Job, tensors: &'a Tensors, forward: &'a Self, saved: &[(Operand, Operand)]) -> Self {
-        let read_as = |output| saved.iter().find(|pair| pair.0 == output).map(|pair| pair.1);
-        let saved: Vec<_> = forward.graph.results().iter().filter_map(|&(it, id)| Some((read_as(it)?, id))).collect();
-        let nodes = forward.graph.reach(saved.iter().map(|&(_, id)| id), |_| false);
-        let known = forward.job.problem.spec.tensors() | saved.iter().map(|&(input, _)| input).collect::<Operands>();
-        let (gradients, origin) = (job.problem.spec.tensors() - known, Some(Origin { forward, saved, nodes }));
-        Self { t: forward.t, origin, gradients, ..Self::new(job, forward.walk, tensors) }.with_passes()
+    /// `job` is the backward call of `passes`.
+    pub fn backward(job: &'a Job, passes: &'a Passes, walk: &'a Walk, tensors: &'a Tensors) -> Self {
+        let forward = Box::new(Self { t: T_BACKWARD, ..Self::forward(&passes.forward, walk, tensors) });
+        let mut evaluator = Self::new(job, walk, tensors);
+        for (facts, (_, node)) in evaluator.facts.iter_mut().zip(evaluator.graph.nodes()) {
+            let pair = passes.saved.iter().find(|&&(_, read)| node.input() == Some(read));
+            facts.saved = pair.and_then(|&(written, _)| forward.graph.values_of(written).nth(node.field()));
+        }
+        let nodes = forward.graph.reach(evaluator.facts.iter().filter_map(|facts| facts.saved), |_| false);
+        Self { t: T_BACKWARD, origin: Some(Origin { forward, nodes }), ..evaluator }.with_passes()
     }
 
     fn new(job: &'a Job, walk: &'a Walk, tensors: &'a Tensors) -> Self {
         let (spec, graph) = (&job.problem.spec, &job.problem.spec.graph);
         let counter = |operand, tensor: &Tensor| {
             let is_per_set = || spec.tensor(operand).scope == Scope::Set;
+            let is_broadcast = spec.role(operand).is_none() && !job.writes(operand) && !job.seeds.has(operand);
+            let is_whole = (spec.stored_by_element() | spec.used_as(Usage::Stream)).has(operand);
             match tensor.form.len() {
                 1 if !job.writes(operand) => Counter::default(),
-                _ if is_per_set() && (job.writes(operand) || spec.role(operand).is_some()) => walk.set_of.clone(),
-                _ if spec.stored_by_element().has(operand) => walk.broadcast(job.problem.shape()),
+                _ if is_per_set() && !is_broadcast => walk.set_of.clone(),
+                _ if is_whole => walk.broadcast(job.problem.shape()),
                 _ => walk.broadcast(tensor.form.shape()),
             }
         };
@@ -104,12 +109,13 @@ impl<'a> Evaluator<'a> {
         let mut facts = vec![Facts::default(); graph.nodes().len()];
         for (id, node) in graph.nodes() {
             facts[id.number()].is_shared = graph.scope(id) <= Scope::Set;
+            facts[id.number()].is_gradient = node.input().is_some_and(|input| job.seeds.has(input))
+                || node.arguments().iter().any(|argument| facts[argument.number()].is_gradient);
             if let Node::Apply(Function::Normalize, arguments) = node {
                 facts[arguments[1].number()].is_rstd = true;
             }
         }
-        let (bundle, gradients) = (Bundle::new(graph), Operands::default());
-        Self { job, graph, walk, bundle, t: T_WIDE, origin: None, facts, tensors, gradients }
+        Self { job, graph, walk, bundle: Bundle::new(graph), t: T_WIDE, origin: None, facts, tensors }
     }
 
     fn with_passes(mut self) -> Self {
@@ -229,27 +235,24 @@ impl Element<'_> {
         let number = |value: f32| Value::of(Range::point(value.into()));
         match graph[id] {
             Node::Constant(bits) => number(f32::from_bits(bits)),
-            Node::Count => number(self.of.walk.elements.len() as f32),
-            Node::Field(..) => unreachable!("the command saves no fields"),
             Node::Epsilon => number(job.epsilon),
             Node::Alpha => number(job.alpha.unwrap_or_default()),
+            Node::Count => Value::of(Range::point(self.of.walk.elements.len() as f64)),
             Node::Scalar(operand) | Node::Input(operand) => {
                 let (tensor, counter) = self.of.tensor(operand);
                 let value = tensor.get(counter.at(self.position()));
-                if self.of.gradients.has(operand) { Value::gradient(Terms::one(value)) } else { number(value as f32) }
+                if job.seeds.has(operand) { Value::gradient(Terms::one(value)) } else { number(value as f32) }
+            }
+            Node::Apply(function, ref arguments) if self.of.facts[id.number()].is_gradient => {
+                Value::linear(function, arguments, |argument| self.read(argument))
             }
             Node::Apply(Function::Normalize, ref arguments) => Value::of(self.normalized(arguments)),
-            Node::Apply(function, ref arguments) if self.of.origin.is_some() => {
-                let values =
-                    [0, 1, 2, 3].map(|which| arguments.get(which).map_or_else(Value::default, |&it| self.read(it)));
-                Value::derived(function, &values[..arguments.len()])
-            }
             Node::Apply(function, ref arguments) => {
                 let ranges = ranges(function, arguments, |argument| self.read(argument).range);
                 Value::of(range::computed(function, &ranges[..arguments.len()]))
             }
             Node::Round(dtype, value) => match self.read(value) {
-                value if value.is_gradient => value,
+                value if value.terms.is_some() => value,
                 value => Value::of(value.range.map(|value| round(dtype, value))),
             },
             Node::BlockMax(len, value) => {
@@ -261,7 +264,7 @@ impl Element<'_> {
                 let partner = Self { lane: self.lane ^ bit, ..self }.read(value);
                 if self.lane & bit == 0 { partner.negated() } else { partner }
             }
-            Node::Reduce(..) | Node::Given(..) => self.computed(id),
+            Node::Reduce(..) | Node::Given(..) | Node::Field(..) => self.computed(id),
         }
     }
 
@@ -279,7 +282,8 @@ impl Element<'_> {
             *range = if has_variance { self.ideal(statistic) } else { self.computed(statistic).range };
         }
         let z = range::exact(Function::Normalize, &ranges[..arguments.len()]);
-        z.widened(self.of.t - AFFINE_ROUNDING, if has_variance { self.of.t } else { TINIEST }).overflowed()
+        let relative = if self.of.origin.is_some() { self.of.t } else { self.of.t - AFFINE_ROUNDING };
+        z.widened(relative, if has_variance { self.of.t } else { TINIEST }).overflowed()
     }
 }
 

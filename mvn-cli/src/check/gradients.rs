@@ -2,12 +2,11 @@
 
 use mvn_codegen::Operand;
 use mvn_codegen::formula::Function;
-use mvn_codegen::graph::{Id, Node, Usage};
-use mvn_runtime::DType;
+use mvn_codegen::graph::{Id, Node, Scope, Tensor, Usage};
 use rayon::prelude::*;
 
-use super::distance::Terms;
-use super::evaluator::{Evaluator, Lanes};
+use super::distance::{Terms, tolerance};
+use super::evaluator::{Element, Evaluator, Lanes};
 use super::report::Findings;
 use super::set::{Overflow, Set};
 
@@ -17,8 +16,7 @@ struct Gradient<'a> {
     node: Id,
     nodes: Vec<Id>,
     pass: Vec<Id>,
-    /// The type whose bound it is held to.
-    precision: DType,
+    tolerance: f64,
 }
 
 pub fn compare(evaluator: &Evaluator) -> Findings {
@@ -26,9 +24,12 @@ pub fn compare(evaluator: &Evaluator) -> Findings {
     let mut findings = Findings::default();
     for &(output, node) in graph.results() {
         let (nodes, pass) = (graph.reach([node], |_| false), evaluator.pass([node]));
-        let precision = precision(evaluator, spec.dtype(output), node, &nodes);
-        let gradient = Gradient { evaluator, output, node, nodes, pass, precision };
-        let found = if spec.tensor(output).usage == Usage::Summed { gradient.sums() } else { gradient.elements() };
+        let tolerance = coarsest_rounding(evaluator, node, &nodes).max(tolerance(spec.dtype(output)));
+        let gradient = Gradient { evaluator, output, node, nodes, pass, tolerance };
+        let found = match spec.tensor(output) {
+            Tensor { usage: Usage::Summed, .. } => gradient.sums(),
+            Tensor { scope, .. } => gradient.stored(scope),
+        };
         // Each gradient meets the same sets.
         let uncovered = findings.uncovered.max(found.uncovered);
         findings = findings.merge(found);
@@ -37,15 +38,15 @@ pub fn compare(evaluator: &Evaluator) -> Findings {
     findings
 }
 
-/// An f32 gradient is no finer than a z that was rounded on the way.
-fn precision(evaluator: &Evaluator, own: DType, root: Id, nodes: &[Id]) -> DType {
+/// A gradient is no finer than a z that was rounded on the way. This is the tolerance of that type, or else 0.
+fn coarsest_rounding(evaluator: &Evaluator, root: Id, nodes: &[Id]) -> f64 {
     let graph = evaluator.graph;
     let is_z = |id| matches!(graph[id], Node::Apply(Function::Normalize, _));
     let rounded = nodes.iter().filter_map(|&id| match graph[id] {
         Node::Round(dtype, value) if id != root && graph.reach([value], is_z).into_iter().any(is_z) => Some(dtype),
         _ => None,
     });
-    rounded.filter(|_| own == DType::F32).max_by_key(|&dtype| dtype == DType::BF16).unwrap_or(own)
+    rounded.map(tolerance).fold(0.0, f64::max)
 }
 
 impl Gradient<'_> {
@@ -54,16 +55,26 @@ impl Gradient<'_> {
         Some(self.evaluator.measure(first, &self.nodes, Overflow::Exact, lanes)).filter(|set| set.is_covered)
     }
 
-    fn add(&self, findings: &mut Findings, position: usize, terms: Terms) {
-        let (tensor, index) = self.evaluator.place(self.output, position);
-        findings.of_gradient(self.output, self.precision).add(tensor, index, terms);
+    /// One that no output's gradient reaches is a constant, and has none.
+    fn terms(&self, at: Element) -> Terms {
+        at.read(self.node).terms.unwrap_or_default()
     }
 
-    fn elements(&self) -> Findings {
+    fn add(&self, findings: &mut Findings, position: usize, terms: Terms) {
+        let (tensor, index) = self.evaluator.place(self.output, position);
+        findings.of_gradient(self.output, self.tolerance).add(tensor, index, terms);
+    }
+
+    /// A gradient that is no sum over sets: it has a value for each element, or for each set.
+    fn stored(&self, scope: Scope) -> Findings {
         let (evaluator, sets) = (self.evaluator, &self.evaluator.walk.sets);
         Findings::gather((0..sets.len()).into_par_iter(), evaluator, |findings, lanes, set| {
             let Some(set) = self.set(sets.at(set), lanes) else { return findings.uncovered += 1 };
-            evaluator.each(&set, &self.pass, lanes, |at| self.add(findings, at.position(), at.read(self.node).terms));
+            if scope == Scope::Set {
+                self.add(findings, set.first, self.terms(evaluator.at(&set, &[], lanes, set.first)).over_broadcast());
+            } else {
+                evaluator.each(&set, &self.pass, lanes, |at| self.add(findings, at.position(), self.terms(at)));
+            }
         })
     }
 
@@ -77,9 +88,7 @@ impl Gradient<'_> {
             .map(|(is_reduced, varies)| evaluator.walk.part(index, is_reduced, varies));
         let share = |set: &Set, sum: usize, lanes: &mut Lanes| {
             let positions = (0..within.len()).map(|number| set.first + sums.at(sum) + within.at(number));
-            positions
-                .map(|position| evaluator.at(set, &self.pass, lanes, position).read(self.node).terms)
-                .sum::<Terms>()
+            positions.map(|position| self.terms(evaluator.at(set, &self.pass, lanes, position))).sum::<Terms>()
         };
         let slab = |first: usize| {
             let each_set = (0..sets.len()).into_par_iter().map(|set| first + sets.at(set));
@@ -88,7 +97,8 @@ impl Gradient<'_> {
                 let kept: Vec<_> =
                     each_set.map(|first| self.set(first, &mut evaluator.lanes())).collect::<Option<_>>()?;
                 return Some(Findings::gather(each_sum, evaluator, |findings, lanes, sum| {
-                    self.add(findings, first + sums.at(sum), kept.iter().map(|set| share(set, sum, lanes)).sum());
+                    let total: Terms = kept.iter().map(|set| share(set, sum, lanes)).sum();
+                    self.add(findings, first + sums.at(sum), total.over_broadcast());
                 }));
             }
             let zeros = || vec![Terms::default(); sums.len()];
@@ -100,7 +110,7 @@ impl Gradient<'_> {
             let parts = each_set.try_fold(|| (zeros(), evaluator.lanes()), add_set).map(|part| Some(part?.0));
             let totals = parts.try_reduce(zeros, |a, b| Some(a.into_iter().zip(b).map(|(a, b)| a + b).collect()))?;
             Some(Findings::gather(each_sum, evaluator, |findings, _, sum| {
-                self.add(findings, first + sums.at(sum), totals[sum]);
+                self.add(findings, first + sums.at(sum), totals[sum].over_broadcast());
             }))
         };
         let found = (0..slabs.len()).into_par_iter().filter_map(|number| slab(slabs.at(number)));

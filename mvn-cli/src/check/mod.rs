@@ -35,6 +35,8 @@ use crate::tensor::Tensors;
 /// The bound's t for f32 results, and for narrower ones.
 const T_WIDE: f64 = 1.0 / (1 << 18) as f64;
 const T_NARROW: f64 = 1.0 / (1 << 12) as f64;
+/// The t of the values that a gradient's terms are made of, and the share of its terms' magnitudes that a sum may lose.
+const T_BACKWARD: f64 = 1.0 / (1 << 20) as f64;
 /// The least var + ε for which the bound holds.
 const LEAST_VARIANCE: f64 = 1.0 / (1u128 << 100) as f64;
 
@@ -46,7 +48,7 @@ pub fn compare<'a>(options: &'a Options, passes: &Passes, tensors: &Tensors) -> 
         _ => {
             let walk = Walk::new(&Sets::new(options, problem.shape())?);
             let forward = Evaluator::forward(&passes.forward, &walk, tensors);
-            let backward = passes.backward.iter().map(|job| Evaluator::backward(job, tensors, &forward, &passes.saved));
+            let backward = passes.backward.iter().map(|job| Evaluator::backward(job, passes, &walk, tensors));
             backward.map(|backward| gradients::compare(&backward)).fold(outputs::compare(&forward), Findings::merge)
         }
     };
@@ -67,7 +69,7 @@ fn compare_merge(count: usize, tensors: &Tensors) -> Findings {
 /// With no elements, the gradients that are sums are sums of nothing.
 fn compare_empty(passes: &Passes, tensors: &Tensors) -> Findings {
     let mut findings = Findings::default();
-    for sum in passes.backward.iter().flat_map(|job| job.problem.spec.summed()) {
+    for sum in passes.backward.iter().flat_map(|job| job.problem.spec.outputs()) {
         let tensor = &tensors[&sum];
         (0..tensor.form.len()).for_each(|index| findings.of(sum).add(tensor, index, Range::point(0.0)));
     }

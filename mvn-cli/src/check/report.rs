@@ -5,7 +5,6 @@ use std::fmt;
 
 use anyhow::{Result, bail};
 use mvn_codegen::Operand;
-use mvn_runtime::DType;
 use rayon::prelude::*;
 
 use super::distance::Distance;
@@ -98,8 +97,8 @@ impl Findings {
         parts.map(|(findings, _)| findings).reduce(Self::default, Self::merge)
     }
 
-    pub fn of_gradient(&mut self, output: Operand, precision: DType) -> &mut Distance {
-        self.gradients.entry(output).or_insert_with(|| Distance::new(precision))
+    pub fn of_gradient(&mut self, output: Operand, tolerance: f64) -> &mut Distance {
+        self.gradients.entry(output).or_insert_with(|| Distance::new(tolerance))
     }
 
     pub fn of(&mut self, output: Operand) -> &mut Errors {
@@ -152,14 +151,15 @@ impl fmt::Display for Report<'_> {
             writeln!(f, "{name}: largest error {largest:.2e}, at most {:.3} of the bound", worst.share)?;
         }
         for (&output, distance) in gradients {
-            let (name, largest, share) = (self.options.name(output), distance.worst.share, distance.share());
+            let (name, largest, share) = (self.options.name(output), distance.largest, distance.share());
             writeln!(f, "{name}: largest error {largest:.2e}, L2 error {share:.3} of the bound")?;
         }
         if outputs.is_empty() && *out_of_range == 0 {
             writeln!(f, "the tensor is empty, so there is nothing to check")?;
         }
+        let open = outputs.values().map(|errors| errors.open).chain(gradients.values().map(|distance| distance.open));
         let let_off = [
-            ("elements on which the bound sets no limit", outputs.values().map(|errors| errors.open).sum()),
+            ("elements on which the bound sets no limit", open.sum()),
             ("sets outside the range in which the bound holds", *out_of_range),
             ("sets whose gradients the bound does not cover", *uncovered),
         ];

@@ -53,7 +53,7 @@ impl Evaluator<'_> {
             Set { first, values, ideals, latest: None, overflows: false, underflows: false, is_covered: true };
         let mut forward = None;
         for &id in nodes.iter().filter(|id| self.facts[id.number()].is_shared) {
-            let (value, ideal) = match (&self.graph[id], self.origin.as_ref().zip(self.saved_as(id))) {
+            let (value, ideal) = match (&self.graph[id], self.origin.as_ref().zip(self.facts[id.number()].saved)) {
                 (_, Some((origin, saved))) => {
                     let measure =
                         || origin.forward.measure(first, &origin.nodes, overflow, &mut origin.forward.lanes());
@@ -61,7 +61,9 @@ impl Evaluator<'_> {
                     let ideal = forward.ideals[saved.number()];
                     let is_in_range = !forward.overflows && !forward.underflows;
                     set.is_covered &= forward.is_covered && is_in_range && ideal.is_none_or(|it| it.value.is_finite());
-                    (forward.values[saved.number()], ideal)
+                    // The gradient's own bound takes in the error of an rstd.
+                    let rstd = ideal.filter(|_| origin.forward.facts[saved.number()].is_rstd);
+                    (rstd.map_or(forward.values[saved.number()], Value::of), ideal)
                 }
                 (&Node::Reduce(Statistic::Largest, value), _) => {
                     let (mut largest, pass) = (Range::default(), &self.facts[id.number()].pass);
@@ -105,12 +107,6 @@ impl Evaluator<'_> {
         set
     }
 
-    /// The forward step's node for an input that was saved.
-    pub fn saved_as(&self, id: Id) -> Option<Id> {
-        let saved = &self.origin.as_ref()?.saved;
-        saved.iter().find(|&&(input, _)| self.graph[id] == Node::Input(input)).map(|&(_, node)| node)
-    }
-
     /// var + ε, from an rstd that is 1 / sqrt(var + ε) or 1 / (sqrt(var) + ε).
     fn widened_variance(&self, rstd: Id, value: impl Fn(Id) -> f64) -> f64 {
         let divisor = self.graph[rstd].arguments()[0];
@@ -121,12 +117,12 @@ impl Evaluator<'_> {
     }
 
     fn sum(&self, set: &Set, id: Id, value: Id, lanes: &mut Lanes) -> Value {
-        let (mut total, mut error, mut is_gradient) = (Terms::default(), 0.0, false);
-        self.each(set, &self.facts[id.number()].pass, lanes, |at| {
-            let value = at.read(value);
-            (total, error, is_gradient) = (total + value.terms, error + value.range.error(), value.is_gradient);
+        let (facts, mut terms, mut sum, mut error) = (&self.facts[id.number()], Terms::default(), 0.0, 0.0);
+        self.each(set, &facts.pass, lanes, |at| match at.read(value) {
+            Value { terms: Some(own), .. } => terms = terms + own,
+            Value { range, .. } => (sum, error) = (sum + range.value, error + range.error()),
         });
-        if is_gradient { Value::gradient(total) } else { Value::of(Range::point(total.sum).widened(0.0, error)) }
+        if facts.is_gradient { Value::gradient(terms) } else { Value::of(Range::point(sum).widened(0.0, error)) }
     }
 
     fn moments(&self, set: &mut Set, id: Id, value: Id, has_mean: bool, lanes: &mut Lanes) -> Measured {

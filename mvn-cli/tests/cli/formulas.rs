@@ -2,6 +2,7 @@
 
 use mvn_runtime::{DType, Formula, Gpu, Layout, Norm};
 use mvn_tests::Sets;
+use mvn_tests::formula::FormulaCase;
 use safetensors::Dtype::{BF16, BOOL, F16, F32, F64, U8};
 
 use crate::features::{OUT, on_every_device, run};
@@ -69,20 +70,25 @@ fn formulas_of_models_pass_the_check(device: &str) {
     }
 }
 
+/// Those that give a random case its sets, its inputs and its formula.
+pub fn options_of(case: &FormulaCase) -> String {
+    let list = |numbers: String| numbers.replace(['[', ']', ' '], "");
+    let mut line = match case.frame.sets {
+        Sets::Axes(ref axes) => format!("--axes={}", list(format!("{axes:?}"))),
+        Sets::Groups { count, channel_axis } => format!("--groups {count} --channel-axis {channel_axis}"),
+    };
+    for input in &case.inputs {
+        let form = input.tensor.as_ref().filter(|tensor| !tensor.shape.is_empty());
+        let form = form.map(|tensor| format!("{}:{}", tensor.dtype, list(format!("{:?}", tensor.shape))));
+        line += &format!(" --input {}:{}", input.name, form.as_deref().unwrap_or("scalar"));
+    }
+    format!("{line} --formula '{}'", case.formula)
+}
+
 fn random_formulas_pass_the_check(device: &str) {
     let folder = Folder::new();
-    let list = |numbers: String| numbers.replace(['[', ']', ' '], "");
     for case in mvn_tests::formula::cases(0..60, 3000) {
-        let mut line = match case.frame.sets {
-            Sets::Axes(ref axes) => format!("--axes={}", list(format!("{axes:?}"))),
-            Sets::Groups { count, channel_axis } => format!("--groups {count} --channel-axis {channel_axis}"),
-        };
-        for input in &case.inputs {
-            let form = input.tensor.as_ref().filter(|tensor| !tensor.shape.is_empty());
-            let form = form.map(|tensor| format!("{}:{}", tensor.dtype, list(format!("{:?}", tensor.shape))));
-            line += &format!(" --input {}:{}", input.name, form.as_deref().unwrap_or("scalar"));
-        }
-        folder.ok(&format!("run --random 1 --device {device} {line} --formula '{}'", case.formula));
+        folder.ok(&format!("run --random 1 --device {device} {}", options_of(&case)));
     }
 }
 
@@ -128,7 +134,7 @@ fn mistakes_on_the_command_line() {
     let folder = Folder::new();
     let replaced = "--no-mean,--no-variance,--epsilon-outside,--activation relu,--nan-to-zero,--scale-offset 0,\
         --out-dtype f16,--sum-dtype f32,--round-before-scale,--stats,--step moments,--scale,--bias,--residual,\
-        --out-scale,--scale-dtype f32,--backward,--shards 2,--stored";
+        --out-scale,--scale-dtype f32,--shards 2,--stored";
     let refusal = |option: &str| format!("{} cannot be used with --formula; ", option.split(' ').next().unwrap());
     let others = [
         ("--input y:f32", "--input y names no input of the formula; choose one of x, w"),
@@ -163,7 +169,6 @@ fn mistakes_in_the_file() {
         (&["x", "weight"], "", "add one, or rename `weight`"),
         (&["x", "w", "bias"], "", "the formula reads x, w, and not the tensor `bias`"),
         (&["x", "w", "y"], "", "and not the tensor `y`"),
-        (&["x", "w", "dy"], "", "the tensor `dy` asks for gradients"),
         (&["x", "w"], "--stats", "--stats cannot be used with --formula"),
         (&["x", "w"], "--input w:f32", "cannot be used with"),
     ] {

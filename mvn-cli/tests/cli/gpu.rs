@@ -21,6 +21,10 @@ fn bench_reports_a_time_beside_a_copy() {
             "4096,4096 --dtype bf16 --formula 'y = rms(x) * w * a' --input w:4096 --input a:scalar",
             4 * 4096 * 4096 + 8192,
         ),
+        (
+            "4096,1024 --dtype bf16 --formula 'y = rms(x) * w' --input w:1024 --backward",
+            3 * 2 * 4096 * 1024 + 2 * 2 * 1024 + 4 * 4096,
+        ),
         ("1,4096", 2 * 4 * 4096),
     ] {
         let stdout = Folder::new().ok(&format!("bench --shape {options}")).stdout;

@@ -5,6 +5,7 @@ mod commands;
 mod features;
 mod files;
 mod folder;
+mod formula_gradients;
 mod formulas;
 mod gpu;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]

@@ -31,14 +31,14 @@ mvn_kernel! {
 }
 
 /// dx over rstd, from g = du · scale: what is left of g without its parts along z and, if `centred`, along a constant.
-fn projected(g: &[f64], z: &[f64], centred: bool, set: impl Fn(usize) -> usize) -> Vec<f64> {
+pub fn projected(g: &[f64], z: &[f64], centred: bool, set: impl Fn(usize) -> usize) -> Vec<f64> {
     let products: Vec<_> = g.iter().zip(z).map(|(g, z)| g * z).collect();
     let (of_g, of_products) = (moments(g, &set), moments(&products, &set));
     (0..g.len()).map(|at| g[at] - f64::from(centred) * of_g[set(at)].0 - z[at] * of_products[set(at)].0).collect()
 }
 
 /// The sum of one column of `len` terms in rows of `width`.
-fn column_sum(len: usize, width: usize, column: usize, term: impl Fn(usize) -> f64) -> f64 {
+pub fn column_sum(len: usize, width: usize, column: usize, term: impl Fn(usize) -> f64) -> f64 {
     (column..len).step_by(width).map(term).sum()
 }
 

@@ -7,6 +7,7 @@ mod backward;
 mod cost;
 mod families;
 mod features;
+mod formula_gradients;
 mod formulas;
 mod gpu;
 mod items;

@@ -1,6 +1,6 @@
 mvn_runtime::mvn_kernel! {
     struct Replaced { formula: { y = norm(x) }, dtype: f32, activation: silu }
-    struct Backward { formula: { y = norm(x) }, dtype: f32, step: backward }
+    struct Moments { formula: { y = norm(x) }, dtype: f32, step: moments }
     struct Rms { formula: { y = rms(x) }, norm: rms, dtype: f32 }
     struct FlatInput { formula: { y = norm(x) * scale }, dtype: f32, scale: [8] }
     struct FlatOutput { formula: { sum = x + h; y = norm(sum) }, dtype: f32, sum: f16 }

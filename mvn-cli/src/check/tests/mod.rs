@@ -1,5 +1,7 @@
 //! The check fails when it should, which no device can be made to show.
 
+mod gradients;
+
 use clap::Parser;
 use mvn_codegen::Operand;
 use mvn_runtime::{Activation, DType};
@@ -229,25 +231,4 @@ fn a_set_within_range_may_not_be_nan() {
     let mut solved = Solved::new("");
     (0..40).for_each(|index| solved.set("y", index, f64::NAN));
     assert!(!solved.report().passes());
-}
-
-#[test]
-fn a_gradient_that_is_slightly_off_everywhere_fails() {
-    for (name, len) in [("dx", 120), ("dscale", 40), ("dbias", 40)] {
-        let mut solved = Solved::new("--backward --scale --bias");
-        (0..len).for_each(|index| solved.set(name, index, solved.get(name, index) * (1.0 + 3e-5)));
-        assert!(!solved.report().passes(), "{name}");
-    }
-}
-
-#[test]
-fn either_slope_is_right_on_a_kink_and_no_other() {
-    let mut solved = Solved::new("--backward --no-mean --scale=1 --bias=3,40 --activation relu");
-    let squares: f64 = (0..40).map(|index| solved.get("x", index).powi(2)).sum();
-    solved.set("bias", 0, -solved.get("x", 0) / (squares / 40.0 + 1e-5).sqrt() * solved.get("scale", 0));
-    solved.solve_again();
-    let dy = solved.get("dy", 0);
-    for (dbias, is_right) in [(0.0, true), (dy, true), (dy * 2.5, false), (dy * -1.5, false)] {
-        assert_eq!(solved.allows("dbias", 0, dbias), is_right, "{dbias}");
-    }
 }
