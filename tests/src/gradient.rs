@@ -1,13 +1,14 @@
-//! The gradients in naive f64, and their bound. The tests check these formulas by finite differences.
+//! The gradients of options in naive f64. The tests check these formulas by finite differences.
 
 use std::collections::BTreeMap;
-use std::f64::consts::{FRAC_1_SQRT_2, PI, TAU};
 
 use mvn_runtime::{Activation, DType, Role};
 
+use crate::formula::Function;
 use crate::judge::Read;
-use crate::number::{largest, round, ulp};
+use crate::number::round;
 use crate::oracle::{Moments, adder};
+use crate::terms::{Bound, Factor, LONG_SET, Total};
 use crate::{Case, Verdict, Walks};
 
 /// What the backward step can write.
@@ -15,25 +16,6 @@ pub const GRADIENTS: [Role; 3] = [Role::Dx, Role::Dscale, Role::Dbias];
 
 /// A few roundings in f32. A z this close to a kink, or to a tie of round before scale, may fall on either side.
 const DOUBT: f64 = 1.0 / (1 << 22) as f64;
-
-/// Sets this long are also judged one by one, so that no error hides among the many.
-const LONG_SET: usize = 32;
-
-/// One element of a gradient.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Total {
-    /// The sum of its terms.
-    pub value: f64,
-    /// The sum of their squares.
-    squares: f64,
-}
-
-impl Total {
-    fn add(&mut self, term: f64) {
-        self.value += term;
-        self.squares += term * term;
-    }
-}
 
 /// Each gradient that a case asks for, by offset.
 pub type Gradients = BTreeMap<Role, Vec<Total>>;
@@ -81,18 +63,15 @@ fn nudged(case: &Case, walks: &Walks, read: Read, nudge: f64) -> Gradients {
     for set in 0..walks[&Role::X].sets {
         for (role, terms) in GRADIENTS.into_iter().zip(terms(case, walks, set, read, nudge)) {
             let Some(totals) = gradients.get_mut(&role) else { continue };
-            let (place, each) = (walks[&role].set(set), terms.len() / walks[&role].len.max(1));
-            for (member, terms) in terms.chunks(each.max(1)).enumerate() {
-                let total = &mut totals[place(member).offset];
-                terms.iter().for_each(|&term| total.add(term));
-            }
+            let place = walks[&role].set(set);
+            (0..).zip(terms).for_each(|(member, terms)| totals[place(member).offset] += terms);
         }
     }
     gradients
 }
 
 /// A set's terms of dx, dscale and dbias, member by member.
-fn terms(case: &Case, walks: &Walks, set: usize, read: Read, nudge: f64) -> [Vec<f64>; 3] {
+fn terms(case: &Case, walks: &Walks, set: usize, read: Read, nudge: f64) -> [Vec<Total>; 3] {
     let operands = Operands::of(case, walks, set, read);
     let [scale, bias, dy, dsum] =
         [Role::Scale, Role::Bias, Role::Dy, Role::Dsum].map(|role| members(walks, role, set, read));
@@ -106,8 +85,8 @@ fn terms(case: &Case, walks: &Walks, set: usize, read: Read, nudge: f64) -> [Vec
         let [z, moved] = if case.round_before_scale { [round(case.dtype(Role::X), moved); 2] } else { [z, moved] };
         let du = dy(member).expect("dy is an input") * slope(case, z * scale + bias, moved * scale + bias > 0.0);
         dz.push(du * scale);
-        dscale.push(du * z);
-        dbias.push(du);
+        dscale.push(Total::term(du) * Factor { magnitude: 1.0 + z.abs(), ..Factor::exactly(z) });
+        dbias.push(Total::term(du));
     }
 
     let through_mean = if case.mean { -rstd * dz.iter().sum::<f64>() / n } else { 0.0 };
@@ -119,27 +98,23 @@ fn terms(case: &Case, walks: &Walks, set: usize, read: Read, nudge: f64) -> [Vec
         _ => 0.0,
     };
     let dx = |at: usize| [rstd * dz[at], through_mean, through_variance(z[at]), dsum(at).unwrap_or(0.0)];
-    [(0..z.len()).flat_map(dx).collect(), dscale, dbias]
+    [(0..z.len()).map(|at| dx(at).into_iter().map(Total::term).sum()).collect(), dscale, dbias]
 }
 
 /// The activation's derivative at `v`, on the given side of a kink.
 fn slope(case: &Case, v: f64, is_right: bool) -> f64 {
     let alpha = |default: f32| f64::from(case.alpha.unwrap_or(default));
-    let (sigmoid, sech_squared) = (|v: f64| 1.0 / (1.0 + (-v).exp()), |v: f64| v.cosh().powi(-2));
     match case.activation {
         None => 1.0,
         Some(Activation::Relu | Activation::LeakyRelu | Activation::Elu) if is_right => 1.0,
         Some(Activation::Relu) => 0.0,
         Some(Activation::LeakyRelu) => alpha(0.01),
         Some(Activation::Elu) => alpha(1.0) * v.exp(),
-        Some(Activation::Silu) => sigmoid(v) * (1.0 + v * sigmoid(-v)),
-        Some(Activation::Gelu) => libm::erfc(-v * FRAC_1_SQRT_2) / 2.0 + v * (-v * v / 2.0).exp() / TAU.sqrt(),
-        Some(Activation::GeluTanh) => {
-            let [inner, rate] = [v + 0.044715 * v.powi(3), 1.0 + 0.134145 * v * v].map(|p| (2.0 / PI).sqrt() * p);
-            (1.0 + inner.tanh() + v * rate * sech_squared(inner)) / 2.0
-        }
-        Some(Activation::Sigmoid) => sigmoid(v) * sigmoid(-v),
-        Some(Activation::Tanh) => sech_squared(v),
+        Some(Activation::Silu) => Function::Silu.slope(v),
+        Some(Activation::Gelu) => Function::Gelu.slope(v),
+        Some(Activation::GeluTanh) => Function::GeluTanh.slope(v),
+        Some(Activation::Sigmoid) => Function::Sigmoid.slope(v),
+        Some(Activation::Tanh) => Function::Tanh.slope(v),
         Some(other) => unimplemented!("the oracle has no {other}"),
     }
 }
@@ -151,57 +126,17 @@ pub(crate) fn judge(case: &Case, walks: &Walks, read: Read) -> Verdict {
     let sides: Vec<_> = nudges.map(|nudge| nudged(case, walks, read, nudge)).collect();
     for (role, exact) in gradients(case, walks, read) {
         let walk = &walks[&role];
-        let element = |offset: usize| Element {
-            offset,
-            got: read(role, offset).expect("it is an output"),
-            exact: exact[offset],
-            doubt: sides.iter().map(|side| (side[&role][offset].value - exact[offset].value).abs()).sum(),
+        let bound = Bound { dtype: walk.dtype, is_summed: role != Role::Dx && exact.len() != case.elements() };
+        let element = |offset: usize| {
+            let mut total = exact[offset];
+            total.doubt = sides.iter().map(|side| (side[&role][offset].value - total.value).abs()).sum();
+            (offset, read(role, offset).expect("it is an output"), total)
         };
-        within_bound(walk.dtype, walk.offsets().map(element)).map_err(|wrong| format!("{role}{wrong}"))?;
+        bound.hold(walk.offsets().map(element)).map_err(|wrong| format!("{role}{wrong}"))?;
         for set in (0..walk.sets).filter(|_| role == Role::Dx && walk.len >= LONG_SET) {
             let elements = (0..walk.len).map(walk.set(set)).map(|at| element(at.offset));
-            within_bound(walk.dtype, elements).map_err(|wrong| format!("{role}{wrong}, in set {set}"))?;
+            bound.hold(elements).map_err(|wrong| format!("{role}{wrong}, in set {set}"))?;
         }
     }
     Ok(())
-}
-
-struct Element {
-    offset: usize,
-    got: f64,
-    exact: Total,
-    /// How much the exact value changes with the sides that doubtful elements fall on.
-    doubt: f64,
-}
-
-/// The error is relative to the exact values' norm, or to their terms' if that is larger.
-fn within_bound(dtype: DType, elements: impl Iterator<Item = Element>) -> Verdict {
-    let tolerance = match dtype {
-        DType::F16 => 1e-3,
-        DType::BF16 => 8e-3,
-        _ => 1e-5,
-    };
-    let (mut errors, mut values, mut terms, mut worst) = (0.0, 0.0, 0.0, (0.0, String::new()));
-    for Element { offset, got, exact: Total { value, squares }, doubt } in elements {
-        let describe = || format!("[{offset}] is {got:e}, not {value:.8e}");
-        let overflows = got.is_infinite() && value * got.signum() * (1.0 + tolerance) > largest(dtype);
-        if overflows || (got.is_nan() && value.is_nan()) {
-            continue;
-        }
-        if !(got - value).is_finite() {
-            return Err(describe());
-        }
-        // Among subnormals, no type has a relative precision.
-        let error = ((got - value).abs() - doubt - ulp(dtype, 0.0) / 2.0).max(0.0);
-        (errors, values, terms) = (errors + error * error, values + value * value, terms + squares);
-        if error > worst.0 {
-            worst = (error, describe());
-        }
-    }
-    let (error, norm) = (errors.sqrt(), f64::max(values, terms).sqrt());
-    if error <= tolerance * norm {
-        Ok(())
-    } else {
-        Err(format!("{}, and the L2 error is {:.1e}", worst.1, error / norm))
-    }
 }

@@ -23,6 +23,7 @@ mod route;
 #[cfg(unix)]
 pub mod stand_in;
 pub mod table;
+pub mod terms;
 mod walk;
 
 pub use buffers::{Buffer, Buffers};

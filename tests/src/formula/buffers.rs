@@ -2,7 +2,7 @@
 
 use mvn_runtime::{Args, HostBuffer, Role};
 
-use super::case::{Contents, FormulaCase};
+use super::case::{Contents, FormulaCase, Output, SAVED};
 use crate::data::noise;
 use crate::{Buffer, Tensor, number};
 
@@ -24,10 +24,12 @@ pub struct Memory {
     pub regions: Vec<Region>,
     /// The call's batch, if it takes only the first few samples.
     pub samples: Option<usize>,
+    /// Tells calls that are otherwise equal apart. The simulator orders its warps by it.
+    pub run: u64,
 }
 
 impl Memory {
-    /// As it is before the call.
+    /// As it is before the forward call.
     pub fn new(case: &FormulaCase) -> Self {
         let is_replaced = |input| case.outputs.iter().any(|output| output.replaces == Some(input));
         let inputs = (0..case.inputs.len()).filter(|&input| !is_replaced(input)).filter_map(|input| {
@@ -38,7 +40,27 @@ impl Memory {
             let buffer = output.replaces.and_then(|input| case.filled(input)).unwrap_or_else(blank);
             Region { name: output.name.clone(), is_output: true, buffer }
         });
-        Self { regions: inputs.chain(outputs).collect(), samples: None }
+        let saved = case.saved().map(|Tensor { dtype, shape, .. }| {
+            let buffer = Buffer::poisoned(Role::Y, dtype, 0, shape.iter().product());
+            Region { name: SAVED.to_owned(), is_output: true, buffer }
+        });
+        Self { regions: inputs.chain(outputs).chain(saved).collect(), samples: None, run: 0 }
+    }
+
+    /// The memory of the backward call that follows: the buffers that are `passed` on, and then the gradients.
+    pub(super) fn for_backward(&self, case: &FormulaCase, passed: impl Fn(&str) -> bool) -> Self {
+        let kept =
+            self.regions.iter().filter(|it| passed(&it.name)).map(|it| Region { is_output: false, ..it.clone() });
+        let given = case.outputs.iter().filter_map(Output::as_gradient).zip(0..).map(|(gradient, number)| Region {
+            buffer: case.given(&gradient, number),
+            name: gradient.name,
+            is_output: false,
+        });
+        let asked = case.inputs.iter().filter_map(|input| {
+            let buffer = input.gradient.as_ref().map(|it| poisoned(Role::Dx, it, &case.input_offsets(it)))?;
+            Some(Region { name: format!("d{}", input.name), is_output: true, buffer })
+        });
+        Self { regions: kept.chain(given).chain(asked).collect(), ..*self }
     }
 
     /// The buffer that is passed under this name.
@@ -89,6 +111,17 @@ impl FormulaCase {
             number::write(tensor.dtype, buffer.bytes_mut(), offsets[self.seed as usize % offsets.len()], value);
         }
         Some(buffer)
+    }
+
+    /// It has a mean, and leans towards the first input, so that neither of a norm's corrections comes out near 0.
+    fn given(&self, gradient: &Output, number: usize) -> Buffer {
+        let (offsets, seed) = (self.output_offsets(gradient), self.seed as usize);
+        let mut buffer = poisoned(Role::Dy, &gradient.tensor, &offsets);
+        for (at, offset) in offsets.into_iter().enumerate() {
+            let value = 0.5 + 0.5 * noise([seed, 0, 0, at]) + noise([seed, number, 3, at]);
+            number::write(buffer.dtype, buffer.bytes_mut(), offset, value);
+        }
+        buffer
     }
 
     fn value(&self, input: usize, set: usize, at: usize) -> f64 {

@@ -3,13 +3,14 @@
 use std::sync::Mutex;
 
 use mvn_codegen::Plan;
-use mvn_runtime::{Cpu, DType, Error, Simulator, SpecError};
+use mvn_runtime::{Cpu, DType, Error, Simulator, SpecError, Step};
 
+use super::backward::before_backward;
 use super::buffers::Memory;
 use super::case::{FormulaCase, first_axis, strides};
 use super::judge::{Tightness, judge};
 use super::tree::Node;
-use crate::{Route, Simulated, Verdict, each};
+use crate::{Route, Simulated, Tensor, Verdict, each};
 
 /// Something that can carry a formula out.
 pub trait Device: crate::Device {
@@ -28,7 +29,7 @@ impl Device for Simulated {
         let (problem, lean) = case.plan(&self.0, memory.samples)?;
         let whole = Plan::new(&problem, &self.0)?;
         let plan = if case.frame.route == Route::Planned { whole } else { lean };
-        Simulator::new(self.0).seed(case.seed).with_plan(problem, plan).run(memory.args(case)).map(drop)
+        Simulator::new(self.0).seed(case.seed + memory.run).with_plan(problem, plan).run(memory.args(case)).map(drop)
     }
 }
 
@@ -60,7 +61,8 @@ pub fn check_all(device: &dyn Device, cases: &[FormulaCase]) -> f64 {
     tight
 }
 
-fn outcome(device: &dyn Device, case: &FormulaCase, before: &Memory) -> Result<Option<Memory>, String> {
+/// The memory after the call; `None` if the GPU is too old for the formula's fp8.
+pub(super) fn outcome(device: &dyn Device, case: &FormulaCase, before: &Memory) -> Result<Option<Memory>, String> {
     let has_fp8 = case.tree.nodes.iter().any(|(node, _)| matches!(node, Node::Cast(DType::F8E4M3 | DType::F8E5M2, _)));
     let mut after = before.clone();
     match device.run_formula(case, &mut after) {
@@ -78,26 +80,34 @@ pub fn batch_invariance(device: &dyn Device, mut cases: Vec<FormulaCase>) {
 
 fn compare_last_sample(device: &dyn Device, mut all: FormulaCase) -> Verdict {
     (all.frame.batch_invariant, all.frame.route) = (true, Route::Planned);
-    let mut alone = all.clone();
-    let inputs = alone.inputs.iter_mut().filter_map(|input| input.tensor.as_mut());
-    inputs.chain(alone.outputs.iter_mut().map(|output| &mut output.tensor)).for_each(|it| it.shift += it.shape.len());
+    let (mut alone, last) = (all.clone(), all.frame.shape()[0] - 1);
+    let inputs = alone.inputs.iter_mut().flat_map(|it| it.tensor.iter_mut().chain(&mut it.gradient));
+    let outputs = alone.outputs.iter_mut().flat_map(|it| [&mut it.tensor].into_iter().chain(&mut it.gradient));
+    inputs.chain(outputs).for_each(|it| it.shift += it.shape.len());
 
-    let (last, mut memory) = (all.frame.shape()[0] - 1, Memory { samples: Some(1), ..Memory::new(&alone) });
+    let before = |case: &FormulaCase| match case.frame.step {
+        Step::Backward => before_backward(device, case).map(|both| both.map(|[_, backward]| backward)),
+        _ => Ok(Some(Memory::new(case))),
+    };
+    let (Some(whole), Some(mut memory)) = (before(&all)?, before(&alone)?) else { return Ok(()) };
+    let tensors = alone.all_tensors();
+    let tensor = |name: &str| -> &Tensor { &tensors.iter().find(|it| it.0 == name).expect("it has a buffer").1 };
     for region in &mut memory.regions {
-        let (_, tensor) = alone.tensors().find(|&(name, _)| name == region.name).expect("each buffer has a tensor");
-        let starts_at_0 = region.is_output || first_axis(&alone.frame, &tensor.shape) == 0;
-        if starts_at_0 && tensor.shape[0] > 1 {
+        let (tensor, name) = (tensor(&region.name), region.name.as_str());
+        let is_input = alone.inputs.iter().any(|it| it.name == name || name.strip_prefix('d') == Some(&it.name));
+        if (!is_input || first_axis(&alone.frame, &tensor.shape) == 0) && tensor.shape[0] > 1 {
             region.buffer.bytes_mut().copy_within(last * strides(tensor)[0] * tensor.dtype.bytes().., 0);
         }
     }
-    let outcomes = (outcome(device, &all, &Memory::new(&all))?, outcome(device, &alone, &memory)?);
+    let outcomes = (outcome(device, &all, &whole)?, outcome(device, &alone, &Memory { samples: Some(1), ..memory })?);
     let (Some(among_others), Some(by_itself)) = outcomes else { return Ok(()) };
-    for output in &all.outputs {
-        let (offsets, each) = (all.output_offsets(output), all.frame.elements() / (last + 1));
-        for (&first, &offset) in offsets.iter().zip(&offsets[last * each..]) {
-            let (a, b) = (by_itself.buffer(&output.name).value(first), among_others.buffer(&output.name).value(offset));
+    // The promise leaves out the gradients that are sums over a broadcast.
+    let is_promised = |name: &str| all.frame.step != Step::Backward || tensor(name).shape == all.frame.shape();
+    for (name, offsets) in all.results().into_iter().filter(|(name, _)| is_promised(name)) {
+        for (&first, &offset) in offsets.iter().zip(&offsets[last * all.frame.elements() / (last + 1)..]) {
+            let (a, b) = (by_itself.buffer(&name).value(first), among_others.buffer(&name).value(offset));
             if a.to_bits() != b.to_bits() && !(a.is_nan() && b.is_nan()) {
-                return Err(format!("{}[{offset}] is {a:e} alone, and {b:e} among others", output.name));
+                return Err(format!("{name}[{offset}] is {a:e} alone, and {b:e} among others"));
             }
         }
     }

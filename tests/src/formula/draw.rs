@@ -2,17 +2,17 @@
 
 use std::ops::Range;
 
-use mvn_runtime::{ANY, DType, Role};
+use mvn_runtime::{ANY, Role};
 use proptest::prelude::{ProptestConfig, Strategy};
 use proptest::strategy::ValueTree;
 use proptest::test_runner::{RngSeed, TestRunner};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-use super::case::{Contents, FormulaCase, Output, shape_of};
+use super::case::{Contents, FormulaCase, Output};
 use super::grow::{AlongLastAxis, Grower, pick};
 use super::text::output_name;
-use super::tree::{Node, Scope, Tree};
+use super::tree::{Scope, Tree};
 use crate::number::FLOATS;
 use crate::{Case, Sets, Tensor, family, random};
 
@@ -44,11 +44,12 @@ const ALONG_LAST_AXIS: [AlongLastAxis; 22] = [
 /// A case for each seed, over any shape, sets, open sizes and route, with about `most` elements at most.
 pub fn cases(seeds: Range<u64>, most: usize) -> Vec<FormulaCase> {
     let frames = random::forward_call(most);
-    let case = |seed| {
-        let mut runner = TestRunner::new(ProptestConfig { rng_seed: RngSeed::Fixed(seed), ..random::config(1) });
-        FormulaCase::over(&frames.new_tree(&mut runner).expect("nothing is rejected").current(), seed).scattered()
-    };
-    seeds.map(case).collect()
+    seeds.map(|seed| FormulaCase::over(&drawn(&frames, seed), seed).scattered()).collect()
+}
+
+pub(super) fn drawn(frames: &impl Strategy<Value = Case>, seed: u64) -> Case {
+    let mut runner = TestRunner::new(ProptestConfig { rng_seed: RngSeed::Fixed(seed), ..random::config(1) });
+    frames.new_tree(&mut runner).expect("nothing is rejected").current()
 }
 
 /// A case for each seed, over each kernel family in turn.
@@ -84,39 +85,15 @@ impl FormulaCase {
         inputs[0].tensor.iter_mut().filter(|it| it.shape == lead.shape).for_each(|it| *it = lead.clone());
 
         let text = tree.text();
-        let named = |word| inputs.iter().find(|input| input.name == word)?.tensor.as_ref();
-        let mut in_text = text.split(|c: char| !c.is_alphanumeric()).filter_map(named);
-        let usual = in_text.find(|it| it.shape == frame.shape() && it.dtype != DType::U8).map(|it| it.dtype);
-        let output = |&(node, scope): &(Node, Scope)| {
-            let Node::Output(number, value) = node else { return None };
-            let dtype = match tree.node(value) {
-                Node::Cast(dtype, _) => dtype,
-                _ => usual.filter(|_| scope == Scope::ELEMENT).unwrap_or(DType::F32),
-            };
-            let tensor = Tensor::dense(dtype, &shape_of(&frame, scope));
-            Some(Output { name: output_name(number), tensor, scope, replaces: None })
-        };
-        let outputs = tree.nodes.iter().filter_map(output).collect();
-        let formula = text.parse().unwrap_or_else(|error| panic!("{error}, in `{text}`"));
-        Self { frame: frame.named(format_args!("seed {seed}, `{text}`")), tree, formula, inputs, outputs, seed }
+        Self { seed, ..Self::of_text(frame.named(format_args!("seed {seed}")), &text, tree, inputs, output_name) }
     }
 
     /// Gives some tensors gaps, another order or an odd address, runs some outputs in place, and may spoil an element.
     pub fn scattered(mut self) -> Self {
         let rng = &mut SmallRng::seed_from_u64(!self.seed);
-        let takes_strides = self.frame.open_sizes().1.is_none();
-        // An open batch may grow, so it stays the outermost axis.
-        let may_turn = self.frame.declared.is_empty();
         let inputs = self.inputs.iter_mut().skip(1).filter_map(|input| input.tensor.as_mut());
-        for tensor in inputs.chain(self.outputs.iter_mut().map(|output| &mut output.tensor)) {
-            match rng.random_range(0..10) {
-                _ if !takes_strides || tensor.shape.is_empty() => {}
-                0 => tensor.pad(pick(rng, &[1, 3, 8, 16])),
-                1 => tensor.rearrange(if may_turn { rng.random_range(0..8) } else { 0 }, pick(rng, &[1, 1, 2])),
-                _ => {}
-            }
-            tensor.shift = if rng.random_bool(0.1) { rng.random_range(1..16) } else { 0 };
-        }
+        let outputs = self.outputs.iter_mut().map(|output| &mut output.tensor);
+        inputs.chain(outputs).for_each(|tensor| tensor.scatter(&self.frame, rng));
         for number in 0..self.outputs.len() {
             let (output, taken) = (&self.outputs[number], |it| self.outputs.iter().any(|o| o.replaces == Some(it)));
             let like = |it: &&Tensor| (it.dtype, &it.shape) == (output.tensor.dtype, &output.tensor.shape);
@@ -131,6 +108,21 @@ impl FormulaCase {
             self.inputs[victim].spoiled = Some(pick(rng, &[f64::NAN, f64::NAN, f64::INFINITY, f64::NEG_INFINITY]));
         }
         self
+    }
+}
+
+impl Tensor {
+    /// Perhaps gives it gaps, another order or an odd address.
+    pub(super) fn scatter(&mut self, frame: &Case, rng: &mut SmallRng) {
+        // An open batch may grow, so it stays the outermost axis.
+        let (takes_strides, may_turn) = (frame.open_sizes().1.is_none(), frame.declared.is_empty());
+        match rng.random_range(0..10) {
+            _ if !takes_strides || self.shape.is_empty() => {}
+            0 => self.pad(pick(rng, &[1, 3, 8, 16])),
+            1 => self.rearrange(if may_turn { rng.random_range(0..8) } else { 0 }, pick(rng, &[1, 1, 2])),
+            _ => {}
+        }
+        self.shift = if rng.random_bool(0.1) { rng.random_range(1..16) } else { 0 };
     }
 }
 

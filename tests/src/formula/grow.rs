@@ -5,7 +5,7 @@ use mvn_runtime::Role;
 use rand::Rng;
 use rand::rngs::SmallRng;
 
-use super::case::{Contents, Input, first_axis};
+use super::case::{Contents, Input, scope_of};
 use super::text::input_name;
 use super::tree::Operator::{Add, Divide, Elu, LeakyRelu, Max, Min, Multiply, Subtract};
 use super::tree::{Comparison, Function, Id, Node, Operator, Scope, Statistic, Tree};
@@ -116,13 +116,10 @@ impl Grower<'_> {
             _ if self.inputs.is_empty() || self.chance(0.7) => usual,
             _ => self.pick(&FLOATS),
         };
-        let varies_in_a_set = shape.as_ref().is_some_and(|shape| {
-            let mut axes = shape.iter().zip(first_axis(frame, shape)..);
-            shape == frame.shape() || axes.any(|(&size, axis)| size > 1 && frame.reduces(axis))
-        });
+        let scope = shape.as_ref().map_or(Scope::Set, |shape| scope_of(frame, shape));
         let (number, tensor) = (self.inputs.len(), shape.map(|shape| Tensor::dense(dtype, &shape)));
-        self.inputs.push(Input { name: input_name(number), tensor, contents, spoiled: None });
-        self.tree.add_with_scope(Node::Input(number), if varies_in_a_set { Scope::ELEMENT } else { Scope::Set })
+        self.inputs.push(Input::new(input_name(number), tensor, contents));
+        self.tree.add_with_scope(Node::Input(number), scope)
     }
 
     /// The formula's shape, with 1 on each axis that is not among the bits of `axes`.

@@ -4,8 +4,9 @@ use mvn_runtime::DType;
 
 use super::bounds::Bounds;
 use super::buffers::Memory;
-use super::case::FormulaCase;
+use super::case::{FormulaCase, SAVED};
 use super::oracle;
+use crate::Verdict;
 use crate::number::ulp;
 
 /// How sharp a verdict was. Each figure counts an output's value once for each element that shares it.
@@ -21,12 +22,7 @@ pub struct Tightness {
 
 /// Judges every output, and that nothing else was written.
 pub fn judge(case: &FormulaCase, before: &Memory, after: &Memory) -> Result<Tightness, String> {
-    for (old, new) in before.regions.iter().zip(&after.regions) {
-        let output = case.outputs.iter().filter(|output| output.name == new.name);
-        if let Some(byte) = new.buffer.stray_write(&old.buffer, output.flat_map(|output| case.output_offsets(output))) {
-            return Err(format!("byte {byte} of {} was written, and is no element of an output", new.name));
-        }
-    }
+    wrote_only_its_results(case, before, after)?;
     let inputs: Vec<_> = (0..case.inputs.len()).map(|input| case.input_values(input, before)).collect();
     let mut tightness = Tightness::default();
     for (output, bounds) in case.outputs.iter().zip(oracle::outputs(case, &inputs)) {
@@ -43,6 +39,18 @@ pub fn judge(case: &FormulaCase, before: &Memory, after: &Memory) -> Result<Tigh
         }
     }
     Ok(tightness)
+}
+
+pub(super) fn wrote_only_its_results(case: &FormulaCase, before: &Memory, after: &Memory) -> Verdict {
+    let results = case.results();
+    for (old, new) in before.regions.iter().zip(&after.regions) {
+        let offsets = results.iter().filter(|(name, _)| *name == new.name).flat_map(|(_, offsets)| offsets).copied();
+        let saved = if new.is_output && new.name == SAVED { new.buffer.values().count() } else { 0 };
+        if let Some(byte) = new.buffer.stray_write(&old.buffer, offsets.chain(0..saved)) {
+            return Err(format!("byte {byte} of {} was written, and is no element of an output", new.name));
+        }
+    }
+    Ok(())
 }
 
 fn is_tight(bounds: Bounds, dtype: DType) -> bool {

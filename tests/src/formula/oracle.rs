@@ -1,10 +1,12 @@
 //! The bounds of every node of a tree, from the inputs' values and the manual's promises.
 
 use mvn_runtime::DType::{self, F32};
+use mvn_runtime::Step;
 
 use super::accuracy::COARSE_GATE;
 use super::bounds::Bounds;
 use super::case::FormulaCase;
+use super::exact::partner;
 use super::tree::{Function, Id, Node, Operator, Scope, Statistic};
 use crate::oracle::FINE;
 
@@ -13,6 +15,10 @@ const LEAST_VARIANCE: f64 = 1.0 / (1u128 << 100) as f64;
 
 /// Sums past this may overflow, and their set may then be NaN.
 const OVERFLOW: f64 = f32::MAX as f64 / 2.0;
+
+/// What stands for [`FINE`] going backward. Norms are that good in practice, and the doubt that the manual's bound would
+/// leave is wider than the bound on gradients.
+const FINER: f64 = FINE / 4.0;
 
 /// The bounds of each output at each element of the formula's shape, in row-major order, from `inputs` in that order.
 pub(super) fn outputs(case: &FormulaCase, inputs: &[Vec<f64>]) -> Vec<Vec<Bounds>> {
@@ -29,6 +35,15 @@ pub(super) fn outputs(case: &FormulaCase, inputs: &[Vec<f64>]) -> Vec<Vec<Bounds
         node.arguments().into_iter().filter(|it| !is_read_later(it)).for_each(|it| oracle.values[it] = Vec::new());
     }
     outputs
+}
+
+/// The bounds of each node at each member of one set, from the `inputs` there.
+pub(super) fn in_one_set(case: &FormulaCase, inputs: &[Vec<f64>]) -> Vec<Vec<Bounds>> {
+    let mut oracle = Oracle { case, inputs, sets: vec![(0..inputs[0].len()).collect()], values: Vec::new() };
+    for &(node, _) in &case.tree.nodes {
+        oracle.values.push(oracle.of(node, false));
+    }
+    oracle.values
 }
 
 /// For each node, whether it is only rounded to 16 bits and stored.
@@ -78,26 +93,27 @@ impl Oracle<'_> {
             Node::Call(function, v) => self.each(|at| values[v][at].call(function)),
             Node::Choice(comparison, ids) => self.each(|at| Bounds::choice(comparison, ids.map(|id| values[id][at]))),
             Node::Norm { centered, value, epsilon } => self.by_set(value, |set| {
-                let (moments, usual) = (Moments::of(set, centered), Bounds::exactly(self.case.frame.epsilon.into()));
+                let (moments, usual) =
+                    (Moments::of(self.case, set, centered), Bounds::exactly(self.case.frame.epsilon.into()));
                 move |at| match moments {
                     Ok(moments) => moments.normalize(values[value][at], epsilon.map_or(usual, |id| values[id][at])),
                     Err(spoiled) => spoiled,
                 }
             }),
             Node::PerSet(statistic, v) => self.by_set(v, |set| {
-                let found = per_set(statistic, set);
+                let found = per_set(self.case, statistic, set);
                 move |_| found
             }),
             Node::BlockMax(len, v) => values[v].chunks(len).flat_map(|block| vec![largest(block); len]).collect(),
-            Node::Rotate(distance, v) => self.each(|at| match at % (2 * distance) < distance {
-                true => -values[v][at + distance],
-                false => values[v][at - distance],
+            Node::Rotate(distance, v) => self.each(|at| {
+                let (partner, sign) = partner(distance, at);
+                if sign < 0.0 { -values[v][partner] } else { values[v][partner] }
             }),
         }
     }
 
     fn each(&self, value: impl Fn(usize) -> Bounds) -> Vec<Bounds> {
-        (0..self.case.frame.elements()).map(value).collect()
+        (0..self.inputs[0].len()).map(value).collect()
     }
 
     /// `measure` gets each set of a value, and gives the function of that set's elements.
@@ -128,11 +144,11 @@ fn largest(values: &[Bounds]) -> Bounds {
     values.iter().fold(Bounds::exactly(0.0), |largest, value| largest.with(value.call(Function::Abs), f64::max))
 }
 
-fn per_set(statistic: Statistic, set: &[Bounds]) -> Bounds {
+fn per_set(case: &FormulaCase, statistic: Statistic, set: &[Bounds]) -> Bounds {
     if statistic == Statistic::Amax {
         return largest(set);
     }
-    let moments = match Moments::of(set, statistic != Statistic::MeanSquare) {
+    let moments = match Moments::of(case, set, statistic != Statistic::MeanSquare) {
         Ok(moments) => moments,
         // The mean of a set with an infinity is that, or NaN.
         Err(_) if statistic == Statistic::Mean => {
@@ -145,25 +161,27 @@ fn per_set(statistic: Statistic, set: &[Bounds]) -> Bounds {
         }
         Err(spoiled) => return spoiled,
     };
-    let Moments { mean, variance, may_overflow } = moments;
+    let Moments { mean, variance, may_overflow, fine } = moments;
     let found = match statistic {
-        Statistic::Mean => mean.off_by(1.0, FINE * variance.high.sqrt()),
-        _ => variance.off_by(1.0, 2.0 * FINE * variance.high + f64::from(f32::MIN_POSITIVE)).within(0.0, f64::INFINITY),
+        Statistic::Mean => mean.off_by(1.0, fine * variance.high.sqrt()),
+        _ => variance.off_by(1.0, 2.0 * fine * variance.high + f64::from(f32::MIN_POSITIVE)).within(0.0, f64::INFINITY),
     };
     found.rounded(F32).or_nan_if(may_overflow)
 }
 
 /// The exact statistics of all the sets that lie within the bounds.
 #[derive(Clone, Copy)]
-struct Moments {
+pub(super) struct Moments {
     mean: Bounds,
     variance: Bounds,
     may_overflow: bool,
+    /// What measuring may move z by.
+    fine: f64,
 }
 
 impl Moments {
     /// If an element is not surely finite, it gives what comes of the set instead.
-    fn of(set: &[Bounds], centered: bool) -> Result<Self, Bounds> {
+    pub fn of(case: &FormulaCase, set: &[Bounds], centered: bool) -> Result<Self, Bounds> {
         if !set.iter().all(|value| value.is_finite()) {
             let spoils = |value: &Bounds| !value.within(f64::MIN, f64::MAX).has_numbers();
             return Err(if set.iter().any(spoils) { Bounds::NAN } else { Bounds::ANYTHING });
@@ -180,7 +198,21 @@ impl Moments {
         let variance =
             Bounds::between((variance - linear).max(0.0), variance + linear + average(&|_, radius| radius * radius));
         let may_overflow = len * variance.high.max(average(&|value, radius| value.abs() + radius)) > OVERFLOW;
-        Ok(Self { mean: Bounds::between(mean - radius, mean + radius), variance, may_overflow })
+        let mean = Bounds::between(mean - radius, mean + radius);
+        Ok(match case.frame.step {
+            // It may have the mean as an f32.
+            Step::Backward => Self { mean: mean.off_by(0.5, 0.0), variance, may_overflow, fine: FINER },
+            _ => Self { mean, variance, may_overflow, fine: FINE },
+        })
+    }
+
+    pub fn deviation(self, value: Bounds) -> Bounds {
+        (value + -self.mean).off_by(0.0, self.fine * self.variance.high.sqrt())
+    }
+
+    pub fn rstd(self, epsilon: Bounds) -> Bounds {
+        let rstd = (self.variance + epsilon).through(|square| 1.0 / square.sqrt());
+        rstd.off_by(0.0, self.fine * rstd.high)
     }
 
     fn normalize(self, value: Bounds, epsilon: Bounds) -> Bounds {
@@ -191,6 +223,6 @@ impl Moments {
             return Bounds::ANYTHING;
         }
         let z = (value + -self.mean) * square.through(|square| 1.0 / square.sqrt());
-        z.off_by(1.0, FINE * (1.0 + z.magnitude())).rounded(F32).or_nan_if(self.may_overflow)
+        z.off_by(1.0, self.fine * (1.0 + z.magnitude())).rounded(F32).or_nan_if(self.may_overflow)
     }
 }

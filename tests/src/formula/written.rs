@@ -26,15 +26,24 @@ pub fn run(device: &dyn Device, text: &str, given: &[(&str, Given)]) -> Result<B
             Given::Tensor(shape, _) => (Some(Tensor::dense(DType::F32, shape)), 0.0),
             Given::Scalar(value) => (None, value.into()),
         };
-        Input { name: name.to_owned(), tensor, contents: Contents::Normal(value, 0.0), spoiled: None }
+        Input::new(name.to_owned(), tensor, Contents::Normal(value, 0.0))
     };
     let (formula, inputs): (Formula, Vec<_>) = (text.parse()?, given.iter().map(input).collect());
     let shape = inputs[0].tensor.clone().expect("the first input is a tensor").shape;
     let frame = Case::layer(text, DType::F32, &shape);
-    let mut case = FormulaCase { frame, tree: Tree::default(), formula, inputs, outputs: Vec::new(), seed: 0 };
+    let mut case = FormulaCase {
+        frame,
+        tree: Tree::default(),
+        formula,
+        inputs,
+        outputs: Vec::new(),
+        seed: 0,
+        saves: false,
+        passes_all: false,
+    };
     for (name, dtype, own) in case.norm().outputs(&case.layout())? {
         let scope = Scope::Run(shape[shape.len() - 1] / own[own.len() - 1]);
-        case.outputs.push(Output { name, tensor: Tensor::dense(dtype, &own), scope, replaces: None });
+        case.outputs.push(Output::new(name, Tensor::dense(dtype, &own), scope));
     }
 
     let mut memory = Memory::new(&case);

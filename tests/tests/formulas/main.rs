@@ -1,6 +1,7 @@
 //! The language, and formulas on the CPU and the simulator.
 
 mod arguments;
+mod backward;
 mod empty;
 mod functions;
 mod fuzz;

@@ -4,7 +4,7 @@ use mvn_runtime::DType::F32;
 use mvn_runtime::cuda::{Prepared, Raw};
 use mvn_runtime::cudarc::driver::DevicePtr;
 use mvn_runtime::{Args, Error, Formula, Layout, Norm};
-use mvn_tests::formula::{self, Device, FormulaCase, Memory};
+use mvn_tests::formula::{self, Device, FormulaCase, Memory, check_all_gradients, small_backward_cases};
 use mvn_tests::random::{LARGE, config};
 use mvn_tests::{Case, Route};
 
@@ -76,6 +76,45 @@ fn large_random_ones() {
 fn batch_invariance() {
     let _turn = shared();
     formula::batch_invariance(&Card::new(), formula::small_cases(11, 288));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gradients_of_random_ones() {
+    let _turn = shared();
+    assert!(check_all_gradients(&Card::new(), &small_backward_cases(30, config(720).cases)) > 0.5);
+    for sm in [75, 80] {
+        check_all_gradients(&Card::as_old_as(sm), &small_backward_cases(sm.into(), 72));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gradients_of_large_random_ones() {
+    let (_turn, mut cases) = (shared(), formula::backward_cases(0..48, LARGE / 4));
+    for case in &mut cases {
+        case.frame = Case { route: Route::Planned, block: None, ..case.frame.clone() };
+    }
+    check_all_gradients(&Card::new(), &cases);
+}
+
+/// The last sizes have enough rows for turns.
+#[test]
+#[ignore = "needs a GPU"]
+fn gradients_of_written_ones() {
+    let _turn = shared();
+    let training =
+        [(2, 9, 256), (2, 70, 4096), (4, 1031, 384)].map(|(n, tokens, width)| formula::training(n, tokens, width));
+    let broadcasts = [formula::every_broadcast(2, 5, 3), formula::every_broadcast(3, 300, 8)];
+    assert!(check_all_gradients(&Card::new(), &[training.concat(), broadcasts.concat()].concat()) > 0.7);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gradients_have_the_same_bits_again_and_alone() {
+    let _turn = shared();
+    formula::repeatability(&Card::new(), &[small_backward_cases(31, 72), formula::training(4, 1031, 384)].concat());
+    formula::batch_invariance(&Card::new(), small_backward_cases(32, 72));
 }
 
 #[test]

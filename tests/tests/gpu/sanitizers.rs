@@ -61,6 +61,10 @@ fn sanitize(tool: &[&str], fault: Fault, report: &str) {
             let before = Memory::new(case);
             formula::judge(case, &before, &run_formula(case, &before).unwrap()).map(drop)
         });
+        each(&backward_formulas(), |case| {
+            let Some([forward, before]) = formula::before_backward(&Card::new(), case)? else { return Ok(()) };
+            formula::judge_gradients(case, &forward, &before, &run_formula(case, &before).unwrap()).map(drop)
+        });
         return each(&cases(), |case| {
             let (prepared, before) = (Card::new().prepare(case).unwrap(), Buffers::new(case));
             judge(case, &before, &run(&prepared, case, &before, None).unwrap())
@@ -88,12 +92,21 @@ fn cases() -> Vec<Case> {
     forward.chain(steps).chain(quantized).chain(family::cycling_types(1, family::backward)).collect()
 }
 
-/// One over each family, with dense outputs. Those that the GPU lacks the instructions for are left out.
+/// One over each family, with dense outputs.
 fn formulas() -> Vec<FormulaCase> {
     let cases = family::in_some_type(2).into_iter().zip(0..).map(|(norm, seed)| FormulaCase::over(&norm, seed));
-    cases
-        .filter(|case| !matches!(case.plan(&Card::new().gpu, None), Err(Error::Spec(SpecError::OldGpu { .. }))))
-        .collect()
+    cases.filter(has_its_instructions).collect()
+}
+
+/// One over every other family, and those of models.
+fn backward_formulas() -> Vec<FormulaCase> {
+    let norms = family::cycling_types(2, family::backward).into_iter().step_by(2);
+    let random = norms.zip(0..).map(|(norm, seed)| FormulaCase::backward_over(&norm, seed, false));
+    random.chain(formula::training(2, 9, 256)).filter(has_its_instructions).collect()
+}
+
+fn has_its_instructions(case: &FormulaCase) -> bool {
+    !matches!(case.plan(&Card::new().gpu, None), Err(Error::Spec(SpecError::OldGpu { .. })))
 }
 
 fn run_with(fault: Fault) -> Result<Buffers, Error> {
