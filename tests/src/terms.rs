@@ -147,7 +147,7 @@ impl Bound {
                 return Err(describe());
             }
             // Among subnormals, no type has a relative precision.
-            let allowed = doubt * (1.0 + tolerance) + self.for_summing(exact) + ulp(dtype, 0.0) / 2.0;
+            let allowed = doubt.max(self.for_summing(exact)) * (1.0 + tolerance) + ulp(dtype, 0.0) / 2.0;
             let error = ((got - value).abs() - allowed).max(0.0);
             (errors, values, terms) = (errors + error * error, values + value * value, terms + exact.squares);
             if error > worst.0 {

@@ -48,11 +48,10 @@ impl FormulaCase {
 
     /// For each node, whether the gradient of an output reaches it.
     pub(super) fn flows(&self) -> Vec<bool> {
-        let receivers = |node| if let Node::Choice(_, [.., yes, no]) = node { vec![yes, no] } else { node.arguments() };
-        self.reached(|_, node| matches!(node, Node::Output(it, _) if self.outputs[it].gradient.is_some()), receivers)
+        self.reached(|_, node| matches!(node, Node::Output(it, _) if self.outputs[it].gradient.is_some()))
     }
 
-    /// For each node, whether something on the gradients' way that has none depends on it.
+    /// For each node, whether a gradient would reach it through something that has none.
     fn barred(&self) -> Vec<bool> {
         let has_none = |node| match node {
             Node::BlockMax(..) | Node::PerSet(Statistic::Amax, _) => true,
@@ -61,14 +60,16 @@ impl FormulaCase {
             _ => false,
         };
         let flows = self.flows();
-        self.reached(|id, node| flows[id] && has_none(node), Node::arguments)
+        self.reached(|id, node| flows[id] && has_none(node))
     }
 
-    fn reached(&self, is_source: impl Fn(Id, Node) -> bool, next: fn(Node) -> Vec<Id>) -> Vec<bool> {
+    fn reached(&self, is_source: impl Fn(Id, Node) -> bool) -> Vec<bool> {
         let mut reached = vec![false; self.tree.nodes.len()];
         for (id, &(node, _)) in self.tree.nodes.iter().enumerate().rev() {
             if reached[id] || is_source(id, node) {
-                next(node).into_iter().chain([id]).for_each(|it| reached[it] = true);
+                let receivers =
+                    if let Node::Choice(_, [.., yes, no]) = node { vec![yes, no] } else { node.arguments() };
+                receivers.into_iter().chain([id]).for_each(|it| reached[it] = true);
             }
         }
         reached
