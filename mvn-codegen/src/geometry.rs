@@ -1,50 +1,18 @@
 //! Where the elements of every tensor lie, in a canonical form that has no trace of operator names or axis numbers.
 
-use crate::{Operand, Operands, PerOperand};
+use crate::{Extent, Operand, Operands, PerOperand, Symbols};
 
 /// The most elements that a tensor may span. It keeps all offset arithmetic far from overflow.
 pub const MAX_SPAN: u64 = 1 << 40;
 
-/// A size or a stride: a constant, or a constant times the call's `len`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[allow(missing_docs)]
-pub struct Extent {
-    pub factor: u64,
-    pub times_len: bool,
-}
-
-impl Extent {
-    pub(crate) const ZERO: Self = Self::fixed(0);
-    pub(crate) const ONE: Self = Self::fixed(1);
-    pub(crate) const LEN: Self = Self { factor: 1, times_len: true };
-
-    pub(crate) const fn fixed(factor: u64) -> Self {
-        Self { factor, times_len: false }
-    }
-
-    /// The value in a call, saturating.
-    #[inline]
-    pub fn at(self, len: u64) -> u64 {
-        if self.times_len { self.factor.saturating_mul(len) } else { self.factor }
-    }
-
-    pub(crate) fn constant(self) -> Option<u64> {
-        (!self.times_len).then_some(self.factor)
-    }
-
-    /// At most one axis has the size `len`, so no product needs its square.
-    pub(crate) fn times(self, other: Self) -> Self {
-        let factor = self.factor.saturating_mul(other.factor);
-        Self { factor, times_len: factor > 0 && (self.times_len || other.times_len) }
-    }
-}
-
 /// One or more axes that every tensor walks with a single stride, in elements. A broadcast has stride 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub struct Dim {
     pub size: Extent,
     pub strides: PerOperand<Extent>,
+    /// Whether its size is likely to change from one request to the next.
+    pub varies: bool,
 }
 
 impl Dim {
@@ -65,7 +33,7 @@ pub(crate) fn merged(dims: &[Dim], operands: impl Into<Operands>) -> Vec<Dim> {
     for inner in dims.iter().filter(|dim| dim.size != Extent::ONE) {
         match result.last_mut() {
             Some(outer) if { operands }.all(|tensor| outer.continues(inner, tensor)) => {
-                *outer = Dim { size: outer.size.times(inner.size), strides: inner.strides };
+                *outer = Dim { size: outer.size.times(inner.size), varies: outer.varies || inner.varies, ..*inner };
             }
             _ => result.push(*inner),
         }
@@ -96,6 +64,19 @@ pub struct Geometry {
     pub kept: Vec<Dim>,
     /// The dimensions of one set.
     pub reduced: Vec<Dim>,
+}
+
+impl Geometry {
+    /// Each dimension's strides.
+    pub(crate) fn strides(&self) -> impl Iterator<Item = &PerOperand<Extent>> {
+        self.kept.iter().chain(&self.reduced).map(|dim| &dim.strides).chain([&self.outer])
+    }
+
+    /// Those of its sizes, and of the strides of these `tensors`.
+    pub(crate) fn symbols(&self, tensors: Operands) -> Symbols {
+        let strides = self.strides().flat_map(|strides| tensors.map(|tensor| strides[tensor]));
+        strides.fold(volume(&self.kept).symbols | volume(&self.reduced).symbols, |all, stride| all | stride.symbols)
+    }
 }
 
 /// The sizes that a call chooses.

@@ -23,7 +23,9 @@ impl Checked {
     /// Gives a buffer's address to its operand, and to the inputs that are read from it.
     #[inline]
     pub fn place(&mut self, operand: Operand, address: u64) {
-        self.call.addresses[operand] = address;
+        // A plan tells by its address whether the call has a workspace.
+        self.call.addresses[operand] =
+            if operand == Operand::WORKSPACE && self.spans[operand] == 0 { 0 } else { address };
         for input in self.in_place.filter(|&input| self.holders[input] == Some(operand)) {
             self.call.addresses[input] = address;
         }
@@ -217,17 +219,25 @@ pub(crate) fn check_addresses(problem: &Problem, checked: &Checked) -> Result<()
     Ok(())
 }
 
-/// Adds the workspace to a checked call that needs `needed` bytes of it.
-pub(crate) fn check_workspace<B: Buffer>(call: &mut Checked, args: &Args<B>, needed: u64) -> Result<(), Error> {
+/// Adds the workspace to a checked call that would use `needed` bytes of it. Unless it `is_required`, a call may go without.
+pub(crate) fn check_workspace<B: Buffer>(
+    call: &mut Checked,
+    args: &Args<B>,
+    needed: u64,
+    is_required: bool,
+) -> Result<(), Error> {
     let role = Role::Workspace;
-    call.spans[role] = needed;
-    match args.buffer(role) {
-        _ if needed == 0 => Ok(()),
-        None => Err(Error::NoWorkspace { needed }),
-        Some(buffer) if !buffer.is_writable() => Err(Error::ReadOnly { role }),
+    let flaw = match args.buffer(role) {
+        _ if needed == 0 => return Ok(()),
+        None => Error::NoWorkspace { needed },
+        Some(buffer) if !buffer.is_writable() => Error::ReadOnly { role },
         Some(buffer) if (buffer.bytes() as u64) < needed => {
-            Err(Error::TooShort { role, given: buffer.bytes() as u64, needed })
+            Error::TooShort { role, given: buffer.bytes() as u64, needed }
         }
-        Some(_) => Ok(()),
-    }
+        Some(_) => {
+            call.spans[role] = needed;
+            return Ok(());
+        }
+    };
+    if is_required { Err(flaw) } else { Ok(()) }
 }

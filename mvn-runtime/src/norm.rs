@@ -172,13 +172,6 @@ impl Norm {
         Ok(Plan::new(&problem, gpu)?.ptx(&problem))
     }
 
-    /// Whether [`portable`](Self::portable) makes any difference on `gpu`.
-    #[doc(hidden)]
-    pub fn depends_on_portability(&self, gpu: &Gpu, layout: &Layout) -> Result<bool, Error> {
-        let plan = |on| Ok::<_, Error>(Plan::new(&self.clone().portable(on).problem(layout)?, gpu)?);
-        Ok(plan(true)? != plan(false)?)
-    }
-
     #[doc(hidden)]
     pub fn problem(&self, layout: &Layout) -> Result<Problem, Error> {
         if self.stray_channel_axis {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use mvn_codegen::{Call, Gpu, Operand, PerOperand, Plan, Problem, Role};
+use mvn_codegen::{Call, Gpu, PerOperand, Plan, Problem, Role};
 pub use mvn_sim::{Fault, FaultKind, Site, Traffic};
 use mvn_sim::{Launch, Memory};
 
@@ -103,12 +103,14 @@ impl Prepared {
     /// Each buffer lies as far from a 16-byte boundary as it does on the host. The simulator brings its own workspace.
     pub fn run(&self, mut args: Args<HostBuffer<'_>>) -> Result<Report, Error> {
         let (spec, mut checked, mut memory) = (&self.problem.spec, check(&self.problem, &args)?, Memory::new());
-        let bytes_of = |operand: Operand| checked.spans[operand] as usize * spec.dtype(operand).bytes();
         let mut addresses = PerOperand::<u64>::default();
         for operand in spec.tensors() {
             let holder = args.holder(operand);
             let Some(buffer) = args.buffer(holder) else { continue };
-            let (name, bytes) = (self.problem.name(operand), &buffer.as_bytes()[..bytes_of(operand)]);
+            let (name, bytes) = (
+                self.problem.name(operand),
+                &buffer.as_bytes()[..checked.spans[operand] as usize * spec.dtype(operand).bytes()],
+            );
             if addresses[holder] == 0 {
                 addresses[holder] = memory.allocate(name, bytes.len() as u64, bytes.as_ptr().addr() as u64 % 16);
             }
@@ -120,7 +122,8 @@ impl Prepared {
                 memory.write(addresses[holder], bytes);
             }
         }
-        addresses[Role::Workspace] = memory.allocate("workspace", self.plan.workspace_bytes(checked.call.sizes), 0);
+        checked.spans[Role::Workspace] = self.plan.workspace_bytes(checked.call.sizes);
+        addresses[Role::Workspace] = memory.allocate("workspace", checked.spans[Role::Workspace], 0);
         let allocated: Vec<_> = addresses.iter().filter(|(_, address)| **address != 0).collect();
         allocated.iter().for_each(|&(operand, &address)| checked.place(operand, address));
         check_addresses(&self.problem, &checked)?;

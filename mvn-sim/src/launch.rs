@@ -38,8 +38,13 @@ impl<'a> Launch<'a> {
         Self { kernel, grid, params, dependent: false, seed: 0, blocks: None, fuel: None }
     }
 
+    /// The blocks in a cluster.
+    fn cluster(&self) -> u32 {
+        if self.kernel.elastic { self.grid[1].clamp(2, self.kernel.cluster) } else { self.kernel.cluster }
+    }
+
     fn check(&self) -> Result<(), String> {
-        let (grid, cluster, wanted) = (self.grid, self.kernel.cluster, self.kernel.params.len());
+        let (grid, cluster, wanted) = (self.grid, self.cluster(), self.kernel.params.len());
         if self.params.len() != wanted {
             return Err(format!("it takes {wanted} parameters, not {}", self.params.len()));
         }
@@ -57,7 +62,7 @@ impl<'a> Launch<'a> {
 
     /// The blocks along x and y that run together: a cluster, or the whole grid of a cooperative kernel.
     pub(crate) fn together(&self) -> [u32; 2] {
-        if self.kernel.is_cooperative() { self.grid } else { [1, self.kernel.cluster] }
+        if self.kernel.is_cooperative() { self.grid } else { [1, self.cluster()] }
     }
 
     /// The first block of each cluster to run.
@@ -65,7 +70,7 @@ impl<'a> Launch<'a> {
         if self.kernel.is_cooperative() {
             return vec![[0, 0]];
         }
-        let cluster = self.kernel.cluster;
+        let cluster = self.cluster();
         let Some(chosen) = self.blocks else {
             let column = |x| (0..self.grid[1]).step_by(cluster as usize).map(move |y| [x, y]);
             return (0..self.grid[0]).flat_map(column).collect();

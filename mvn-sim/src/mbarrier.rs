@@ -93,8 +93,9 @@ impl Step<'_, '_> {
         }
     }
 
-    pub fn mbarrier_expect(&mut self, mbarrier: Address, bytes: u32) -> Checked {
+    pub fn mbarrier_expect(&mut self, mbarrier: Address, bytes: Reg) -> Checked {
         for lane in each_lane(self.lanes) {
+            let bytes = self.warp.registers[bytes][lane] as u32;
             let (origin, index) = (self.origin(lane), self.find_local(mbarrier, lane)?);
             let mbarrier = &mut self.block().mbarriers[index];
             if mbarrier.expected.replace(bytes).is_some() {

@@ -28,6 +28,7 @@ impl Sample {
             width,
             vectors: 1,
             cluster: 1,
+            elastic: None,
             cooperative: false,
             staged: false,
             laps: false,

@@ -83,6 +83,8 @@ pub struct Case {
     /// Answers that do not come from the oracle: an output, its values, and the absolute and relative tolerance.
     pub stated: Vec<(Role, Data, [f64; 2])>,
     pub route: Route,
+    /// Whether its plan takes the sizes that requests choose as arguments, as the bindings' plans do.
+    pub opened: bool,
 }
 
 impl AsRef<Case> for Case {
@@ -115,6 +117,7 @@ impl Case {
             declared: Vec::new(),
             stated: Vec::new(),
             route: Route::Planned,
+            opened: false,
         };
         case.tensor(Role::X, dtype, shape).tensor(Role::Y, dtype, shape)
     }

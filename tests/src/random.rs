@@ -210,9 +210,10 @@ prop_compose! {
         ]].concat()),
         warps in option::weighted(0.3, 1..=32u32),
         open in option::weighted(0.3, 0..5usize),
+        opened in weighted(0.4),
     ) -> Case {
         let is_planned = matches!(route, Route::Planned | Route::AsForBatch(_) | Route::SmallGpu | Route::InTurns);
-        let case = Case { route, block: warps.filter(|_| is_planned).map(|warps| 32 * warps), ..case };
+        let case = Case { route, opened, block: warps.filter(|_| is_planned).map(|warps| 32 * warps), ..case };
         let open = open.map(|axis| case.clone().declaring(axis % case.shape().len(), ANY));
         open.filter(|open| open.problem().is_ok()).unwrap_or(case)
     }

@@ -65,44 +65,75 @@ impl Case {
     /// The plan to run on `gpu`.
     pub fn plan(&self, gpu: &Gpu) -> Result<(Problem, Plan), Error> {
         let problem = self.problem()?;
-        let whole = Plan::new(&problem, gpu)?;
+        let whole = self.whole_plan(&problem, gpu)?;
         if self.route == Route::Planned { Ok((problem, whole)) } else { self.lean_plan(gpu) }
     }
 
     /// The same launches with none of the other kernels, which saves compiling them.
     pub fn lean_plan(&self, gpu: &Gpu) -> Result<(Problem, Plan), Error> {
         let problem = self.problem()?;
-        let plan = match self.strategy(gpu)? {
-            Some(strategy) => Plan::with_strategy(&problem, gpu, strategy)?,
-            None => Plan::new(&problem, gpu)?,
-        };
+        let plan = self.lean_plan_for(&problem, &self.shifted_call(&problem), gpu)?;
         Ok((problem, plan))
     }
 
     /// The strategy that the call takes; `None` if it has no elements.
     pub fn strategy(&self, gpu: &Gpu) -> Result<Option<Strategy>, Error> {
         let problem = self.problem()?;
-        let shift = |role| self.tensors.get(&role).map_or(0, |tensor| (tensor.shift * tensor.dtype.bytes()) as u64);
-        self.strategy_for(&problem, &self.call(&problem, shift), gpu)
+        self.strategy_for(&problem, &self.shifted_call(&problem), gpu)
     }
 
-    /// The same for any operation over the case's sets.
-    pub(crate) fn strategy_for(&self, problem: &Problem, call: &Call, gpu: &Gpu) -> Result<Option<Strategy>, Error> {
+    fn shifted_call(&self, problem: &Problem) -> Call {
+        self.call(problem, |role| self.tensors.get(&role).map_or(0, |it| (it.shift * it.dtype.bytes()) as u64))
+    }
+
+    /// The planner's own plan for any operation over the case's sets.
+    pub(crate) fn whole_plan(&self, problem: &Problem, gpu: &Gpu) -> Result<Plan, SpecError> {
+        self.planning(problem, |problem| Plan::new(problem, gpu))
+    }
+
+    /// The [lean plan](Self::lean_plan) of any operation over the case's sets.
+    pub(crate) fn lean_plan_for(&self, problem: &Problem, call: &Call, gpu: &Gpu) -> Result<Plan, Error> {
+        Ok(match self.strategy_for(problem, call, gpu)? {
+            Some(strategy) => self.planning(problem, |problem| Plan::with_strategy(problem, gpu, strategy))?,
+            None => self.whole_plan(problem, gpu)?,
+        })
+    }
+
+    fn opening(&self, problem: &Problem) -> Option<(Problem, Vec<u64>)> {
+        self.opened.then(|| problem.opened())?
+    }
+
+    fn planning(
+        &self,
+        problem: &Problem,
+        plan: impl FnOnce(&Problem) -> Result<Plan, SpecError>,
+    ) -> Result<Plan, SpecError> {
+        match self.opening(problem) {
+            Some((open, values)) => Ok(plan(&open)?.given(&values)),
+            None => plan(problem),
+        }
+    }
+
+    fn strategy_for(&self, problem: &Problem, call: &Call, gpu: &Gpu) -> Result<Option<Strategy>, Error> {
         if self.elements() == 0 {
             return Ok(None);
         }
-        let count = match self.route {
-            Route::AsForBatch(batch) => problem.sizes(batch, call.sizes.len as usize).count,
-            _ => call.sizes.count,
+        let sizes = match self.route {
+            Route::AsForBatch(batch) => problem.sizes(batch, call.sizes.len as usize),
+            _ => call.sizes,
         };
         let planned_for = if self.route == Route::SmallGpu { Gpu::new(gpu.sm, 2, gpu.shared_bytes) } else { *gpu };
-        for ((first, last), strategy) in Plan::strategies(problem, &planned_for) {
-            let strategy = self.bend(strategy, problem, problem.set_len(call.sizes), gpu);
+        let open = self.opening(problem).map(|(open, _)| open);
+        for (calls, planned) in Plan::strategies(open.as_ref().unwrap_or(problem), &planned_for) {
+            let route = self.planning(problem, |problem| Plan::with_route(problem, gpu, calls, &planned))?;
+            // Only a route that admits a call can find that it has too many blocks.
+            let admits = !launches(&route, &Call { sizes, ..*call }).is_ok_and(|launches| launches.is_empty());
+            let strategy = self.bend(planned, problem, problem.set_len(call.sizes), gpu);
             let grids = |strategy: &Strategy| -> Result<Vec<_>, SpecError> {
-                let launches = launches(&Plan::with_strategy(problem, gpu, strategy.clone())?, call)?;
-                Ok(launches.into_iter().map(|(_, [blocks, _], _)| blocks).collect())
+                let plan = self.planning(problem, |problem| Plan::with_strategy(problem, gpu, strategy.clone()))?;
+                Ok(launches(&plan, call)?.into_iter().map(|(_, [blocks, _], _)| blocks).collect())
             };
-            if (first..=last).contains(&count) && !grids(&strategy)?.is_empty() {
+            if admits && !grids(&strategy)?.is_empty() {
                 let aiming =
                     |blocks| Strategy { totals: strategy.totals.clone().map(|it| Totals { blocks, ..it }), ..strategy };
                 let mut roomier = (2..64).filter(|_| self.route == Route::InTurns).map(aiming);
@@ -144,6 +175,7 @@ impl Case {
         let (spec, measures) = (&problem.spec, problem.spec.phases.depth() > 0);
         let revisits = measures && (spec.is_backward() || !spec.stored_by_element().is_empty());
         schedule.cluster = if gpu.sm >= 90 && measures { cluster } else { 1 };
+        schedule.elastic.take_if(|_| schedule.cluster == 1);
         schedule.cooperative = self.route == Route::Cooperative && revisits;
         schedule.hints.steps_ahead = stash;
         schedule.stash = if revisits { stash } else { 0 };

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use mvn_codegen::{Gpu, Plan, Problem, Strategy};
-use mvn_runtime::cuda::{Prepared, describe};
+use mvn_runtime::cuda::{OnDemand, Prepared, describe};
 use mvn_runtime::cudarc::driver::CudaContext;
 use rayon::prelude::*;
 
@@ -34,6 +34,9 @@ pub struct Options {
     /// Turns batch-invariant mode on in every case.
     #[arg(long)]
     batch_invariant: bool,
+    /// Also times the kernels that Python gets, which take tokens and pixels as arguments.
+    #[arg(long)]
+    opened: bool,
     /// Where to write every time that was measured.
     #[arg(long)]
     log: Option<PathBuf>,
@@ -50,8 +53,8 @@ struct Search<'a> {
 
 /// The planner's choice for the problem's own batch.
 pub fn planned(problem: &Problem, gpu: &Gpu) -> Result<Strategy> {
-    let count = problem.sizes(problem.batch.unwrap_or(1), 1).count;
-    let chosen = Plan::strategies(problem, gpu).into_iter().find(|(counts, _)| count <= counts.1);
+    let sizes = problem.sizes(problem.batch.unwrap_or(1), 1);
+    let chosen = Plan::strategies(problem, gpu).into_iter().find(|(calls, _)| calls.samples.contains(&sizes.count));
     Ok(chosen.context("the case has no work")?.1)
 }
 
@@ -87,6 +90,12 @@ pub fn search(context: &Arc<CudaContext>, cases: &[Case], options: &Options) -> 
                 println!("\n{:16} best of {tried} in {:.1?}: {best:.2} {}", "", started.elapsed(), label(strategy));
             }
             _ => println!(),
+        }
+        if options.opened {
+            let (norm, layout) = case.operation()?;
+            let opened = norm.batch_invariant(options.batch_invariant).prepare(&OnDemand::new(context), &layout)?;
+            let time = timer.operation(&opened, &search.calls)?;
+            println!("{:16} opened {time:.2}, {:.3} of the planned time", "", time / planned);
         }
         for (time, strategy) in &search.results {
             writeln!(log, "{name}\t{copy:.3}\t{time:.3}\t{}", label(strategy))?;

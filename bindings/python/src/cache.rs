@@ -92,9 +92,11 @@ fn prepare(
         None => (Prepared::Cpu(key.norm.prepare(&Cpu, &layout).map_err(error)?), None),
         Some(target) => {
             let (portable, context) = (is_portable(python)?, target.context().map_err(error)?);
+            let wait_for = |compile: &mut (dyn FnMut() + Send)| Python::attach(|python| python.detach(compile));
+            let device = cuda::OnDemand { context: &context, wait_for };
             let prepared = python.detach(|| {
-                let matters = key.norm.depends_on_portability(&cuda::describe(&context)?, &layout)?;
-                let prepared = key.norm.clone().portable(portable).prepare(&context, &layout)?;
+                let matters = device.depends_on_portability(&key.norm, &layout)?;
+                let prepared = key.norm.clone().portable(portable).prepare(&device, &layout)?;
                 Ok::<_, mvn_runtime::Error>((Prepared::Cuda(prepared), matters.then_some(portable)))
             });
             target.restore();

@@ -32,7 +32,12 @@ impl Variant {
     pub fn generate(&self) -> Verified {
         assert!(self.schedule.holds_blocks_and_runs(&self.spec), "the schedule cuts a block or a run");
         let params = self.slots().into_iter().map(|slot| self.param(slot)).collect();
-        let k = Builder::new(self.sm, self.schedule.threads(), self.schedule.cluster, params);
+        let k = Builder::new(
+            self.sm,
+            self.schedule.threads(),
+            (self.schedule.cluster, self.schedule.elastic.is_some()),
+            params,
+        );
         k.section("entry");
         let cx = Context::new(&k, self);
         match (self.spec.step, self.schedule.tiling) {

@@ -7,9 +7,6 @@ use crate::schedule::PARTIAL_BYTES;
 
 pub(crate) struct Cluster<'k> {
     owner: Owner<'k>,
-    blocks: u64,
-    /// What all the blocks send to each.
-    bytes: u32,
     /// For each reduction, its mbarrier and the partials of the team's set, by the rank of their sender.
     mailboxes: Vec<[Pointer<'k>; 2]>,
 }
@@ -27,28 +24,28 @@ impl<'k> Cluster<'k> {
             k.emit(Op::MbarrierPublish);
         });
         k.emit(Op::ClusterArrive);
-        Self { owner, blocks, bytes: bytes as u32, mailboxes }
+        Self { owner, mailboxes }
     }
 
     /// For the reduction of this `number`.
     pub fn merge(&self, number: usize, rank: Index<'k>, own: Sums<'k>) -> Sums<'k> {
         let (team, has_set, [mbarrier, mailbox]) = (self.owner.team, self.owner.has_set(), self.mailboxes[number]);
-        let cx = team.cx;
+        let (cx, blocks) = (team.cx, team.cx.cluster());
         cx.k.section("cluster");
         if number == 0 {
             cx.k.emit(Op::ClusterWait);
         }
-        for first in (0..self.blocks).step_by(team.size as usize) {
+        for first in (0..blocks.max()).step_by(team.size as usize) {
             let receiver = team.member() + first;
-            let sends = has_set & receiver.less_than(self.blocks);
+            let sends = has_set & receiver.less_than(blocks);
             (mailbox + rank * PARTIAL_BYTES).send(receiver, own.words(), mbarrier, sends);
         }
         // ptxas has the whole warp initialize the mbarrier, so racecheck wants a barrier before thread 0 uses it.
-        cx.k.emit_if(cx.thread.is_zero(), Op::MbarrierExpect { mbarrier: mbarrier.address(), bytes: self.bytes });
+        mbarrier.expect_bytes(blocks * (cx.frame.grid.sets_per_block() * PARTIAL_BYTES), cx.thread.is_zero());
         mbarrier.await_mbarrier();
         // Each few lanes merge on their own, which needs no barrier.
-        let lanes = Team { size: team.size.min(self.blocks.next_power_of_two()), ..team };
-        lanes.gather(own.fold, Some(cx.set_len().to_f32()), cx.k.index(self.blocks), |sender, live| {
+        let lanes = Team { size: team.size.min(blocks.max().next_power_of_two()), ..team };
+        lanes.gather(own.fold, Some(cx.set_len().to_f32()), blocks, |sender, live| {
             Sums::load(own.fold, mailbox + sender * PARTIAL_BYTES, has_set & live)
         })
     }

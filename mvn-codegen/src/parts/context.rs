@@ -5,7 +5,7 @@ use crate::geometry::{merged, volume};
 use crate::graph::{Graph, Phases};
 use crate::ptx::{Builder, F32, Index, Op, Pointer, Pred, Special};
 use crate::schedule::{Cut, Frame, MAX_BLOCKS, MAX_PIECES, Slot};
-use crate::{DType, Dim, Extent, MAX_SPAN, Operand, PerOperand, Schedule, Spec, Variant};
+use crate::{DType, Dim, Extent, LenRange, MAX_SPAN, Operand, PerOperand, Schedule, Spec, Symbols, Variant};
 
 /// An index into one of the [`Frame`]'s lists of dimensions, and whether it is in range.
 #[derive(Clone, Copy)]
@@ -42,7 +42,8 @@ pub(crate) struct Context<'k> {
     pub windows: PerOperand<Option<Pointer<'k>>>,
     slots: Vec<Slot>,
     tensors: PerOperand<Option<Pointer<'k>>>,
-    len: Option<Index<'k>>,
+    /// Those of the sizes that tell sets apart, and those of a set's.
+    sizes: [Symbols; 2],
 }
 
 impl<'k> Context<'k> {
@@ -60,7 +61,7 @@ impl<'k> Context<'k> {
             windows: Window::reserve(k, variant, &frame),
             frame,
             tensors: PerOperand::from_fn(|tensor| position(Slot::Tensor(tensor)).map(|param| k.pointer_param(param))),
-            len: position(Slot::Len).map(|param| k.index_param(param, schedule.len.max)),
+            sizes: [&variant.geometry.kept, &variant.geometry.reduced].map(|dims| volume(dims).symbols),
             thread: k.special_index(Special::Thread, u64::from(schedule.threads()) - 1),
             block: k.special_index(Special::BlockX, MAX_BLOCKS - 1),
             slots,
@@ -95,9 +96,22 @@ impl<'k> Context<'k> {
     }
 
     pub fn extent(&self, extent: Extent) -> Index<'k> {
-        match self.len {
-            Some(len) if extent.times_len => (len * extent.factor).known_at_most(MAX_SPAN * DType::F64.bytes() as u64),
-            _ => self.k.index(extent.factor),
+        if let Some(constant) = extent.constant() {
+            return self.k.index(constant);
+        }
+        let values = extent.symbols.iter().map(|it| self.number(Slot::Symbol(it), self.most(Symbols::only(it))));
+        let product =
+            values.fold(self.k.index(1), |product, value| value * product).known_at_most(self.most(extent.symbols));
+        (product * extent.factor).known_at_most(MAX_SPAN * DType::F64.bytes() as u64)
+    }
+
+    /// A bound on the product of some symbols.
+    fn most(&self, symbols: Symbols) -> u64 {
+        let ([of_sets, of_a_set], max) = (self.sizes, self.schedule.len.max);
+        match max <= LenRange::NARROW {
+            true if of_a_set.includes(symbols) => max,
+            true if of_sets.includes(symbols) => LenRange::NARROW,
+            _ => MAX_SPAN,
         }
     }
 
@@ -117,6 +131,12 @@ impl<'k> Context<'k> {
 
     fn parts(&self, cut: Cut) -> Index<'k> {
         self.extent(cut.all).div_ceil(cut.each)
+    }
+
+    /// The blocks in a cluster.
+    pub fn cluster(&self) -> Index<'k> {
+        let most = self.schedule.cluster.into();
+        if self.schedule.elastic.is_some() { self.k.special_index(Special::BlocksY, most) } else { self.k.index(most) }
     }
 
     /// How many spots make a *bundle*, which has the rotation partners of all its elements.
@@ -144,7 +164,10 @@ impl<'k> Context<'k> {
     pub fn coordinates(&self, tensor: Operand, dims: &[Dim], index: Index<'k>) -> Vec<(Dim, Index<'k>)> {
         let mut rest = index;
         let split = |(depth, dim): (usize, Dim)| {
-            let size = self.extent(dim.size);
+            let mut size = self.extent(dim.size);
+            if depth > 0 && self.sizes[0].meets(dim.size.symbols) && self.schedule.len.max <= LenRange::NARROW {
+                [size, rest] = [size, rest].map(|sets| sets.known_at_most(LenRange::NARROW));
+            }
             let at = if depth == 0 { rest } else { rest % size };
             rest = if depth == 0 { rest } else { rest / size };
             (dim, at)

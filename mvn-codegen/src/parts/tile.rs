@@ -148,7 +148,8 @@ impl<'k> Tile<'k> {
             match access(spot) {
                 Access::Splat => Loaded::Runs(Runs { first: one(0), last: None, width }),
                 Access::Straddle(run) => {
-                    let boundary = self.cx.k.index(run) - spot.lane.index % run;
+                    let run = self.cx.extent(run);
+                    let boundary = run - spot.lane.index % run;
                     Loaded::Runs(Runs { first: one(0), last: Some((one(width - 1), boundary)), width })
                 }
                 Access::Gather => {

@@ -1,9 +1,9 @@
 //! From a plan and a call to launches. This is the hot path of every call: it does not allocate.
 
 use super::route::{Launch, Pieces, Route, SubtotalSizes};
-use super::{PIECE_RATIO, Plan};
+use super::{Calls, PIECE_RATIO, Plan};
 use crate::schedule::{MAX_BLOCKS, MAX_PIECES, PARTIAL_BYTES, Slot};
-use crate::{LenRange, MAX_PARAMS, Operand, PerOperand, Sink, Sizes, SpecError, Step};
+use crate::{LenRange, MAX_PARAMS, Operand, PerOperand, Schedule, Sink, Sizes, SpecError, Step};
 
 /// The values that a call gives its kernels.
 #[derive(Clone, Copy, Debug)]
@@ -29,7 +29,9 @@ impl Plan {
             let merges = || matches!(self.variants[0].spec.step, Step::Merge(_));
             count > 0 && (len > 0 || route.len == LenRange::EMPTY || merges())
         };
-        let Some(route) = self.routes.iter().find(|route| route.admits(call)).filter(has_work) else { return Ok(()) };
+        let Some(route) = self.routes.iter().find(|route| self.admits(route, call)).filter(has_work) else {
+            return Ok(());
+        };
         // Only tensors of many gigabytes can have too many blocks, and they must be refused before the first launch.
         if route.launches.len() > 1 {
             self.shapes(route, call.sizes).try_for_each(|(_, shape)| shape.grid().map(drop))?;
@@ -54,7 +56,7 @@ impl Plan {
                     Slot::SubtotalColumns => shape.columns,
                     Slot::Seats => shape.seats,
                     Slot::Count => count,
-                    Slot::Len => len,
+                    Slot::Symbol(symbol) => self.symbols.get(symbol).copied().unwrap_or(len),
                     Slot::Epsilon => call.epsilon.to_bits().into(),
                     Slot::Alpha => call.alpha.to_bits().into(),
                 };
@@ -63,6 +65,24 @@ impl Plan {
             partial_count = shape.pieces;
         }
         Ok(())
+    }
+
+    #[inline]
+    fn admits(&self, route: &Route, Call { addresses, sizes, .. }: &Call) -> bool {
+        let most_subtotal_bytes = route.calls.most_subtotal_bytes;
+        route.calls.has(self.measures, *sizes)
+            && route.len.contains(sizes.len)
+            && route.alignments.iter().all(|&(tensor, bytes)| addresses[tensor] & (bytes - 1) == 0)
+            && !(self.spares_workspace && route.has_workspace && addresses[Operand::WORKSPACE] == 0)
+            && (most_subtotal_bytes == u64::MAX || self.subtotal_bytes(route, *sizes) <= most_subtotal_bytes)
+    }
+
+    /// Whether no call of this `len` gets past the route.
+    #[inline]
+    fn admits_all_of(&self, route: &Route, len: u64) -> bool {
+        let is_unlimited = || Calls { lengths: 0..=u64::MAX, ..route.calls.clone() } == Calls::ALL;
+        let has_length = || route.len.contains(len) && route.calls.lengths.contains(&self.measures.length.at(len));
+        route.alignments.is_empty() && has_length() && is_unlimited() && !(self.spares_workspace && route.has_workspace)
     }
 
     #[inline]
@@ -94,6 +114,13 @@ impl Plan {
     fn pieces(&self, launch: &Launch, units: u64, len: u64) -> u64 {
         match launch.pieces {
             Pieces::Fixed(pieces) => pieces.into(),
+            Pieces::Elastic(wanted) => {
+                let (Schedule { cluster, stash, .. }, chunks) =
+                    (self.variants[launch.variant].schedule, launch.grid.chunks(len));
+                let blocks = if self.batch_invariant { 1 } else { launch.grid.blocks(units, len).max(1) };
+                let pieces = (u64::from(wanted) / blocks).max(chunks.div_ceil(u64::from(stash) + 1));
+                evenly(chunks, pieces.min(cluster.into())).max(2)
+            }
             Pieces::Filling(wanted) => {
                 let (units, limit) = match self.has_invariant_pieces(launch) {
                     true => (
@@ -110,21 +137,23 @@ impl Plan {
     /// The bytes of workspace that serve a call of these sizes, at any alignment and with any smaller count.
     #[inline]
     pub fn workspace_bytes(&self, sizes: Sizes) -> u64 {
-        if !self.needs_workspace || sizes.count == 0 || sizes.len == 0 {
+        if !self.has_workspace || sizes.count == 0 || sizes.len == 0 {
             return 0;
         }
-        let tried = self.routes.iter().position(|route| route.admits_all_of(sizes.len)).map_or(usize::MAX, |at| at + 1);
-        let reachable = self.routes.iter().take(tried);
-        let reachable = reachable.filter(|route| route.counts.0 <= sizes.count && route.len.contains(sizes.len));
+        let tried =
+            self.routes.iter().position(|route| self.admits_all_of(route, sizes.len)).map_or(usize::MAX, |at| at + 1);
         let of_route = |route: &Route| {
-            let sizes = Sizes { count: sizes.count.min(route.counts.1), ..sizes };
-            let partials: u64 =
-                route.launches.iter().map(|launch| self.most_partials(launch, sizes)).max().unwrap_or(0)
-                    * self.piece_bytes;
-            let subtotals = route.launches.iter().map(|launch| self.most_subtotal_bytes(launch, sizes)).max();
-            route.bytes_for_sets(sizes) + partials + subtotals.unwrap_or(0)
+            let counts = route.calls.counts(self.measures, sizes.len);
+            let sizes = Sizes { count: sizes.count.min(*counts.end()), ..sizes };
+            counts.contains(&sizes.count).then(|| {
+                let partials = route.launches.iter().map(|launch| self.most_partials(launch, sizes)).max().unwrap_or(0);
+                let subtotals = self.subtotal_bytes(route, sizes).min(route.calls.most_subtotal_bytes);
+                route.bytes_for_sets(sizes) + partials * self.piece_bytes + subtotals
+            })
         };
-        match reachable.map(of_route).max() {
+        let reachable =
+            self.routes.iter().take(tried).filter(|route| route.has_workspace && route.len.contains(sizes.len));
+        match reachable.filter_map(of_route).max() {
             // That leaves room to align it.
             Some(bytes @ 1..) => bytes + PARTIAL_BYTES,
             _ => 0,
@@ -144,7 +173,11 @@ impl Plan {
         }
     }
 
-    /// The same for the size of its subtotals.
+    fn subtotal_bytes(&self, route: &Route, sizes: Sizes) -> u64 {
+        route.launches.iter().map(|launch| self.most_subtotal_bytes(launch, sizes)).max().unwrap_or(0)
+    }
+
+    /// A bound on the size of a launch's subtotals, which never falls as the count grows.
     fn most_subtotal_bytes(&self, launch: &Launch, sizes: Sizes) -> u64 {
         let Some(SubtotalSizes { subtotals, turns }) = launch.subtotal_sizes else { return 0 };
         let (grid, len) = (&launch.grid, sizes.len);
@@ -157,7 +190,8 @@ impl Plan {
                 let most = all.div_ceil(subtotals.teams).saturating_mul(grid.chunks(len));
                 (most.min(filled.max(units).div_ceil(subtotals.teams)), 1)
             }
-            _ => (all.min(units).div_ceil(subtotals.teams), self.pieces(launch, all, len)),
+            // One unit gets the most pieces.
+            _ => (all.min(units).div_ceil(subtotals.teams), self.pieces(launch, 1, len)),
         };
         lots.saturating_mul(subtotals.values(len, pieces)).saturating_mul(subtotals.planes * 4)
     }
@@ -208,18 +242,5 @@ impl Route {
     #[inline]
     fn bytes_for_sets(&self, Sizes { count, len }: Sizes) -> u64 {
         (self.launches[0].grid.sets(count, len) * self.set_bytes).next_multiple_of(PARTIAL_BYTES)
-    }
-
-    /// Whether no call of this `len` gets past the route.
-    #[inline]
-    fn admits_all_of(&self, len: u64) -> bool {
-        self.counts == (0, u64::MAX) && self.len.contains(len) && self.alignments.is_empty()
-    }
-
-    #[inline]
-    fn admits(&self, call: &Call) -> bool {
-        (self.counts.0..=self.counts.1).contains(&call.sizes.count)
-            && self.len.contains(call.sizes.len)
-            && self.alignments.iter().all(|&(tensor, bytes)| call.addresses[tensor] & (bytes - 1) == 0)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::{Call, Plan, Route};
+use super::{Call, Calls, Plan, Route};
 use crate::ptx::{Verified, print_module};
 use crate::schedule::Slot;
 use crate::{ANY, MAX_SPAN, Problem, SpecError, Variant};
@@ -48,9 +48,17 @@ impl Route {
     fn conditions(&self, plan: &Plan) -> String {
         let name = |tensor| plan.variants[self.launches[0].variant].param(Slot::Tensor(tensor)).name;
         let aligned: Vec<_> = self.alignments.iter().map(|&(tensor, _)| name(tensor)).collect();
+        let Calls { samples, lengths, volumes, most_subtotal_bytes } = &self.calls;
+        let count = if plan.measures.per_count.constant().is_some() { "count" } else { "count * len" };
+        let most_len = self.len.max.min(*lengths.end());
         let conditions = [
-            (self.counts.1 < u64::MAX, format!("count <= {}", self.counts.1)),
-            (self.len.max < MAX_SPAN, format!("len <= {}", self.len.max)),
+            (*samples.end() < u64::MAX, format!("{count} <= {}", samples.end())),
+            (most_len < MAX_SPAN, format!("len <= {most_len}")),
+            (self.len.min > 0, format!("len >= {}", self.len.min)),
+            (*volumes.start() > 0, format!("count * len >= {}", volumes.start())),
+            (*volumes.end() < u64::MAX, format!("count * len <= {}", volumes.end())),
+            (*most_subtotal_bytes < u64::MAX, format!("subtotals <= {most_subtotal_bytes} bytes")),
+            (plan.spares_workspace && self.has_workspace, "there is a workspace".to_owned()),
             (self.len.multiple > 1, format!("len % {} == 0", self.len.multiple)),
             (!aligned.is_empty(), format!("{} aligned", aligned.join(", "))),
         ];

@@ -1,16 +1,22 @@
 //! Chooses the kernels for a problem on a GPU, and the launches of each call. Every heuristic is in `rules`.
 
+mod calls;
 mod dispatch;
 mod embed;
 mod listing;
 mod route;
 mod rules;
 
+pub use calls::Calls;
 pub use dispatch::Call;
 pub use embed::Embedded;
 
+use std::sync::Arc;
+
+use calls::Measures;
 use route::Route;
 
+use crate::gpu::PORTABLE_CLUSTER;
 use crate::graph::Node;
 use crate::schedule::PARTIAL_BYTES;
 use crate::{DType, Extent, Gpu, LenRange, Problem, Schedule, SpecError, Variant};
@@ -60,16 +66,22 @@ pub struct Split {
 /// The kernels of a problem, and the routes that a call chooses among.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Plan {
-    variants: Vec<Variant>,
+    variants: Arc<Vec<Variant>>,
     /// A call takes the first that admits it. The last admits any. Empty sets mostly have no route.
     routes: Vec<Route>,
+    measures: Measures,
+    /// The values of the symbols, if the plan was [given](Self::given) them.
+    symbols: Vec<u64>,
     sm: u32,
     batch_invariant: bool,
     grouped: bool,
     set_bytes: Extent,
     /// The partials of one piece of a set.
     piece_bytes: u64,
-    needs_workspace: bool,
+    /// Whether any route takes a workspace.
+    has_workspace: bool,
+    /// Whether a call that gives none takes another route.
+    spares_workspace: bool,
 }
 
 impl Plan {
@@ -77,15 +89,17 @@ impl Plan {
     pub fn new(problem: &Problem, gpu: &Gpu) -> Result<Self, SpecError> {
         let mut plan = Self::without_routes(problem, gpu)?;
         if let Some(rest) = problem.without_elements().filter(Problem::has_work) {
-            plan.add_route(&rest, (0, u64::MAX), &rules::one_thread_for_each_set(&rest, gpu));
+            plan.add_route(&rest, Calls::ALL, &rules::one_thread_for_each_set(&rest, gpu));
             if problem.set_len(problem.sizes(1, 1)) > 0 {
                 plan.routes[0].len = LenRange::EMPTY;
             }
         }
         if problem.has_work() {
-            for (counts, strategy) in Self::strategies(problem, gpu) {
-                plan.add_route(problem, counts, &strategy);
+            for (calls, strategy) in Self::strategies(problem, gpu) {
+                plan.add_route(problem, calls, &strategy);
             }
+            let has_open_sets = plan.measures.length.constant().is_none();
+            plan.spares_workspace = has_open_sets && plan.routes.last().is_some_and(|last| !last.has_workspace);
         }
         Ok(plan)
     }
@@ -93,14 +107,20 @@ impl Plan {
     /// For tuning and tests: tries `strategy` first. It must suit the problem as the planner's own would.
     #[doc(hidden)]
     pub fn with_strategy(problem: &Problem, gpu: &Gpu, strategy: Strategy) -> Result<Self, SpecError> {
+        Self::with_route(problem, gpu, Calls::ALL, &strategy)
+    }
+
+    /// The same for only some `calls`. The others launch nothing.
+    #[doc(hidden)]
+    pub fn with_route(problem: &Problem, gpu: &Gpu, calls: Calls, strategy: &Strategy) -> Result<Self, SpecError> {
         let mut plan = Self::without_routes(problem, gpu)?;
-        plan.add_route(problem, (0, u64::MAX), &strategy);
+        plan.add_route(problem, calls, strategy);
         Ok(plan)
     }
 
-    /// For tuning and tests: what the planner chooses, each with its first and last count.
+    /// For tuning and tests: what the planner chooses, each with the calls that it is for.
     #[doc(hidden)]
-    pub fn strategies(problem: &Problem, gpu: &Gpu) -> Vec<((u64, u64), Strategy)> {
+    pub fn strategies(problem: &Problem, gpu: &Gpu) -> Vec<(Calls, Strategy)> {
         let gpu = if problem.portable { gpu.portable() } else { *gpu };
         rules::strategies(problem, &gpu.plausible())
     }
@@ -118,14 +138,17 @@ impl Plan {
             return Err(SpecError::OldGpu { feature: "an fp8 output", needs: 89, sm: gpu.sm });
         }
         Ok(Self {
-            variants: Vec::new(),
+            variants: Arc::default(),
+            measures: Measures::of(&problem.geometry),
+            symbols: Vec::new(),
             routes: Vec::new(),
             sm,
             batch_invariant: problem.spec.batch_invariant,
             grouped: problem.is_grouped(),
             set_bytes: problem.set_bytes(),
             piece_bytes: problem.piece_bytes(),
-            needs_workspace: false,
+            has_workspace: false,
+            spares_workspace: false,
         })
     }
 
@@ -135,8 +158,35 @@ impl Plan {
     }
 
     /// Whether a call of some size needs a workspace.
+    #[inline]
     pub fn needs_workspace(&self) -> bool {
-        self.needs_workspace
+        self.has_workspace && !self.spares_workspace
+    }
+
+    /// Whether it launches nothing that a portable plan may not.
+    pub fn is_portable(&self) -> bool {
+        let mut launches = self.routes.iter().flat_map(|route| &route.launches);
+        launches.all(|launch| {
+            let Schedule { cluster, cooperative, .. } = self.variants[launch.variant].schedule;
+            !cooperative && u64::from(cluster) <= PORTABLE_CLUSTER
+        })
+    }
+
+    /// From the plan of a problem that was [opened](Problem::opened), the plan of the problem itself.
+    pub fn given(&self, values: &[u64]) -> Self {
+        let measures =
+            Measures { per_count: self.measures.per_count.given(values), length: self.measures.length.given(values) };
+        let suits = |route: &&Route| route.len.contains(values[0]) && measures.length.factor <= route.len.max;
+        let routes: Vec<_> = self.routes.iter().filter(suits).map(|route| route.given(values)).collect();
+        Self {
+            variants: self.variants.clone(),
+            has_workspace: routes.iter().any(|route| route.has_workspace),
+            routes,
+            measures,
+            symbols: values.to_vec(),
+            set_bytes: self.set_bytes.given(values),
+            ..*self
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Plan, Strategy, Totals};
+use super::{Calls, Plan, Strategy, Totals};
 use crate::schedule::{Access, Grid, Slot, Subtotals, Turns, VECTOR_BYTES};
 use crate::{
     Apart, Extent, Geometry, Gpu, LenRange, Operand, Operands, Problem, Schedule, Sink, Spec, Tiling, Variant,
@@ -12,13 +12,13 @@ use crate::{
 /// The launches for the calls that meet some conditions.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Route {
-    /// The first and the last count.
-    pub counts: (u64, u64),
+    pub calls: Calls,
     pub len: LenRange,
     /// The tensors that must be aligned, and to how many bytes.
     pub alignments: Vec<(Operand, u64)>,
     /// What the first launches leave in the workspace for each set, for the passes that only sum.
     pub set_bytes: u64,
+    pub has_workspace: bool,
     pub launches: Vec<Launch>,
 }
 
@@ -39,6 +39,8 @@ pub(super) struct Launch {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Pieces {
     Fixed(u32),
+    /// As [`Schedule::elastic`] says.
+    Elastic(u32),
     /// As many as bring the whole launch to about this number of blocks.
     Filling(u32),
 }
@@ -62,13 +64,13 @@ struct Draft {
 }
 
 impl Plan {
-    pub(super) fn add_route(&mut self, problem: &Problem, counts: (u64, u64), strategy: &Strategy) {
+    pub(super) fn add_route(&mut self, problem: &Problem, calls: Calls, strategy: &Strategy) {
         let (len, drafts) = (strategy.schedule.len, drafts(problem, strategy));
         let set_bytes = 4 * u64::from(drafts[0].spec.workspace_fields());
-        let mut route = Route { counts, len, alignments: Vec::new(), set_bytes, launches: Vec::new() };
+        let mut route =
+            Route { calls, len, alignments: Vec::new(), set_bytes, has_workspace: false, launches: Vec::new() };
         for Draft { spec, geometry, schedule, measured, sink, pieces } in drafts {
-            let open_len = problem.open_len;
-            let variant = Variant { spec, geometry, open_len, schedule, measured, sink, sm: self.sm };
+            let variant = Variant { spec, geometry, schedule, measured, sink, sm: self.sm };
             let frame = variant.frame();
             // A launch aligns the workspace itself.
             for tensor in (variant.tiled() - Operand::WORKSPACE).filter(|_| schedule.aligned) {
@@ -90,7 +92,7 @@ impl Plan {
             let summed = if sink == Sink::Totals { variant.spec.summed().first() } else { variant.finest_summed() };
             let columns = summed.map(|output| problem.geometry.columns(output)).unwrap_or_default();
             let (slots, grid, leaves_partials) = (variant.slots(), frame.grid, variant.leaves_partials());
-            self.needs_workspace |= leaves_partials || subtotal_sizes.is_some();
+            route.has_workspace |= leaves_partials || subtotal_sizes.is_some();
             route.launches.push(Launch {
                 variant: self.intern(variant),
                 slots,
@@ -102,6 +104,7 @@ impl Plan {
                 columns,
             });
         }
+        self.has_workspace |= route.has_workspace;
         self.routes.push(route);
     }
 
@@ -118,7 +121,7 @@ impl Plan {
 
     fn intern(&mut self, variant: Variant) -> usize {
         self.variants.iter().position(|known| *known == variant).unwrap_or_else(|| {
-            self.variants.push(variant);
+            Arc::make_mut(&mut self.variants).push(variant);
             self.variants.len() - 1
         })
     }
@@ -162,7 +165,10 @@ fn over_sets(problem: &Problem, &Strategy { schedule, split, .. }: &Strategy) ->
     };
     match (problem.spec.phases.depth(), split) {
         (0, _) => vec![draft(0..0, Sink::Outputs, applying)],
-        (depth, None) => vec![draft(0..depth, Sink::Outputs, Pieces::Fixed(schedule.cluster))],
+        (depth, None) => {
+            let pieces = schedule.elastic.map_or(Pieces::Fixed(schedule.cluster), Pieces::Elastic);
+            vec![draft(0..depth, Sink::Outputs, pieces)]
+        }
         (depth, Some(split)) if schedule.cooperative => {
             vec![draft(0..depth, Sink::Outputs, Pieces::Filling(split.apply_blocks))]
         }
@@ -170,6 +176,21 @@ fn over_sets(problem: &Problem, &Strategy { schedule, split, .. }: &Strategy) ->
             let measure = |stage| draft(stage..stage + 1, Sink::Partials, Pieces::Filling(split.measure_blocks));
             (0..depth).map(measure).chain([draft(depth..depth, Sink::Outputs, applying)]).collect()
         }
+    }
+}
+
+impl Route {
+    /// For symbols that have these `values`, and that the route admits.
+    pub fn given(&self, values: &[u64]) -> Self {
+        let sizes = |SubtotalSizes { subtotals, turns }| SubtotalSizes {
+            subtotals: subtotals.given(values),
+            turns: turns.map(|(turns, blocks)| (turns.given(values), blocks)),
+        };
+        let mut route = Self { len: LenRange::ALL, ..self.clone() };
+        for Launch { grid, subtotal_sizes, columns: (columns, _), .. } in &mut route.launches {
+            (*grid, *subtotal_sizes, *columns) = (grid.given(values), subtotal_sizes.map(sizes), columns.given(values));
+        }
+        route
     }
 }
 

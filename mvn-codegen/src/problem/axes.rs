@@ -22,8 +22,11 @@ pub(super) fn resolve<'a>(
     Bound { spec, domain, declared, .. }: &Bound,
     strides: impl Fn(Operand) -> Option<&'a [usize]>,
 ) -> Result<Axes, (Operand, Flaw)> {
-    let blank = |&size| Dim { size: extent(size), strides: PerOperand::default() };
-    let (mut dims, mut per_set): (Vec<_>, Vec<_>) = (domain.shape.iter().map(blank).collect(), Vec::new());
+    let blank = |(axis, &size): (usize, _)| {
+        let has_blocks_or_runs = spec.graph.period() > 1 && axis + 1 == domain.shape.len();
+        Dim { size: extent(size), varies: !has_blocks_or_runs && domain.varies(axis, spec, declared), ..Dim::default() }
+    };
+    let (mut dims, mut per_set): (Vec<_>, Vec<_>) = (domain.shape.iter().enumerate().map(blank).collect(), Vec::new());
     for &Declared { operand, ref shape } in declared {
         let tensor = spec.has(operand).then(|| spec.tensor(operand));
         let own_shape = shape.clone().unwrap_or_else(|| domain.shape_of(spec.tensor(operand).scope));
@@ -52,7 +55,11 @@ pub(super) fn resolve<'a>(
         match domain.groups {
             Some((channel_axis, groups)) if axis == channel_axis => {
                 let size = extent(domain.shape[axis].checked_div(groups).unwrap_or(0));
-                kept.push(Dim { size: extent(groups), strides: PerOperand::from_fn(|it| dim.strides[it].times(size)) });
+                kept.push(Dim {
+                    size: extent(groups),
+                    strides: PerOperand::from_fn(|it| dim.strides[it].times(size)),
+                    ..dim
+                });
                 reduced.push(Dim { size, ..dim });
             }
             _ if domain.reduced[axis] => reduced.push(dim),
@@ -81,6 +88,7 @@ fn cut(axis: Dim, mut lens: Vec<u64>, block_of: impl Fn(Operand) -> u64) -> Vec<
     let piece = |(outer, inner): (u64, u64)| Dim {
         size: Extent::fixed(outer / inner),
         strides: PerOperand::from_fn(|operand| axis.strides[operand].times(Extent::fixed(inner / block_of(operand)))),
+        ..axis
     };
     [axis.size.factor].into_iter().chain(lens.clone()).zip(lens).map(piece).collect()
 }

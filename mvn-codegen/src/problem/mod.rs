@@ -2,6 +2,7 @@
 
 mod axes;
 mod backward;
+mod open;
 mod options;
 mod sets;
 mod spans;
@@ -82,7 +83,7 @@ impl Problem {
         let Bound { spec, domain, declared, ignored } = bound;
         let has_strided_outputs = spec.outputs().any(|output| strides_of(output).is_some());
 
-        let (open_len, anchor) = (kept.iter().chain(&reduced).any(|dim| dim.size.times_len), spec.anchor());
+        let (open_len, anchor) = (kept.iter().chain(&reduced).any(|dim| dim.size.constant().is_none()), spec.anchor());
         for (dims, innermost) in [(&mut kept, Vec::new()), (&mut reduced, last)] {
             dims.sort_by_key(|dim| std::cmp::Reverse(dim.strides[anchor].at(2)));
             dims.extend(innermost);
@@ -92,7 +93,7 @@ impl Problem {
         if let (Some(outer), Some(next)) = (outer, kept.first())
             && spec.tensors().all(|operand| outer.continues(next, operand))
         {
-            Dim { size: count_per_batch, strides } = kept.remove(0);
+            Dim { size: count_per_batch, strides, .. } = kept.remove(0);
         }
         let batch = outer.map(|_| domain.shape[0]);
         let mut problem = Self {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Problem;
 use crate::geometry::{merged, volume};
 use crate::graph::Usage;
-use crate::{Dim, Extent, Geometry, Operand, Operands, PerOperand, Spec};
+use crate::{Dim, Extent, Geometry, Operand, Operands, Spec};
 
 /// The most outputs that a pass of their own sums. Each takes a sum for every element that a thread holds.
 pub const SUMS_IN_A_PASS: usize = 3;
@@ -21,10 +21,6 @@ pub struct Apart {
 }
 
 impl Geometry {
-    fn strides(&self) -> impl Iterator<Item = &PerOperand<Extent>> {
-        self.kept.iter().chain(&self.reduced).map(|dim| &dim.strides).chain([&self.outer])
-    }
-
     /// The first of the `summed` outputs from which all the others follow by summing over its outer axes.
     pub(crate) fn finest(&self, summed: Operands) -> Option<Operand> {
         let nests = |fine, coarse| self.strides().all(|it| it[coarse] == Extent::ZERO || it[coarse] == it[fine]);

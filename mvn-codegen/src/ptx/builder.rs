@@ -46,9 +46,10 @@ impl Exit<'_> {
 }
 
 impl Builder {
-    pub fn new(sm: u32, threads: u32, cluster: u32, params: Vec<Param>) -> Self {
+    pub fn new(sm: u32, threads: u32, (cluster, elastic): (u32, bool), params: Vec<Param>) -> Self {
         let (name, registers, body) = Default::default();
-        let kernel = Kernel { name, params, threads, cluster, resident_blocks: 0, shared_bytes: 0, registers, body };
+        let kernel =
+            Kernel { name, params, threads, cluster, elastic, resident_blocks: 0, shared_bytes: 0, registers, body };
         let (mutable, known, learned) = Default::default();
         Self { sm, state: RefCell::new(State { kernel, section: "entry", labels: 0, mutable, known, learned }) }
     }

@@ -166,7 +166,7 @@ pub enum Op {
     /// `fence.mbarrier_init.release.cluster`
     MbarrierPublish,
     /// `mbarrier.arrive.expect_tx`: arrives, and makes the phase wait for this many bytes.
-    MbarrierExpect { mbarrier: Address, bytes: u32 },
+    MbarrierExpect { mbarrier: Address, bytes: Reg },
     /// `mbarrier.try_wait.parity.acquire.cluster` on the first phase. It may give false, so it stands in a loop.
     MbarrierTryWait { dst: Reg, mbarrier: Address },
     /// `st.async` of 16 bytes to a block of the cluster, which then count towards an mbarrier of that block.
@@ -230,11 +230,8 @@ impl Inst {
             Op::AddRelease { address, amount, .. } => [address.base, *amount].into_iter().for_each(visit),
             Op::Store { src, address, .. } => src.iter().copied().chain([address.base]).for_each(visit),
             Op::MapToBlock { address, rank, .. } => [*address, *rank].into_iter().for_each(visit),
-            Op::MbarrierInit { mbarrier }
-            | Op::MbarrierExpect { mbarrier, .. }
-            | Op::MbarrierTryWait { mbarrier, .. } => {
-                visit(mbarrier.base);
-            }
+            Op::MbarrierExpect { mbarrier, bytes } => [mbarrier.base, *bytes].into_iter().for_each(visit),
+            Op::MbarrierInit { mbarrier } | Op::MbarrierTryWait { mbarrier, .. } => visit(mbarrier.base),
             Op::StoreAsync { src, address, mbarrier } => {
                 src.iter().copied().chain([address.base, mbarrier.base]).for_each(visit);
             }

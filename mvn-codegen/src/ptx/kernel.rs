@@ -32,6 +32,8 @@ pub struct Kernel {
     pub threads: u32,
     /// Blocks in a cluster, consecutive along y; 1 for no cluster.
     pub cluster: u32,
+    /// Whether that is only the most, and the launch makes a cluster of all its blocks along y.
+    pub elastic: bool,
     /// `.minnctapersm`, which sets the registers that ptxas may take. With 0 it chooses, and may spill a little.
     pub resident_blocks: u32,
     /// Dynamic shared memory that the launch must provide.

@@ -118,6 +118,11 @@ impl<'k> Pointer<'k> {
         self.k.emit_if(live, Op::StoreAsync { src: words.map(Word::reg), address, mbarrier });
     }
 
+    /// Makes this mbarrier's one arrival, and has it wait for so many `bytes`.
+    pub fn expect_bytes(self, bytes: Index<'k>, live: Pred<'k>) {
+        self.k.emit_if(live, Op::MbarrierExpect { mbarrier: self.address, bytes: bytes.word().reg() });
+    }
+
     /// Waits for the first phase of the mbarrier here.
     pub fn await_mbarrier(self) {
         self.k.repeat(|exit| {

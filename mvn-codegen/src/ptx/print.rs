@@ -52,7 +52,9 @@ impl Display for Spelled<'_, Entry> {
             write!(f, "{}\n    .param .{} {}", if position == 0 { "" } else { "," }, param.kind.name(), param.name)?;
         }
         writeln!(f, "\n)\n.reqntid {}", kernel.threads)?;
-        if kernel.cluster > 1 {
+        if kernel.elastic {
+            writeln!(f, ".explicitcluster")?;
+        } else if kernel.cluster > 1 {
             writeln!(f, ".reqnctapercluster 1, {}, 1", kernel.cluster)?;
         }
         if kernel.resident_blocks > 0 {
@@ -137,7 +139,7 @@ impl Display for Spelled<'_, &Inst> {
             Op::MbarrierInit { mbarrier } => write!(f, "mbarrier.init.shared.b64 {}, 1", at(mbarrier)),
             Op::MbarrierPublish => write!(f, "fence.mbarrier_init.release.cluster"),
             Op::MbarrierExpect { mbarrier, bytes } => {
-                write!(f, "mbarrier.arrive.expect_tx.shared.b64 _, {}, {bytes}", at(mbarrier))
+                write!(f, "mbarrier.arrive.expect_tx.shared.b64 _, {}, {}", at(mbarrier), r(bytes))
             }
             Op::MbarrierTryWait { dst, mbarrier } => {
                 write!(f, "mbarrier.try_wait.parity.acquire.cluster.shared.b64 {}, {}, 0", r(dst), at(mbarrier))

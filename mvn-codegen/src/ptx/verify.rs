@@ -152,9 +152,8 @@ impl Kernel {
             }
             Op::WarpAny { dst, src } | Op::BarrierAny { dst, src } => self.holds(&[dst, src], Kind::Pred),
             Op::MapToBlock { dst, address, rank } => self.holds(&[dst, address, rank], Kind::B32),
-            Op::MbarrierInit { mbarrier } | Op::MbarrierExpect { mbarrier, .. } => {
-                self.holds(&[mbarrier.base], Kind::B32)
-            }
+            Op::MbarrierInit { mbarrier } => self.holds(&[mbarrier.base], Kind::B32),
+            Op::MbarrierExpect { mbarrier, bytes } => self.holds(&[mbarrier.base, bytes], Kind::B32),
             Op::MbarrierTryWait { dst, mbarrier } => {
                 self.holds(&[dst], Kind::Pred).and(self.holds(&[mbarrier.base], Kind::B32))
             }

@@ -14,7 +14,7 @@ pub(crate) enum Access {
     /// One value for the whole vector.
     Splat,
     /// A value lasts for this many elements, so a vector meets at most two.
-    Straddle(u64),
+    Straddle(Extent),
     /// Through a window in shared memory, which holds the block's sets as they lie.
     Staged,
     /// Element by element.
@@ -87,17 +87,17 @@ impl Access {
         let in_step = |dim: &Dim| {
             dim.strides[tensor] == dim.strides[anchor] || (on_grid(dim.strides[tensor]) && on_grid(dim.strides[anchor]))
         };
-        match (inner.strides[tensor], inner.size.constant()) {
-            (Extent::ZERO, _) if within_inner => Self::Splat,
-            (Extent::ZERO, Some(size)) if size >= width => Self::Straddle(size),
-            (Extent::ONE, _) if within_inner && !schedule.is_peeled() => {
+        match inner.strides[tensor] {
+            Extent::ZERO if within_inner => Self::Splat,
+            Extent::ZERO if inner.size.at(schedule.len.min.max(1)) >= width => Self::Straddle(inner.size),
+            Extent::ONE if within_inner && !schedule.is_peeled() => {
                 if schedule.aligned && others().all(|dim| on_grid(dim.strides[tensor])) {
                     Self::Vector
                 } else {
                     Self::Gather
                 }
             }
-            (Extent::ONE, _) if within_inner => match tensor {
+            Extent::ONE if within_inner => match tensor {
                 _ if tensor == anchor || (schedule.aligned && others().all(in_step)) => Self::Vector,
                 _ if variant.spec.outputs().has(tensor) => Self::Gather,
                 // A shifted read would touch the neighbours' results while they are written.

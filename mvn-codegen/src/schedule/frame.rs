@@ -20,7 +20,7 @@ impl<'a> Interleave<'a> {
         let (pixels, members) = reduced.split_at(first_member);
         let first_group = (0..kept.len()).find(|&first| is_contiguous(&[&kept[first..], members].concat(), lead))?;
         let (units, groups) = kept.split_at(first_group);
-        (!pixels.is_empty() && !volume(members).times_len).then_some(Self { units, pixels, groups, members })
+        (!pixels.is_empty() && volume(members).constant().is_some()).then_some(Self { units, pixels, groups, members })
     }
 
     /// Channels in a group.
@@ -69,7 +69,7 @@ pub(crate) struct Cut {
 
 impl Frame {
     pub fn new(geometry: &Geometry, lead: Operand, schedule: &Schedule) -> Self {
-        let outer = Dim { size: Extent::fixed(2), strides: geometry.outer };
+        let outer = Dim { size: Extent::fixed(2), strides: geometry.outer, varies: false };
         let (width, vectors) = (u64::from(schedule.width), u64::from(schedule.vectors));
         match schedule.tiling {
             Tiling::Rows { team, teams, peeled } => Self {
@@ -119,6 +119,13 @@ fn in_vectors(len: Extent, width: u64) -> Extent {
 }
 
 impl Grid {
+    /// For symbols that have these `values`.
+    pub fn given(self, values: &[u64]) -> Self {
+        let [units, groups, length] =
+            [self.units, self.groups, self.length].map(|it| Cut { all: it.all.given(values), ..it });
+        Self { units, groups, length }
+    }
+
     #[inline]
     pub fn units(&self, count: u64, len: u64) -> u64 {
         count.saturating_mul(self.units.all.at(len))
@@ -149,7 +156,7 @@ impl Grid {
     #[inline]
     pub fn seats(&self, blocks: u32, others: u64, len: u64) -> u64 {
         let teams_in_seat = others.saturating_mul(self.blocks(1, len)).saturating_mul(self.chunks(len));
-        (u64::from(blocks) * self.units.each / teams_in_seat).min(MAX_SEATS)
+        (u64::from(blocks) * self.units.each / teams_in_seat.max(1)).min(MAX_SEATS)
     }
 }
 

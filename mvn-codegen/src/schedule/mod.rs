@@ -47,24 +47,28 @@ pub enum Tiling {
     },
 }
 
-/// The values of an open `len` that a kernel takes.
+/// The values of an open `len` that a kernel takes. Where a set has further symbols, `max` bounds their product too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub struct LenRange {
     pub multiple: u64,
+    pub min: u64,
     pub max: u64,
 }
 
 impl LenRange {
     /// No restriction.
-    pub const ALL: Self = Self { multiple: 1, max: MAX_SPAN };
+    pub const ALL: Self = Self { multiple: 1, min: 0, max: MAX_SPAN };
 
     /// Only 0.
-    pub(crate) const EMPTY: Self = Self { multiple: 1, max: 0 };
+    pub(crate) const EMPTY: Self = Self { max: 0, ..Self::ALL };
+
+    /// With a `max` up to this, a kernel may also count on having no more sets. It then divides in 32 bits.
+    pub(crate) const NARROW: u64 = 1 << 30;
 
     #[inline]
     pub(crate) fn contains(self, len: u64) -> bool {
-        len <= self.max && len & (self.multiple - 1) == 0
+        (self.min..=self.max).contains(&len) && len & (self.multiple - 1) == 0
     }
 
     /// Whether `extent` is a multiple of `divisor` for every `len` in the range.
@@ -83,6 +87,7 @@ pub struct Hints {
     /// Asks L2 for the block's first chunk while the launch before may still be running.
     pub prefetch: bool,
     /// Asks L2 for the units that lie this many times a block's further on, so that their blocks do not wait for memory.
+    /// It is divided by the symbols of a unit's size.
     pub blocks_ahead: u32,
     /// Asks L2 for the block's own chunks this many steps ahead.
     pub steps_ahead: u32,
@@ -104,6 +109,9 @@ pub struct Schedule {
     pub vectors: u32,
     /// Blocks that share a set within one launch.
     pub cluster: u32,
+    /// Set if that is only the most. A launch then chooses a cluster of 2 or more: one that keeps a set on chip, and
+    /// that brings the launch to about this number of blocks.
+    pub elastic: Option<u32>,
     /// Whether blocks share a set through a barrier of the whole grid, all of which is then resident at once.
     pub cooperative: bool,
     /// Whether a block's sets pass through shared memory, so that short odd ones travel as aligned vectors.

@@ -10,7 +10,7 @@
 use super::{Frame, Schedule, Sink, Tiling, Variant};
 use crate::geometry::{merged, varies, volume};
 use crate::ptx::WARP;
-use crate::{DType, Dim, Extent, Operand, Sizes};
+use crate::{DType, Dim, Extent, Operand, Sizes, Symbols};
 
 /// The most shared memory that teams may take to add their sums up. Every GPU has this much.
 const TEAM_TABLE_BYTES: u64 = 48 << 10;
@@ -87,6 +87,16 @@ impl Subtotals {
         (self.lanes.at(len) / self.run).saturating_mul(rows)
     }
 
+    /// The symbols that those values grow with.
+    pub fn symbols(&self) -> Symbols {
+        self.lanes.symbols | if self.over_piece { Symbols::NONE } else { self.pixels.0.symbols }
+    }
+
+    /// For symbols that have these `values`.
+    pub fn given(self, values: &[u64]) -> Self {
+        Self { lanes: self.lanes.given(values), pixels: (self.pixels.0.given(values), self.pixels.1), ..self }
+    }
+
     /// The sums that a thread keeps for one gradient: the spots that stay apart, and the runs of each.
     pub fn kept(&self, schedule: &Schedule) -> [u64; 2] {
         [if self.over_piece { 1 } else { schedule.vectors.into() }, u64::from(schedule.width).div_ceil(self.run)]
@@ -123,6 +133,12 @@ impl Turns {
         let end = position + units[position..].iter().take_while(|dim| dim.strides[output] == Extent::ZERO).count();
         let outside = (position > 0).then(|| volume(&units[1..position]));
         Some(Self { outside, size: volume(&units[position.max(1)..end]), stride: volume(&units[end..]) })
+    }
+
+    /// For symbols that have these `values`.
+    pub fn given(self, values: &[u64]) -> Self {
+        let given = |extent: Extent| extent.given(values);
+        Self { outside: self.outside.map(given), size: given(self.size), stride: given(self.stride) }
     }
 
     /// The positions in a call, and the units at each.

@@ -4,12 +4,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Cut, Frame, Schedule, Tiling, Turns};
+use crate::extent::MAX_SYMBOLS;
 use crate::graph::{Id, Node, Pass, Scope};
 use crate::ptx::{Kind, Param};
 use crate::{Geometry, MAX_OPERANDS, Operand, Operands, Spec, Step};
 
-/// The most parameters that a kernel has: one for each operand, and one for each other kind of slot.
-pub const MAX_PARAMS: usize = MAX_OPERANDS + 10;
+/// The most parameters that a kernel has: one for each operand, each symbol, and each other kind of slot.
+pub const MAX_PARAMS: usize = MAX_OPERANDS + MAX_SYMBOLS + 9;
 
 /// A piece of a set is summed up in four f32: count, pivot, and the sum and sum of squares about the pivot.
 pub(crate) const PARTIAL_BYTES: u64 = 16;
@@ -33,7 +34,6 @@ pub enum Sink {
 pub struct Variant {
     pub spec: Arc<Spec>,
     pub geometry: Geometry,
-    pub open_len: bool,
     pub schedule: Schedule,
     /// The stages whose reductions it finds from the elements. Earlier launches left partials for those before them.
     pub measured: Range<usize>,
@@ -56,7 +56,7 @@ pub(crate) enum Slot {
     /// How many teams share out the positions of the dimension that they take in turns.
     Seats,
     Count,
-    Len,
+    Symbol(usize),
     Epsilon,
     Alpha,
 }
@@ -168,10 +168,10 @@ impl Variant {
             (Slot::SubtotalColumns, totals || sums),
             (Slot::Seats, turns.is_some()),
             (Slot::Count, turns.is_some() || (counts_units && !totals)),
-            (Slot::Len, self.open_len && !totals),
         ];
         let others = others.into_iter().filter_map(|(slot, present)| present.then_some(slot));
-        tensors.map(Slot::Tensor).chain(others).chain(numbers).collect()
+        let symbols = self.geometry.symbols(tensors | spec.summed()).iter().map(Slot::Symbol);
+        tensors.map(Slot::Tensor).chain(others).chain(symbols).chain(numbers).collect()
     }
 
     /// A formula's names never reach the text, so its operands go by their numbers.
@@ -192,7 +192,8 @@ impl Variant {
             Slot::SubtotalColumns => ("subtotal_columns".into(), Kind::B64),
             Slot::Seats => ("seats".into(), Kind::B64),
             Slot::Count => ("count".into(), Kind::B64),
-            Slot::Len => ("len".into(), Kind::B64),
+            Slot::Symbol(0) => ("len".into(), Kind::B64),
+            Slot::Symbol(symbol) => (format!("symbol{symbol}").into(), Kind::B64),
             Slot::Epsilon => ("epsilon".into(), Kind::F32),
             Slot::Alpha => ("alpha".into(), Kind::F32),
         };
@@ -206,14 +207,34 @@ impl Variant {
 
     /// What a launch must know of the kernel, whose generation finds `shared_bytes`.
     pub fn entry(&self, shared_bytes: u32) -> Entry {
-        let (threads, Schedule { cluster, cooperative, .. }) = (self.schedule.threads(), self.schedule);
-        Entry { name: self.name(), threads, cluster, cooperative, shared_bytes, dependent: self.is_dependent() }
+        let (threads, Schedule { cluster, elastic, cooperative, .. }) = (self.schedule.threads(), self.schedule);
+        Entry {
+            name: self.name(),
+            threads,
+            cluster,
+            elastic: elastic.is_some(),
+            cooperative,
+            shared_bytes,
+            dependent: self.is_dependent(),
+        }
     }
 
     /// The entry's symbol, which tells the kernels of one plan apart.
     pub fn name(&self) -> String {
-        let Schedule { tiling, width, vectors, cluster, cooperative, staged, laps, stash, aligned, len, hints } =
-            self.schedule;
+        let Schedule {
+            tiling,
+            width,
+            vectors,
+            cluster,
+            elastic,
+            cooperative,
+            staged,
+            laps,
+            stash,
+            aligned,
+            len,
+            hints,
+        } = self.schedule;
         let (spec, measures) = (&self.spec, !self.measured.is_empty());
         let stage = match self.sink {
             _ if matches!(spec.step, Step::Merge(_)) => return "mvn_merge".to_owned(),
@@ -239,7 +260,7 @@ impl Variant {
             Tiling::Interleaved { columns, rows, .. } => format!("interleaved_{rows}x{columns}"),
         };
         let suffixes = [
-            (cluster > 1, format!("_cluster{cluster}")),
+            (cluster > 1, format!("_{}{cluster}", if elastic.is_some() { "elastic" } else { "cluster" })),
             (cooperative, "_cooperative".to_owned()),
             (staged, "_staged".to_owned()),
             (laps, "_laps".to_owned()),
@@ -249,6 +270,7 @@ impl Variant {
             (hints.prefetch && !hints.early_trigger, "_prefetch".to_owned()),
             (hints.blocks_ahead > 0, "_ahead".to_owned()),
             (len.max < crate::MAX_SPAN, format!("_upto{}", len.max)),
+            (len.min > 0 && !aligned, format!("_from{}", len.min)),
             (len.multiple > 1, format!("_by{}", len.multiple)),
             (!aligned, "_unaligned".to_owned()),
         ];
@@ -264,6 +286,7 @@ pub struct Entry {
     pub name: String,
     pub threads: u32,
     pub cluster: u32,
+    pub elastic: bool,
     pub cooperative: bool,
     pub shared_bytes: u32,
     pub dependent: bool,

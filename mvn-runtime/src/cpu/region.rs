@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use arrayvec::ArrayVec;
-use mvn_codegen::{Dim, Extent, Geometry, Operand, PerOperand, Sizes, Spec};
+use mvn_codegen::{Dim, Geometry, Operand, PerOperand, Sizes, Spec};
 
 /// Rank 8, one more for the groups or for a batch that is not there, and one for each length of block.
 pub(super) const MAX_AXES: usize = 13;
@@ -39,7 +39,7 @@ struct Axis {
 
 impl Axes {
     pub fn of(spec: &Spec, Geometry { outer, kept, reduced }: &Geometry) -> Self {
-        let outer = [Dim { size: Extent::default(), strides: *outer }];
+        let outer = [Dim { strides: *outer, ..Dim::default() }];
         let kept = outer.iter().chain(kept).map(|&dim| Axis { dim, reduced: false, grain: 1 });
         let mut axes: Vec<_> = kept.chain(reduced.iter().map(|&dim| Axis { dim, reduced: true, grain: 1 })).collect();
         // Blocks and runs keep the last axis last, and are never cut.

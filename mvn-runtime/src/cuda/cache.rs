@@ -24,7 +24,7 @@ fn cache() -> MutexGuard<'static, Cache> {
 }
 
 /// A function for each variant. Those that are not cached are compiled side by side.
-pub(super) fn functions(context: &Arc<CudaContext>, variants: &[Variant]) -> Result<Vec<Function>, Error> {
+pub(super) fn functions(context: &Arc<CudaContext>, variants: &[&Variant]) -> Result<Vec<Function>, Error> {
     enter(context)?;
     if current_green(context.cu_device())?.is_none() {
         return in_current(context, variants);
@@ -33,7 +33,7 @@ pub(super) fn functions(context: &Arc<CudaContext>, variants: &[Variant]) -> Res
     keeping_green(context.cu_device(), || in_current(&CudaContext::new(context.ordinal())?, variants))
 }
 
-fn in_current(context: &Arc<CudaContext>, variants: &[Variant]) -> Result<Vec<Function>, Error> {
+fn in_current(context: &Arc<CudaContext>, variants: &[&Variant]) -> Result<Vec<Function>, Error> {
     let id = current_id()?;
     let key = |variant: &Variant| (id, variant.clone());
     let compile = |variant: &Variant| {
@@ -50,7 +50,7 @@ fn in_current(context: &Arc<CudaContext>, variants: &[Variant]) -> Result<Vec<Fu
             let cached = cache().get(&key(variant)).map(|(function, _)| function.clone());
             cached.ok_or_else(|| std::thread::Builder::new().spawn_scoped(scope, move || compile(variant)))
         };
-        let started: Vec<_> = variants.iter().map(start).collect();
+        let started: Vec<_> = variants.iter().copied().map(start).collect();
         let finish = |(started, variant)| match started {
             Ok(function) => Ok(function),
             Err(Ok(thread)) => {
@@ -59,6 +59,6 @@ fn in_current(context: &Arc<CudaContext>, variants: &[Variant]) -> Result<Vec<Fu
             // Evicting the last kernel of another context makes that one current.
             Err(Err(_no_thread)) => compile(variant).and_then(|function| enter(context).map(|()| function)),
         };
-        started.into_iter().zip(variants).map(finish).collect()
+        started.into_iter().zip(variants.iter().copied()).map(finish).collect()
     })
 }

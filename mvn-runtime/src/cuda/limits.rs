@@ -52,6 +52,14 @@ fn own_multiprocessors() -> Result<Option<u32>, Error> {
 /// Of blocks that each take a whole multiprocessor, so the answer holds for any kernel. No answer is no cluster.
 fn largest_cluster(shared_bytes: u32) -> Result<u32, Error> {
     let name = "mvn_empty".to_owned();
-    let entry = Entry { name, threads: 1024, cluster: u32::MAX, cooperative: false, shared_bytes, dependent: false };
+    let entry = Entry {
+        name,
+        threads: 1024,
+        cluster: u32::MAX,
+        elastic: false,
+        cooperative: false,
+        shared_bytes,
+        dependent: false,
+    };
     Ok(Module::load(EMPTY_KERNEL)?.function(&entry)?.largest_cluster().unwrap_or(1))
 }

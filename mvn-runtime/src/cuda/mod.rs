@@ -22,9 +22,12 @@ mod driver;
 mod limits;
 mod log;
 mod module;
+mod on_demand;
 mod prepared;
 
 pub use buffer::{DeviceBuffer, Raw, RawBuffer};
 pub use driver::open;
 pub use limits::describe;
+#[doc(hidden)]
+pub use on_demand::OnDemand;
 pub use prepared::{Prepared, WithWorkspace};

@@ -63,7 +63,7 @@ impl Module {
         if entry.cluster > PORTABLE_CLUSTER {
             set(CUfunction_attribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)?;
         }
-        let &Entry { threads, shared_bytes, dependent, cooperative, .. } = entry;
+        let &Entry { threads, shared_bytes, dependent, cooperative, elastic, .. } = entry;
         let dependent_in_graphs = driver()?.captures_dependent_launches();
         Ok(Function {
             _module: self.clone(),
@@ -73,6 +73,7 @@ impl Module {
             dependent,
             dependent_in_graphs,
             cooperative,
+            elastic,
         })
     }
 }
@@ -104,6 +105,7 @@ pub(super) struct Function {
     dependent: bool,
     dependent_in_graphs: bool,
     cooperative: bool,
+    elastic: bool,
 }
 
 // SAFETY: as for `Module`, which the function keeps loaded.
@@ -135,10 +137,17 @@ impl Function {
         let mut pointers = params.each_mut().map(|param| std::ptr::from_mut(param).cast::<c_void>());
         let attribute = |id, value| sys::CUlaunchAttribute { id, pad: [0; 4], value };
         let mut attributes = [
-            attribute(
-                CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_COOPERATIVE,
-                sys::CUlaunchAttributeValue { cooperative: 1 },
-            ),
+            match self.elastic {
+                true => {
+                    let mut value = sys::CUlaunchAttributeValue { pad: [0; 64] };
+                    (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z) = (1, grid[1], 1);
+                    attribute(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, value)
+                }
+                false => attribute(
+                    CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_COOPERATIVE,
+                    sys::CUlaunchAttributeValue { cooperative: 1 },
+                ),
+            },
             attribute(
                 CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                 sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
@@ -147,7 +156,7 @@ impl Function {
         // SAFETY: the caller's promise.
         let is_captured = || unsafe { result::stream::is_capturing(stream) } != Ok(NOT_CAPTURING);
         let dependent = self.dependent && (self.dependent_in_graphs || !is_captured());
-        let attributes = &mut attributes[usize::from(!self.cooperative)..1 + usize::from(dependent)];
+        let attributes = &mut attributes[usize::from(!self.cooperative && !self.elastic)..1 + usize::from(dependent)];
         let config = self.config(stream, grid, attributes);
         // SAFETY: the driver copies the parameters before it returns; the caller vouches for their values.
         match unsafe { sys::cuLaunchKernelEx(&config, self.handle, pointers.as_mut_ptr(), null_mut()) } {

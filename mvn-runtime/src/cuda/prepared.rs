@@ -1,14 +1,14 @@
 //! An operation with its kernels compiled.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use arrayvec::ArrayVec;
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, SyncOnDrop, sys};
-use mvn_codegen::{Embedded, MAX_OPERANDS, Operand, Plan, Problem, Role};
+use mvn_codegen::{Call, Embedded, MAX_OPERANDS, Operand, Plan, Problem, Role};
 
 use super::context::enter;
 use super::module::{Function, Module};
-use super::{DeviceBuffer, RawBuffer, cache, describe};
+use super::{DeviceBuffer, OnDemand, RawBuffer, cache, describe};
 use crate::args::Argument;
 use crate::check::{Checked, check, check_addresses, check_workspace, sizes};
 use crate::sealed::Sealed;
@@ -36,7 +36,9 @@ pub struct Prepared {
     context: Arc<CudaContext>,
     problem: Problem,
     plan: Plan,
-    functions: Vec<Function>,
+    /// For each of the plan's variants. Only an operation of [`OnDemand`] lacks any.
+    functions: Vec<OnceLock<Function>>,
+    wait_for: fn(&mut (dyn FnMut() + Send)),
 }
 
 impl Prepared {
@@ -47,8 +49,35 @@ impl Prepared {
     /// `problem` is unchanged since it was checked, and `plan` was made for it from strategies that suit it.
     #[doc(hidden)]
     pub unsafe fn with_plan(context: &Arc<CudaContext>, problem: Problem, plan: Plan) -> Result<Self, Error> {
-        let functions = cache::functions(context, plan.variants())?;
-        Ok(Self { context: context.clone(), problem, plan, functions })
+        let functions = cache::functions(context, &plan.variants().iter().collect::<Vec<_>>())?;
+        Ok(Self::compiled(context, problem, plan, functions))
+    }
+
+    fn compiled(context: &Arc<CudaContext>, problem: Problem, plan: Plan, functions: Vec<Function>) -> Self {
+        let functions = functions.into_iter().map(OnceLock::from).collect();
+        Self { functions, ..Self::uncompiled(&OnDemand::new(context), problem, plan) }
+    }
+
+    pub(super) fn uncompiled(&OnDemand { context, wait_for }: &OnDemand, problem: Problem, plan: Plan) -> Self {
+        let functions = vec![OnceLock::new(); plan.variants().len()];
+        Self { context: context.clone(), problem, plan, functions, wait_for }
+    }
+
+    /// Compiles, side by side, the kernels that `call` launches.
+    #[cold]
+    fn compile(&self, call: &Call) -> Result<(), Error> {
+        let (mut positions, mut compiled) = (Vec::new(), Ok(Vec::new()));
+        self.plan.dispatch::<Error>(call, |variant, _, _| {
+            positions.push(variant);
+            Ok(())
+        })?;
+        let variants: Vec<_> = positions.iter().map(|&position| &self.plan.variants()[position]).collect();
+        (self.wait_for)(&mut || compiled = cache::functions(&self.context, &variants));
+        positions
+            .into_iter()
+            .zip(compiled?)
+            .for_each(|(position, function)| _ = self.functions[position].set(function));
+        Ok(())
     }
 
     /// Loads the newest of a macro's `targets` that the GPU can run.
@@ -62,7 +91,7 @@ impl Prepared {
         let (target, plan) = Embedded::choose(targets, &problem, &gpu).ok_or(Error::NoTarget { sm: gpu.sm })?;
         let module = Module::load(&target.ptx)?;
         let functions = target.entries(&plan).map(|entry| module.function(&entry)).collect::<Result<_, _>>()?;
-        Ok(Self { context: context.clone(), problem, plan, functions })
+        Ok(Self::compiled(context, problem, plan, functions))
     }
 
     /// The bytes of workspace that a call needs: mostly 0, and going forward at most 1% of x plus 1 MB.
@@ -165,7 +194,7 @@ impl Prepared {
     fn check<B: Buffer>(&self, args: &Args<B>) -> Result<Checked, Error> {
         let mut checked = check(&self.problem, args)?;
         let needed = self.plan.workspace_bytes(checked.call.sizes);
-        check_workspace(&mut checked, args, needed)?;
+        check_workspace(&mut checked, args, needed, self.plan.needs_workspace())?;
         Ok(checked)
     }
 
@@ -188,8 +217,14 @@ impl Prepared {
             unsafe { sys::cuMemsetD8Async(call.addresses[output], 0, bytes as usize, stream) }.result()?;
         }
         self.plan.dispatch(call, |variant, grid, params| {
+            let function = loop {
+                match self.functions[variant].get() {
+                    Some(function) => break function,
+                    None => self.compile(call)?,
+                }
+            };
             // SAFETY: the context is bound, and the plan's launches stay within the checked spans.
-            unsafe { self.functions[variant].launch(stream, grid, params) }
+            unsafe { function.launch(stream, grid, params) }
         })
     }
 }

@@ -22,6 +22,7 @@ impl Asm {
             params: vec![Param { name: "data".into(), kind: Kind::B64 }],
             threads,
             cluster: 1,
+            elastic: false,
             resident_blocks: 0,
             shared_bytes: 512,
             registers: Vec::new(),

@@ -12,9 +12,8 @@ fn exchange(expected_bytes: u32, senders: u64) -> Asm {
     let mut k = Asm::new(64);
     k.kernel.cluster = 2;
     let (mbarrier, first) = (k.fixed(Shared, 0), k.thread_is(0));
-    for op in
-        [Op::MbarrierInit { mbarrier }, Op::MbarrierExpect { mbarrier, bytes: expected_bytes }, Op::MbarrierPublish]
-    {
+    let bytes = k.op(AddU32, &[Imm(expected_bytes.into()), Imm(0)]);
+    for op in [Op::MbarrierInit { mbarrier }, Op::MbarrierExpect { mbarrier, bytes }, Op::MbarrierPublish] {
         k.emit(op);
         k.only_if(first);
     }

@@ -161,10 +161,7 @@ impl FormulaCase {
         let sizes = samples.map_or(all, |samples| problem.sizes(samples, all.len as usize));
         let call =
             Call { addresses: self.stated_tensors().iter().map(address).collect(), sizes, epsilon: 0.0, alpha: 0.0 };
-        let plan = match self.frame.strategy_for(&problem, &call, gpu)? {
-            Some(strategy) => Plan::with_strategy(&problem, gpu, strategy)?,
-            None => Plan::new(&problem, gpu)?,
-        };
+        let plan = self.frame.lean_plan_for(&problem, &call, gpu)?;
         Ok((problem, plan))
     }
 

@@ -2,7 +2,6 @@
 
 use std::sync::Mutex;
 
-use mvn_codegen::Plan;
 use mvn_runtime::{Cpu, DType, Error, Simulator, SpecError, Step};
 
 use super::backward::before_backward;
@@ -27,7 +26,7 @@ impl Device for Cpu {
 impl Device for Simulated {
     fn run_formula(&self, case: &FormulaCase, memory: &mut Memory) -> Result<(), Error> {
         let (problem, lean) = case.plan(&self.0, memory.samples)?;
-        let whole = Plan::new(&problem, &self.0)?;
+        let whole = case.frame.whole_plan(&problem, &self.0)?;
         let plan = if case.frame.route == Route::Planned { whole } else { lean };
         Simulator::new(self.0).seed(case.seed + memory.run).with_plan(problem, plan).run(memory.args(case)).map(drop)
     }

@@ -148,6 +148,7 @@ fn frame(norm: &Case, rng: &mut SmallRng) -> (Case, AlongLastAxis) {
         batch_invariant: norm.batch_invariant,
         block: norm.block,
         route: norm.route,
+        opened: norm.opened,
         declared: norm.declared.iter().copied().filter(stays_open).collect(),
         ..Case::new(&norm.name, norm.dtype(Role::X), &shape, norm.sets.clone())
     };

@@ -111,8 +111,10 @@ fn by_batch(Search { step, routes, .. }: Search, series: fn(usize) -> Case, gpu:
         let sample = step(series(n));
         let problem = sample.problem().expect("the case is valid");
         let per_batch = sample.sizes(&problem).count / sample.shape()[0] as u64;
-        let ends =
-            Plan::strategies(&problem, gpu).into_iter().map(|((_, last), _)| last).filter(|&last| last < u64::MAX);
+        let ends = Plan::strategies(&problem, gpu)
+            .into_iter()
+            .map(|(calls, _)| *calls.samples.end())
+            .filter(|&last| last < u64::MAX);
         let batches = ends.flat_map(|last| [0, 1].map(|past| (last / per_batch.max(1) + past) as usize));
         let fitting = batches.map(|batch| sample.clone().with_batch(batch)).filter(|case| case.elements() <= most / 4);
         cases.extend(fitting.map(|case| case.named("batch")));

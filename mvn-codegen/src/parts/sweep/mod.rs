@@ -26,7 +26,7 @@ impl<'k, 'a> Sweep<'k, 'a> {
         let cluster = u64::from(cx.schedule.cluster);
         let (pieces, most) = match cx.variant.is_split() {
             true => (k.special_index(Special::BlocksY, cx.max_pieces()), cx.max_pieces()),
-            false => (k.index(cluster), cluster),
+            false => (cx.cluster(), cluster),
         };
         let mut piece = k.special_index(Special::BlockY, most - 1);
         if cx.variant.is_split() && cx.variant.gathers() {
@@ -36,6 +36,13 @@ impl<'k, 'a> Sweep<'k, 'a> {
         let (steps, last_chunk) = match chunks.constant() {
             _ if cx.variant.is_split() => {
                 ((chunks - piece).div_ceil(pieces).known_at_most(chunks.max()), chunks.max() - 1)
+            }
+            _ if cx.schedule.elastic.is_some() => {
+                let most = if chunks.max() <= cluster { 1 } else { chunks.max().div_ceil(2) };
+                (
+                    if most == 1 { k.index(1) } else { chunks.div_ceil(pieces).known_at_most(most) },
+                    chunks.max() + cluster,
+                )
             }
             Some(all) if all.is_multiple_of(cluster) => (chunks / cluster, all - 1),
             Some(all) if all > cluster => ((chunks - piece).div_ceil(cluster), all - 1),

@@ -1,9 +1,10 @@
 //! What a block asks of L2 ahead of need, so that memory stays busy while blocks reduce and compute.
 
 use super::Sweep;
-use crate::Sink;
 use crate::parts::{Chunk, Coordinate, Tile};
 use crate::ptx::Index;
+use crate::schedule::Grid;
+use crate::{Extent, Sink};
 
 impl<'k> Sweep<'k, '_> {
     /// What the block needs first. One that only writes needs the last pass's inputs as soon as its chunk.
@@ -31,7 +32,9 @@ impl<'k> Sweep<'k, '_> {
 
     /// A step past the last is all masked.
     fn prefetch_step(&self, step: Index<'k>) {
-        Chunk::prefetch(&(self.tile_of)(step * self.pieces + self.piece));
+        let beyond = u64::from(self.cx.schedule.hints.steps_ahead) * self.pieces.max();
+        let chunk = (step * self.pieces + self.piece).known_at_most(self.last_chunk.saturating_add(beyond));
+        Chunk::prefetch(&(self.tile_of)(chunk));
     }
 
     /// What this block's later steps need, and the blocks after it, once it has asked for `tile`.
@@ -41,7 +44,9 @@ impl<'k> Sweep<'k, '_> {
             self.prefetch_step(step + u64::from(hints.steps_ahead));
         }
         if hints.blocks_ahead > 0 {
-            let ahead = tile.unit.index + u64::from(hints.blocks_ahead) * cx.frame.grid.units.each;
+            let Grid { units, groups, length } = cx.frame.grid;
+            let open = cx.extent(Extent::open(groups.all.symbols | length.all.symbols));
+            let ahead = tile.unit.index + cx.k.index(hints.blocks_ahead.into()) / open * units.each;
             Chunk::prefetch(&Tile { unit: Coordinate::below(ahead, cx.units()), ..tile.clone() });
         }
     }

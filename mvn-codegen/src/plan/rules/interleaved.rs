@@ -1,6 +1,6 @@
 //! Schedules for sets that alternate in memory.
 
-use super::{LINE_VECTORS, Limits, Request, SMALL_SHARE_BYTES};
+use super::{Depth, LINE_VECTORS, LONG, Limits, Request, Rung, SMALL_SHARE_BYTES};
 use crate::geometry::volume;
 use crate::gpu::PORTABLE_CLUSTER;
 use crate::plan::Strategy;
@@ -33,10 +33,21 @@ struct Strips<'a> {
 /// `None` if a group is too wide for a block, and so long enough for the row kernels.
 pub(super) fn strategy(request: Request, sets: Interleave) -> Option<Strategy> {
     let strips = Strips::of(request, sets);
-    strips.on_chip().or_else(|| strips.split())
+    let in_one_launch = match request.rung {
+        None => strips.on_chip(),
+        Some(Rung::Split) => None,
+        Some(Rung::Cooperative) => strips.cooperative(),
+        Some(rung) => return strips.elastic(rung).map(|schedule| request.overlapped(schedule).into()),
+    };
+    in_one_launch.or_else(|| strips.split())
 }
 
-/// The same for a pass that only sums outputs.
+/// Whether each of a vector's elements belongs to another set.
+pub(super) fn has_many_runs(request: Request, sets: Interleave) -> bool {
+    Strips::of(request, sets).has_many_runs()
+}
+
+/// The schedule of a pass that only sums outputs.
 pub(super) fn apart(request: Request, sets: Interleave) -> Option<Schedule> {
     let strips = Strips::of(request, sets);
     let block = |columns| strips.block(columns, 256, strips.pixels, 4, 1);
@@ -49,7 +60,7 @@ impl<'a> Strips<'a> {
         // Deeper threads gain a rich formula nothing, and take the driver twice as long to compile.
         let vectors = request.limits.vectors.min(if request.is_rich() && width > 1 { 4 } else { u64::MAX });
         let request = Request { limits: Limits { vectors, ..request.limits }, ..request };
-        let all = (request.size(sets.channels()) * fold).div_ceil(width);
+        let all = (sets.channels().at(LONG) * fold).div_ceil(width);
         let least = if fold > 1 { all } else { group_len / gcd(group_len, width) };
         Self { request, width, fold, group_len, pixels: request.size(volume(sets.pixels)) / fold, least, all }
     }
@@ -111,7 +122,7 @@ impl<'a> Strips<'a> {
     fn on_chip(self) -> Option<Strategy> {
         // A strip of 64 bytes is as quick as a wider one, and leaves more pixels to a block. Whole sectors come first.
         let narrow = self.columns(if self.pixels <= 128 { 128 } else { 64 });
-        let even = if narrow % 2 == 1 && narrow < self.all { 2 * narrow } else { narrow };
+        let even = self.in_whole_sectors(narrow);
         let whole = |schedule| Strategy::from(self.request.overlapped(schedule));
         let usual = |columns| self.in_registers(columns, 256, self.request.thread_vectors());
         // The largest clusters leave multiprocessors idle, and narrow strips share their lines with other blocks.
@@ -123,6 +134,31 @@ impl<'a> Strips<'a> {
             .or_else(|| usual(even).or_else(|| usual(narrow)).or_else(|| self.deep(narrow)).map(whole))
             .or_else(|| self.shallow(even).map(whole))
             .or_else(|| self.stashed(even).map(whole))
+    }
+
+    fn in_whole_sectors(self, columns: u64) -> u64 {
+        if columns % 2 == 1 && columns < self.all { 2 * columns } else { columns }
+    }
+
+    /// For a number of pixels that is open.
+    fn elastic(self, rung: Rung) -> Option<Schedule> {
+        let Self { request, .. } = self;
+        let (threads, vectors) = match rung {
+            Rung::Resident(Depth::Thin) => (320, 2),
+            Rung::Cluster(Depth::Thin) => (160, 2),
+            Rung::Resident(Depth::Deep) | Rung::Cluster(Depth::Deep) => (160, request.thread_vectors()),
+            _ if request.is_rich() || request.problem.spec.is_backward() => (256, 2),
+            _ => (256, 4),
+        };
+        // Each piece of a strip costs a trip through shared memory, so there are no more than fill the GPU.
+        let (cluster, blocks) = (request.gpu.max_cluster(), 2 * request.gpu.multiprocessors);
+        [self.in_whole_sectors(self.columns(64)), self.least].into_iter().find_map(|columns| {
+            let block = self.block(columns, threads, self.pixels, vectors, cluster)?;
+            let schedule = request.elastic(block, blocks, self.scratch(block.threads().into(), columns, cluster));
+            let looks_ahead =
+                columns > LINE_VECTORS && matches!(rung, Rung::Resident(Depth::Deep) | Rung::Cluster(Depth::Deep));
+            Some(if looks_ahead { request.looking_ahead(schedule) } else { schedule })
+        })
     }
 
     fn is_rich_and_modest(self) -> bool {

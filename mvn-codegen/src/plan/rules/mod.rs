@@ -2,6 +2,7 @@
 
 mod demand;
 mod interleaved;
+mod ladder;
 mod registers;
 mod rows;
 mod shaping;
@@ -11,12 +12,13 @@ mod totals;
 pub(super) use tiers::{one_thread_for_each_set, strategies};
 
 use self::demand::Demand;
+use self::ladder::{Depth, Rung};
 use self::registers::{LIMITS, Limits};
 use super::Strategy;
 use crate::geometry::volume;
 use crate::graph::Usage;
 use crate::schedule::{Access, Frame, Interleave, VECTOR_BYTES};
-use crate::{Extent, Gpu, LenRange, Operand, Problem, Schedule, Sink, Variant};
+use crate::{Extent, Gpu, LenRange, Operand, Problem, Schedule, Sink, Symbols, Variant};
 
 /// Past this count, no rule changes its answer.
 const MANY: u64 = 1 << 22;
@@ -40,9 +42,14 @@ pub(super) struct Request<'a> {
     demand: Demand,
     limits: Limits,
     gpu: &'a Gpu,
+    /// It also stands in for the open sizes that tell sets apart.
     count: u64,
     len: LenRange,
     aligned: bool,
+    /// Set if the length of the sets is open.
+    rung: Option<Rung>,
+    /// Whether a call whose subtotals would be too many takes another strategy.
+    limits_subtotals: bool,
 }
 
 impl<'a> Request<'a> {
@@ -118,7 +125,16 @@ impl<'a> Request<'a> {
 
     /// The largest value of `extent` among the calls.
     fn size(self, extent: Extent) -> u64 {
-        extent.at(self.len.max.min(LONG))
+        extent.at(if self.has_open_sets() { self.len.max.min(LONG) } else { 1 })
+    }
+
+    fn has_open_sets(self) -> bool {
+        self.set_len().constant().is_none()
+    }
+
+    /// The open sizes that tell sets apart.
+    fn kept_symbols(self) -> Symbols {
+        volume(&self.problem.geometry.kept).symbols
     }
 
     fn measures(self) -> bool {
@@ -155,9 +171,9 @@ impl<'a> Request<'a> {
         !self.demand.is_light && self.problem.spec.is_backward()
     }
 
-    /// Whether the operation fixes the block, leaves the len open, or wants one order of summation for all counts.
+    /// Whether the operation fixes the block, leaves the length of its sets open, or wants one order of summation for all counts.
     fn is_constrained(self) -> bool {
-        self.problem.block.is_some() || self.problem.open_len || self.problem.spec.batch_invariant
+        self.problem.block.is_some() || self.has_open_sets() || self.problem.spec.batch_invariant
     }
 
     /// The most vectors that a thread holds. Going backward, each takes several times the registers.
@@ -205,9 +221,9 @@ impl<'a> Request<'a> {
 
     /// The kernel that measures every stage.
     fn variant(self, schedule: Schedule, sink: Sink) -> Variant {
-        let Problem { spec, geometry, open_len, .. } = self.problem;
+        let Problem { spec, geometry, .. } = self.problem;
         let (measured, sm) = (0..spec.phases.depth(), self.gpu.sm);
-        Variant { spec: spec.clone(), geometry: geometry.clone(), open_len: *open_len, schedule, measured, sink, sm }
+        Variant { spec: spec.clone(), geometry: geometry.clone(), schedule, measured, sink, sm }
     }
 
     /// How each tensor would be reached, of those that go element by element.

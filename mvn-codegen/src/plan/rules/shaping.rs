@@ -2,17 +2,20 @@
 
 use std::ops::Range;
 
-use super::Request;
+use super::{Request, Rung};
 use crate::gpu::PORTABLE_CLUSTER;
 use crate::plan::{Split, Strategy};
 use crate::ptx::WARP;
-use crate::{Hints, Schedule, Tiling};
+use crate::{Hints, LenRange, Schedule, Tiling};
 
 /// How far blocks look ahead: enough to cover the latency of memory, and little of L2.
 const LOOKAHEAD_BYTES: u64 = 3 << 20;
 
 /// The sizes of x, for each multiprocessor, at which one cooperative launch beats two.
-const COOPERATIVE_BYTES: Range<u64> = 64 << 10..2 << 20;
+pub(super) const COOPERATIVE_BYTES: Range<u64> = 64 << 10..2 << 20;
+
+/// A stash that leaves room for as many blocks as the registers do.
+const ELASTIC_STASH_BYTES: u64 = 52 << 10;
 
 /// What the driver keeps of each block's shared memory.
 const RESERVED_SHARED_BYTES: u64 = 1 << 10;
@@ -28,13 +31,14 @@ impl Request<'_> {
                 let is_crowded = self.demand.is_costly && team < WARP;
                 !aligned || peeled || (backward && (is_crowded || !(90..120).contains(&sm)))
             }
-            Tiling::Interleaved { .. } => !aligned || sm < 90 || (backward && (self.problem.open_len || sm >= 120)),
+            Tiling::Interleaved { .. } => !aligned || sm < 90 || (backward && (self.has_open_sets() || sm >= 120)),
         };
         Schedule {
             tiling,
             width,
             vectors,
             cluster: 1,
+            elastic: None,
             cooperative: false,
             staged: false,
             laps: false,
@@ -52,25 +56,43 @@ impl Request<'_> {
         // Each split set leaves a partial. Going backward the workspace must stop growing, once sets fill the GPU unsplit.
         let blocks = self.sets() / self.frame(&schedule).grid.sets_per_block();
         let plentiful =
-            self.problem.spec.is_backward() && !self.problem.open_len && blocks >= 4 * u64::from(measure_blocks);
+            self.problem.spec.is_backward() && !self.has_open_sets() && blocks >= 4 * u64::from(measure_blocks);
         Strategy {
             split: (affordable && !plentiful).then_some(Split { measure_blocks, apply_blocks }),
             ..self.overlapped(schedule).into()
         }
     }
 
+    pub(super) fn can_cooperate(self) -> bool {
+        // With the least in a thread, there may still be registers for only one block.
+        let has_registers = self.limits.vectors > 1;
+        self.gpu.cooperates() && self.aligned && self.measures() && self.problem.spec.has_last_pass() && has_registers
+    }
+
+    /// For sets of an open length: a cluster of such blocks whose size the launch chooses. It aims for this many
+    /// `blocks`, each of which has a `scratch`.
+    pub(super) fn elastic(self, block: Schedule, blocks: u32, scratch: u64) -> Schedule {
+        let cluster = if matches!(self.rung, Some(Rung::Resident(_))) { 1 } else { self.gpu.max_cluster() as u32 };
+        let schedule = Schedule { cluster, elastic: (cluster > 1).then_some(blocks), ..block };
+        if matches!(self.rung, Some(Rung::Resident(_) | Rung::Cluster(_))) {
+            let len = LenRange { max: self.longest_on_chip(&schedule).min(self.len.max), ..self.len };
+            return Schedule { len, ..schedule };
+        }
+        let steps_ahead = if self.gpu.sm >= 90 { 2 } else { 0 };
+        let schedule = Schedule { hints: Hints { steps_ahead, ..schedule.hints }, ..schedule };
+        self.stashing(schedule, u64::MAX, ELASTIC_STASH_BYTES, scratch)
+    }
+
     /// One launch of `blocks` for each multiprocessor, whose shared memory is all stash but for their `scratch`.
     /// `None` if that is impossible, or no quicker than two launches.
     pub(super) fn cooperative(self, schedule: Schedule, blocks: u32, scratch: u64) -> Option<Strategy> {
-        let Self { problem, gpu, .. } = self;
+        let gpu = self.gpu;
         let (resident, grid) = (blocks * gpu.multiprocessors, self.frame(&schedule).grid);
-        let is_possible = gpu.cooperates() && self.aligned && self.measures() && problem.spec.has_last_pass();
         let bytes_each = self.held_total_bytes() / u64::from(gpu.multiprocessors);
         // With fewer pieces in a set, too many multiprocessors can be left over.
         let divides_well = grid.blocks(grid.units(self.count, 1), 1) <= u64::from(resident) / 4;
-        // With the least in a thread, there may still be registers for only one block.
-        let is_possible = is_possible && self.limits.vectors > 1;
-        if self.is_constrained() || !is_possible || !divides_well || !COOPERATIVE_BYTES.contains(&bytes_each) {
+        let pays = !self.is_constrained() && divides_well && COOPERATIVE_BYTES.contains(&bytes_each);
+        if !self.can_cooperate() || !(pays || self.rung == Some(Rung::Cooperative)) {
             return None;
         }
         let share = (u64::from(gpu.shared_bytes) + RESERVED_SHARED_BYTES) / u64::from(blocks);
@@ -104,8 +126,8 @@ impl Request<'_> {
     /// Keeps memory busy whatever the resident blocks are doing, which saves up to 10%.
     pub(super) fn looking_ahead(self, schedule: Schedule) -> Schedule {
         let grid = self.frame(&schedule).grid;
-        let set_bytes = self.size(self.set_len()).saturating_mul(self.demand.streamed_bytes);
-        let bytes = set_bytes.saturating_mul(grid.units.each * self.size(grid.groups.all));
+        let set_bytes = self.set_len().factor.saturating_mul(self.demand.streamed_bytes);
+        let bytes = set_bytes.saturating_mul(grid.units.each * grid.groups.all.factor);
         let is_slow = self.demand.is_costly && self.demand.streamed_bytes <= self.problem.spec.element_bytes();
         let reach = match u64::from(schedule.cluster) {
             // Blocks with much to compute for one stream are slower to come round, and more of them are waiting.

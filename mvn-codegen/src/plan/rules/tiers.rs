@@ -1,29 +1,36 @@
 //! The few strategies that between them serve every count, `len` and alignment of a problem's calls.
 
-use super::{Demand, LIMITS, MANY, Request, rows};
-use crate::plan::Strategy;
+use super::{Demand, LIMITS, MANY, Request, Rung};
+use crate::geometry::volume;
+use crate::plan::{Calls, Strategy};
 use crate::schedule::Access;
 use crate::{Gpu, LenRange, Problem, Step, Tiling};
 
-/// The strategies in the order in which a call tries them, each with its first and last count.
-pub(in crate::plan) fn strategies(problem: &Problem, gpu: &Gpu) -> Vec<((u64, u64), Strategy)> {
+/// The strategies in the order in which a call tries them, each with the calls that it is for.
+pub(in crate::plan) fn strategies(problem: &Problem, gpu: &Gpu) -> Vec<(Calls, Strategy)> {
     let any = Request::any(problem, gpu);
-    let every_count = |request: Request| ((0, u64::MAX), request.strategy());
     if matches!(problem.spec.step, Step::Merge(_)) {
-        return vec![((0, u64::MAX), one_thread_for_each_set(problem, gpu))];
+        return vec![(Calls::ALL, one_thread_for_each_set(problem, gpu))];
     }
-    if problem.open_len {
-        return any.ladder().into_iter().map(every_count).collect();
+    if any.has_open_sets() {
+        return any.ladder();
     }
-    let mut tiers = any.tiers();
-    if tiers.iter().any(|(_, strategy)| any.has_vector_access(strategy)) {
+    let mut tiers: Vec<_> = match any.kept_symbols().is_empty() {
+        true => any.tiers(),
+        false => {
+            let classes = any.aligned_classes(LenRange { max: LenRange::NARROW, ..LenRange::ALL });
+            if classes.is_empty() { any.tiers() } else { classes.into_iter().flat_map(Request::tiers).collect() }
+        }
+    };
+    if tiers.iter().any(|(_, strategy)| strategy.schedule.len != LenRange::ALL || any.has_vector_access(strategy)) {
         // Unaligned tensors are rare, so they get one strategy for the counts that need a split, and one for the rest.
         let unaligned = |count| Request { aligned: false, count, ..any }.strategy();
-        match tiers.iter().rfind(|(_, strategy)| strategy.split.is_some()).map(|(counts, _)| counts.1) {
-            Some(last) if problem.spec.is_backward() && last < u64::MAX => {
-                tiers.extend([((0, last), unaligned(1)), ((0, u64::MAX), unaligned(MANY))]);
+        match tiers.iter().rfind(|(_, strategy)| strategy.split.is_some()).map(|(calls, _)| *calls.samples.end()) {
+            Some(last) if problem.spec.is_backward() && last < MANY => {
+                tiers
+                    .extend([(Calls { samples: 0..=last, ..Calls::ALL }, unaligned(1)), (Calls::ALL, unaligned(MANY))]);
             }
-            last => tiers.push(((0, u64::MAX), unaligned(if last.is_some() { 1 } else { MANY }))),
+            last => tiers.push((Calls::ALL, unaligned(if last.is_some() { 1 } else { MANY }))),
         }
     }
     tiers
@@ -38,50 +45,63 @@ pub(in crate::plan) fn one_thread_for_each_set(problem: &Problem, gpu: &Gpu) -> 
 impl<'a> Request<'a> {
     pub fn any(problem: &'a Problem, gpu: &'a Gpu) -> Self {
         let (demand, limits) = (Demand::of(&problem.spec), LIMITS[0]);
-        Self { problem, demand, limits, gpu, count: MANY, len: LenRange::ALL, aligned: true }
+        Self {
+            problem,
+            demand,
+            limits,
+            gpu,
+            count: MANY,
+            len: LenRange::ALL,
+            aligned: true,
+            rung: None,
+            limits_subtotals: false,
+        }
+    }
+
+    /// Whether the number of sets can differ from call to call.
+    pub fn has_many_counts(self) -> bool {
+        self.problem.batch.is_some() || !self.kept_symbols().is_empty()
+    }
+
+    /// Those that the request's kernels can take.
+    pub fn calls(self) -> Calls {
+        let is_narrow = self.len.max <= LenRange::NARROW && !self.kept_symbols().is_empty();
+        let most = if is_narrow { LenRange::NARROW / volume(&self.problem.geometry.kept).factor } else { u64::MAX };
+        Calls { samples: 0..=most, ..Calls::ALL }
     }
 
     /// The ranges of counts that get the same strategy. They change at powers of two.
-    fn tiers(self) -> Vec<((u64, u64), Strategy)> {
-        let mut tiers: Vec<((u64, u64), Strategy)> = Vec::new();
-        let last = if self.problem.batch.is_some() { MANY } else { 1 };
+    fn tiers(self) -> Vec<(Calls, Strategy)> {
+        let (mut tiers, most) = (Vec::<(Calls, Strategy)>::new(), *self.calls().samples.end());
+        let last = if self.has_many_counts() { MANY } else { 1 };
         for count in (0..=last.ilog2()).map(|power| 1 << power) {
-            let (strategy, end) = (Self { count, ..self }.strategy(), if count == last { u64::MAX } else { count });
+            let (strategy, end) =
+                (Self { count, ..self }.strategy(), if count == last { most } else { count.min(most) });
             match tiers.last_mut() {
-                Some((counts, same)) if *same == strategy => counts.1 = end,
+                Some((calls, same)) if *same == strategy => calls.samples = *calls.samples.start()..=end,
                 before => {
-                    let start = before.map_or(0, |(counts, _)| counts.1 + 1);
-                    tiers.push(((start, end), strategy));
+                    let start = before.map_or(0, |(calls, _)| calls.samples.end() + 1);
+                    tiers.push((Calls { samples: start..=end, ..Calls::ALL }, strategy));
                 }
             }
         }
         tiers
     }
 
-    /// The few requests that between them cover every `len`.
-    fn ladder(self) -> Vec<Self> {
-        let (width, invariant) = (self.widest(), self.problem.spec.batch_invariant);
-        let set_len = self.set_len();
-        let grows = set_len.times_len && self.interleave().is_none();
-        // Interleaved sets are split, unless they are too short for that.
-        let unsplit = (set_len.times_len && !grows && self.measures())
-            .then(|| (self.problem.least_piece_bytes() - 1) / self.problem.set_bytes().factor);
-        let rungs = |vectors: &[u64], multiple| -> Vec<_> {
-            let bounded = vectors.iter().filter(|_| grows).map(|vectors| vectors * width / set_len.factor);
-            let mut maxima: Vec<_> =
-                bounded.chain(unsplit).filter(|&max| max >= multiple).chain([LenRange::ALL.max]).collect();
-            maxima.sort_unstable();
-            maxima.dedup();
-            maxima.into_iter().map(|max| LenRange { multiple, max }).collect()
+    /// The requests for aligned tensors within this range of `len`: for a multiple of a vector, and for any. One that
+    /// gains nothing over the next is left out.
+    pub fn aligned_classes(self, len: LenRange) -> Vec<Self> {
+        let [whole, any] = [self.widest(), 1].map(|multiple| Self { len: LenRange { multiple, ..len }, ..self });
+        let ways = |request: Self| {
+            let schedule = Self { rung: self.has_open_sets().then_some(Rung::Stepped), ..request }.preferred().schedule;
+            (schedule.tiling, schedule.width, request.accesses(schedule))
         };
-        let mut ladder = Vec::new();
-        for len in rungs(&[32, 128, 512, rows::capacity(self, width)], width) {
-            ladder.push(Self { len, ..self });
-            ladder.extend(invariant.then_some(Self { len, aligned: false, ..self }));
-        }
-        ladder.extend(rungs(&[128], 1).into_iter().map(|len| Self { len, aligned: false, ..self }));
-        ladder.sort_by_key(|rung| rung.len.max);
-        ladder
+        let (of_whole, of_any) = (ways(whole), ways(any));
+        let has_vectors = of_any.2.iter().any(|&(_, access)| matches!(access, Access::Vector | Access::Staged));
+        [(whole, of_whole != of_any), (any, has_vectors)]
+            .into_iter()
+            .filter_map(|(it, gains)| gains.then_some(it))
+            .collect()
     }
 
     fn has_vector_access(self, Strategy { schedule, totals, .. }: &Strategy) -> bool {

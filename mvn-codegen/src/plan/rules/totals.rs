@@ -1,9 +1,10 @@
 //! How outputs are summed.
 
 use super::{MANY, Request, interleaved, rows};
+use crate::geometry::volume;
 use crate::plan::{Strategy, Totals};
 use crate::schedule::{Grid, Subtotals, Turns, most_plain_terms};
-use crate::{Apart, Hints, LenRange, MAX_SPAN, Operands, Problem, Schedule, Sink, Sizes, Tiling, Variant};
+use crate::{Apart, Extent, Gpu, Hints, LenRange, MAX_SPAN, Operands, Problem, Schedule, Sink, Sizes, Tiling, Variant};
 
 /// The subtotals that any call may have for each multiprocessor: two f32 for each 16-bit element of [`SEATED_BYTES`].
 const FREE_BYTES: u64 = 4 * SEATED_BYTES;
@@ -20,6 +21,10 @@ const RICH_THREADS: u32 = 512;
 /// The least columns that give the launch which adds them up enough blocks for any number of rows.
 const ENOUGH_COLUMNS: u64 = 64;
 
+pub(super) fn free_bytes(gpu: &Gpu) -> u64 {
+    u64::from(gpu.multiprocessors) * FREE_BYTES
+}
+
 /// The strategy of a problem that has summed outputs.
 pub(super) fn strategy(request: Request) -> Strategy {
     let (problem, whole) = (request.problem, request.fitted());
@@ -31,7 +36,14 @@ pub(super) fn strategy(request: Request) -> Strategy {
         return Strategy { schedule: Schedule { laps: fused.needs_laps(), ..whole.schedule }, totals, ..whole };
     }
     let Apart { stored, summing } = problem.apart();
-    let passes: Vec<_> = summing.iter().map(|part| apart(request.for_part(part))).collect();
+    // One kernel serves the passes of all rungs.
+    let max = if request.has_open_sets() && request.aligned {
+        LenRange::NARROW / request.set_len().factor
+    } else {
+        request.len.max
+    };
+    let any_length = Request { len: LenRange { max, ..request.len }, ..request };
+    let passes: Vec<_> = summing.iter().map(|part| apart(any_length.for_part(part))).collect();
     let totals = Some(Totals {
         apart: passes.iter().map(|&(schedule, _)| schedule).collect(),
         blocks: passes.iter().map(|&(_, blocks)| blocks).min().unwrap_or(1),
@@ -45,7 +57,11 @@ pub(super) fn strategy(request: Request) -> Strategy {
 /// The elements of each of some outputs that are summed alike.
 fn columns(request: Request, outputs: Operands) -> u64 {
     let (columns, per_count) = outputs.first().map(|it| request.problem.geometry.columns(it)).unwrap_or_default();
-    request.size(columns).saturating_mul(if per_count { request.count } else { 1 })
+    request.size(columns).saturating_mul(if per_count || columns.symbols.meets(request.kept_symbols()) {
+        request.count
+    } else {
+        1
+    })
 }
 
 /// The schedule of the launch that adds the subtotals up.
@@ -75,7 +91,7 @@ fn fused<'a>(request: Request<'a>, strategy: &Strategy) -> Option<Summing<'a>> {
     let Summing { subtotals, grid, largest: Sizes { len, .. }, .. } = summing;
     let elements = request.set_len().times(grid.groups.all).at(len);
     let are_few = summing.values(len) <= elements / (8 * subtotals.planes) || summing.excess_bytes() == 0;
-    ((summing.turns.is_some() || are_few) && summing.is_affordable()).then_some(summing)
+    ((summing.turns.is_some() || are_few) && (request.limits_subtotals || summing.is_affordable())).then_some(summing)
 }
 
 /// The schedule of a pass that only sums, and its blocks. Regrouped rows are always affordable, since one seat's
@@ -111,16 +127,16 @@ impl<'a> Summing<'a> {
     fn new(request: Request<'a>, variant: Variant) -> Self {
         let (Request { problem, count, .. }, frame) = (request, variant.frame());
         let has_one_way = problem.spec.batch_invariant && !request.demand.is_light;
-        let (first, last) = match problem.batch {
-            None => (1, 1),
-            Some(_) if !request.aligned || problem.open_len || has_one_way => (1, MAX_SPAN),
-            Some(_) => (count / 2 + 1, if count < MANY { count } else { MAX_SPAN }),
+        let (first, last) = match request.has_many_counts() {
+            false => (1, 1),
+            true if !request.aligned || request.has_open_sets() || has_one_way => (1, MAX_SPAN),
+            true => (count / 2 + 1, if count < MANY { count } else { MAX_SPAN }),
         };
         Self {
             subtotals: Subtotals::of(&variant, &frame).expect("the kernel has a gradient"),
             turns: Turns::of(&variant, &frame),
             smallest: Sizes { count: first, len: 1 },
-            largest: Sizes { count: last, len: if problem.open_len { request.len.max } else { 1 } },
+            largest: Sizes { count: last, len: if request.has_open_sets() { request.len.max } else { 1 } },
             grid: frame.grid,
             request,
             variant,
@@ -150,34 +166,40 @@ impl<'a> Summing<'a> {
     /// come with launches of fewer [`blocks`](Self::blocks) than are affordable.
     fn excess_bytes(&self) -> u128 {
         let (Sizes { count, len }, Self { subtotals, .. }) = (self.largest, self);
+        let (Problem { spec, geometry, .. }, kept) = (self.request.problem, self.request.kept_symbols());
         // No call has more elements than a span.
-        let one = Sizes { count: 1, len: 1 };
-        let len = len
-            .min(MAX_SPAN / self.request.problem.sets(one).saturating_mul(self.request.problem.set_len(one)).max(1))
-            .max(1);
-        let step = Sizes { count: 1, len };
-        let (units, grows) = match self.turns {
-            Some(turns) => (turns.sizes(step).1, turns.outside.is_some()),
-            None => (self.grid.units(1, len), true),
+        let elements = volume(&geometry.kept).times(self.request.set_len()).factor;
+        let len = len.min(MAX_SPAN / elements.max(1)).max(1);
+        let (units, has_count) = match self.turns {
+            Some(Turns { outside, stride, .. }) => (outside.unwrap_or(Extent::ONE).times(stride), outside.is_some()),
+            None => (self.grid.units.all, true),
         };
-        let all = |each: u64, grows: bool| u128::from(each) * u128::from(if grows { count } else { 1 });
-        let Problem { spec, geometry, .. } = self.request.problem;
-        let gradients = spec.summed().map(|output| geometry.columns(output)).map(|(it, grows)| all(it.at(len), grows));
-        let values = all(units.saturating_mul(self.values(len)), grows) * u128::from(subtotals.planes);
-        values.saturating_sub(2 * gradients.sum::<u128>()) * 4
+        let open = units.symbols | subtotals.symbols();
+        let grown = |each: u64, grows: bool| u128::from(each) * u128::from(if grows { count } else { 1 });
+        let values = grown(units.factor.saturating_mul(self.values(len)), has_count || open.meets(kept));
+        // A gradient makes up for their growth only if it grows in all the same ways.
+        let gradient = |(columns, per_count): (Extent, bool)| {
+            let keeps_up = (per_count || !has_count) && columns.symbols.includes(open);
+            grown(columns.at(len), keeps_up && (per_count || columns.symbols.meets(kept)))
+        };
+        let gradients: u128 = spec.summed().map(|output| gradient(geometry.columns(output))).sum();
+        (values * u128::from(subtotals.planes)).saturating_sub(2 * gradients) * 4
     }
 
     fn is_affordable(&self) -> bool {
         let Request { problem, gpu, .. } = self.request;
         let x_bytes = problem.sets(self.smallest).saturating_mul(problem.set_bytes().at(self.smallest.len));
-        let free = u64::from(gpu.multiprocessors) * FREE_BYTES;
+        let free = free_bytes(gpu);
         self.excess_bytes() <= (free + x_bytes / 100).min(MAX_BYTES.max(free)).into()
     }
 
     /// Whether a thread's sums may get too many terms to add up plainly.
     fn needs_laps(&self) -> bool {
         let Some(turns) = self.turns else { return false };
-        let (Variant { spec, schedule, .. }, (size, others)) = (&self.variant, turns.sizes(self.largest));
+        let Variant { spec, schedule, .. } = &self.variant;
+        // The count stands in for the open sizes too, and the turns may have all of it.
+        let has_open_size = turns.size.symbols.meets(self.request.kept_symbols());
+        let (size, others) = if has_open_size { Turns { outside: None, ..turns } } else { turns }.sizes(self.largest);
         let seats = self.grid.seats(self.blocks(), others, self.largest.len).max(1);
         let terms =
             u64::from(schedule.vectors * schedule.width) / self.subtotals.kept(schedule).iter().product::<u64>();

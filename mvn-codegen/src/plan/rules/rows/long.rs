@@ -3,7 +3,7 @@
 use super::{Rows, capacity, max_team};
 use crate::gpu::PORTABLE_CLUSTER;
 use crate::plan::Strategy;
-use crate::plan::rules::SMALL_SHARE_BYTES;
+use crate::plan::rules::{Request, Rung, SMALL_SHARE_BYTES};
 use crate::{Hints, Schedule, Tiling};
 
 /// Blocks with more than this would together ask for more than L2 holds if they looked ahead.
@@ -27,11 +27,12 @@ impl Rows<'_> {
         if !request.measures() {
             return self.split();
         }
-        // Rows of an open len promise to need no workspace.
-        if request.problem.open_len {
-            return self.stepped(1, SMALL_SHARE_BYTES).into();
-        }
         let whole = |schedule| Strategy::from(request.overlapped(schedule));
+        // Rows beside an open len promise to need no workspace.
+        if request.problem.open_len {
+            let largest = || self.stepped(self.max_cluster(), SMALL_SHARE_BYTES);
+            return whole(self.thin().or_else(|| self.small_shares()).unwrap_or_else(largest));
+        }
         // Large clusters leave multiprocessors idle, which matters most with long weights to read or a further pass.
         let has_more_to_read = self.long_weights() > 0 || request.problem.spec.phases.depth() > 1;
         let are_few_and_heavy = has_more_to_read && request.sets() <= FEW_SETS;
@@ -42,6 +43,32 @@ impl Rows<'_> {
             .or_else(|| self.large_shares().map(whole))
             .or_else(|| self.cooperative())
             .unwrap_or_else(|| self.split())
+    }
+
+    pub fn of_open_length(self) -> Strategy {
+        let request = self.request;
+        let (threads, vectors) = match request.rung {
+            _ if !request.measures() => return self.split(),
+            Some(Rung::Split) => return self.split(),
+            Some(Rung::Cooperative) => {
+                return Self { request: Request { count: 1, ..request }, ..self }
+                    .cooperative()
+                    .unwrap_or_else(|| self.split());
+            }
+            Some(Rung::Cluster(_)) if request.problem.spec.is_backward() => (160, 2),
+            Some(Rung::Cluster(_)) => (128, 4),
+            _ if self.shifts_two_weights() || request.problem.spec.is_backward() => (256, 2),
+            _ => (256, 4),
+        };
+        // Small shares hide each other's reductions, however many the sets.
+        let mut schedule =
+            request.overlapped(request.elastic(self.streaming(threads, vectors), u32::MAX, self.scratch()));
+        if matches!(request.rung, Some(Rung::Cluster(_))) {
+            schedule.hints.early_inputs =
+                !request.problem.spec.is_backward() && request.aligned && !self.shifts_two_weights();
+            schedule = request.looking_ahead(schedule);
+        }
+        schedule.into()
     }
 
     fn scratch(self) -> u64 {

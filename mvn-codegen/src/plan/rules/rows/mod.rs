@@ -3,7 +3,7 @@
 mod long;
 mod short;
 
-use super::Request;
+use super::{Request, Rung};
 use crate::geometry::{is_contiguous, volume};
 use crate::graph::Usage;
 use crate::plan::Strategy;
@@ -27,6 +27,11 @@ struct Rows<'a> {
 
 pub(super) fn strategy(request: Request) -> Strategy {
     let rows = Rows::of(request);
+    if request.has_open_sets()
+        && (!matches!(request.rung, Some(Rung::Resident(_))) || rows.vectors > rows.team_capacity())
+    {
+        return rows.of_open_length();
+    }
     if rows.vectors > rows.team_capacity() {
         return rows.long();
     }
@@ -44,7 +49,7 @@ impl<'a> Rows<'a> {
     fn of(request: Request<'a>) -> Self {
         let (width, peeled) = vectorization(request);
         let len = request.size(request.set_len());
-        let vectors = if peeled && !request.problem.open_len { len / width } else { len.div_ceil(width) };
+        let vectors = if peeled && !request.has_open_sets() { len / width } else { len.div_ceil(width) };
         Self { request, width, peeled, vectors }
     }
 

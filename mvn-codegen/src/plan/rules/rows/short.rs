@@ -41,7 +41,7 @@ impl Rows<'_> {
         let Self { request, .. } = self;
         let Tiling::Rows { team, .. } = schedule.tiling else { return schedule };
         // Overlap with the launch before costs a decoding model's rows up to 16%.
-        if request.is_decode() || !request.aligned || request.problem.open_len {
+        if request.is_decode() || !request.aligned {
             return schedule;
         }
         let (mut schedule, team, threads) = (request.overlapped(schedule), u64::from(team), schedule.threads());
@@ -104,7 +104,7 @@ impl Rows<'_> {
     fn least_block_vectors(self) -> u64 {
         match self.request {
             request if request.problem.spec.is_backward() => 192,
-            request if self.peeled || request.is_decode() || !request.aligned || request.problem.open_len => 96,
+            request if self.peeled || request.is_decode() || !request.aligned => 96,
             _ => 256,
         }
     }
