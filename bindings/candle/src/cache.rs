@@ -16,7 +16,7 @@ impl<K: Clone + Eq + Hash, P> Cache<K, P> {
         Self(LazyLock::new(|| Mutex::new(LruCache::new(CAPACITY))))
     }
 
-    /// Preparing may compile kernels, so other threads do not wait for it.
+    /// Preparing may have to plan, so other threads do not wait for it.
     pub fn get(&self, key: &K, prepare: impl FnOnce() -> std::result::Result<P, mvn_runtime::Error>) -> Result<Arc<P>> {
         if let Some(prepared) = self.lock().get(key) {
             return Ok(prepared.clone());

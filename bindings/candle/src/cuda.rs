@@ -2,7 +2,7 @@
 
 use candle_core::cuda::CudaStorageSlice as Slice;
 use candle_core::{CudaDevice, CudaStorage, DType, Error, Result, Storage, bail};
-use mvn_runtime::cuda::Prepared;
+use mvn_runtime::cuda::{OnDemand, Prepared};
 use mvn_runtime::cudarc::driver::{CudaSlice, CudaView, CudaViewMut};
 
 use crate::cache::Cache;
@@ -15,7 +15,7 @@ static PREPARED: Cache<(usize, Signature), Prepared> = Cache::new();
 pub(crate) fn run(call: &Call, device: &CudaDevice) -> Result<PerOutput<Storage>> {
     let stream = device.cuda_stream();
     let key = (stream.context().cu_ctx().addr(), call.signature.clone());
-    let prepared = PREPARED.get(&key, || call.signature.prepare(stream.context()))?;
+    let prepared = PREPARED.get(&key, || call.signature.prepare(&OnDemand::new(stream.context())))?;
     let mut workspace = match prepared.workspace_bytes(Some(call.batch), None).map_err(Error::wrap)? {
         0 => None,
         // SAFETY: kernels write the workspace before they read it.

@@ -1,12 +1,11 @@
-//! The operations that were prepared last.
+//! The operations that were prepared last. Those of a GPU share their plans and kernels, so a new one is cheap.
 
 use std::num::NonZeroUsize;
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use lru::LruCache;
 use mvn_codegen::Problem;
-use mvn_runtime::{Cpu, Formula, Norm, cpu, cuda};
+use mvn_runtime::{Cpu, Formula, Layout, Norm, cpu, cuda};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
@@ -28,8 +27,6 @@ pub struct Key {
 pub struct Entry {
     pub prepared: Prepared,
     pub problem: Problem,
-    /// Whether a CUDA graph holds one of its launches.
-    pub is_captured: AtomicBool,
     /// Whether it is portable, if that makes a difference. Other operations spare each call the question.
     portable: Option<bool>,
 }
@@ -55,6 +52,12 @@ pub fn cached_operations() -> usize {
 #[pyfunction]
 pub fn clear_cache() {
     cache().clear();
+}
+
+/// How many kernels the process has compiled.
+#[pyfunction]
+pub fn compiled_kernels() -> usize {
+    cuda::compiled_kernels()
 }
 
 /// The operation that is kept, or a new one. There is a `target` unless the call is on the CPU.
@@ -90,20 +93,25 @@ fn prepare(
     let problem = key.norm.problem(&layout).map_err(error)?;
     let (prepared, portable) = match target {
         None => (Prepared::Cpu(key.norm.prepare(&Cpu, &layout).map_err(error)?), None),
-        Some(target) => {
-            let (portable, context) = (is_portable(python)?, target.context().map_err(error)?);
-            let wait_for = |compile: &mut (dyn FnMut() + Send)| Python::attach(|python| python.detach(compile));
-            let device = cuda::OnDemand { context: &context, wait_for };
-            let prepared = python.detach(|| {
-                let matters = device.depends_on_portability(&key.norm, &layout)?;
-                let prepared = key.norm.clone().portable(portable).prepare(&device, &layout)?;
-                Ok::<_, mvn_runtime::Error>((Prepared::Cuda(prepared), matters.then_some(portable)))
-            });
-            target.restore();
-            prepared.map_err(error)?
-        }
+        Some(target) => on_gpu(python, &key.norm, &layout, target)?,
     };
-    let entry = Arc::new(Entry { prepared, problem, is_captured: AtomicBool::new(false), portable });
+    let entry = Arc::new(Entry { prepared, problem, portable });
     let _evicted = cache().push(key, entry.clone());
     Ok(entry)
+}
+
+/// An operation that compiles in its launches, and whether it is portable, if that makes a difference.
+fn on_gpu(python: Python<'_>, norm: &Norm, layout: &Layout, target: &Target) -> PyResult<(Prepared, Option<bool>)> {
+    let (wanted, context) = (is_portable(python)?, target.context().map_err(error)?);
+    let wait_for = |compile: &mut (dyn FnMut() + Send)| Python::attach(|python| python.detach(compile));
+    let device = cuda::OnDemand { context: &context, wait_for };
+    // The first look at a GPU loads a kernel, which can wait for other streams.
+    let prepared = python.detach(|| {
+        let portable = device.depends_on_portability(norm, layout)?.then_some(wanted);
+        // An entry that serves both choices must not depend on which of them came first.
+        let prepared = norm.clone().portable(portable == Some(true)).prepare(&device, layout)?;
+        Ok::<_, mvn_runtime::Error>((Prepared::Cuda(prepared), portable))
+    });
+    target.restore();
+    prepared.map_err(error)
 }

@@ -1,14 +1,10 @@
 //! Hands a call's numbers and memory to an operation that is prepared for a GPU.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
-
 use mvn_runtime::cuda::{self, Raw, RawBuffer};
 use mvn_runtime::cudarc::driver::sys;
 use mvn_runtime::{Args, Buffer, DType, Formula};
 use pyo3::prelude::*;
 
-use crate::cache::Entry;
 use crate::dlpack::Memory;
 use crate::error;
 use crate::name::Name;
@@ -56,16 +52,15 @@ pub fn wait(stream: usize) -> PyResult<()> {
     unsafe { sys::cuStreamSynchronize(stream as _) }.result().map_err(|cause| error(mvn_runtime::Error::from(cause)))
 }
 
-/// Nothing tells when a graph is dropped, so an operation that one has captured is never unloaded.
-pub fn keep_if_captured(entry: &Arc<Entry>, stream: usize) {
-    if stream == 0 || entry.is_captured.load(Ordering::Relaxed) {
+/// Nothing tells when a graph is dropped, so a kernel that one has captured is never unloaded.
+pub fn keep_if_captured(prepared: &cuda::Prepared, stream: usize) {
+    if stream == 0 {
         return;
     }
     let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
     // SAFETY: the stream has just taken a launch. A failure leaves the status as it is.
     let _ = unsafe { sys::cuStreamIsCapturing(stream as _, &mut status) };
     if status == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE {
-        entry.is_captured.store(true, Ordering::Relaxed);
-        std::mem::forget(entry.clone());
+        prepared.keep_kernels();
     }
 }

@@ -33,7 +33,7 @@ fn error(cause: impl ToString) -> PyErr {
 mod _native {
     #[pymodule_export]
     use super::{
-        Error, backward::Backward, cache::cached_operations, cache::clear_cache, formula::Formula, library::Library,
-        prepared::Prepared, rows::Rows,
+        Error, backward::Backward, cache::cached_operations, cache::clear_cache, cache::compiled_kernels,
+        formula::Formula, library::Library, prepared::Prepared, rows::Rows,
     };
 }

@@ -136,7 +136,7 @@ impl Library {
                 };
                 let stream = target.as_ref().map_or(0, |target| target.stream);
                 launch::on_gpu(prepared, stream, &call, workspace.as_ref())?;
-                launch::keep_if_captured(&entry, stream);
+                launch::keep_if_captured(prepared, stream);
                 if self.waits { python.detach(|| launch::wait(stream)) } else { Ok(()) }
             }
         }

@@ -1,4 +1,4 @@
-//! An operation that is compiled for one GPU and launched on raw pointers, as the benchmark needs it.
+//! An operation that is compiled for one GPU and launched on raw pointers, as the benchmark's exact kernels are.
 
 use std::collections::HashMap;
 

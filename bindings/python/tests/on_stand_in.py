@@ -1,8 +1,11 @@
-"""Checks that run in a process whose driver is the stand-in, on NumPy arrays that claim to be on a GPU."""
+"""Checks that run in a process whose driver is the stand-in, on arrays that claim to be on a GPU."""
 
 import ctypes
+import mmap
 import sys
-from typing import NamedTuple
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,8 +30,8 @@ class Launched(NamedTuple):
 
 
 def on_gpu(stream: int = 0, gpu: int = 0) -> _native.Library:
-    def export(array: np.ndarray) -> object:
-        capsule = array.__dlpack__(max_version=(1, 0))
+    def export(array: Any) -> object:
+        capsule = (array if isinstance(array, np.ndarray) else array.detach()).__dlpack__(max_version=(1, 0))
         address = ctypes.pythonapi.PyCapsule_GetPointer(ctypes.py_object(capsule), b"dltensor_versioned")
         (ctypes.c_int * 2).from_address(address + DEVICE_OFFSET)[:] = CUDA, gpu
         return capsule
@@ -43,6 +46,13 @@ def normalize(width: int, stream: int = 0, gpu: int = 0) -> Launched:
     on_gpu(stream, gpu).run("normalize", Options(), {"x": x, "y": y})
     assert current() == before
     return Launched(*seen)
+
+
+def compile_a_kernel_for_each(widths: Iterable[int]) -> None:
+    """A weight makes a width the model's, and so a constant of the kernel."""
+    for width in widths:
+        x, y = np.empty((2, 2, width), np.float16)
+        on_gpu().run("normalize", Options(), {"x": x, "scale": x[0], "y": y})
 
 
 def new_context(multiprocessors: int, largest_cluster: int, reused: int | None = None) -> int:
@@ -106,11 +116,10 @@ def plans_are_portable_on_request_and_among_several_ranks() -> None:
 
 def a_first_call_may_evict_kernels_during_a_capture() -> None:
     counts = (ctypes.c_size_t * 3).in_dll(DRIVER, "COUNTS")
-    for width in range(8, 600):
-        normalize(width)
+    compile_a_kernel_for_each(range(8, 600))
     unloads = counts[1]
     DRIVER.cuStreamBeginCapture_v2()
-    normalize(600)
+    compile_a_kernel_for_each([600])
     assert DRIVER.cuStreamEndCapture(None, ctypes.byref(ctypes.c_void_p())) == 0
     assert counts[1] > unloads
 
@@ -126,12 +135,12 @@ def a_formula_is_compiled_once_for_every_batch_and_scalar() -> None:
         on_gpu().evaluate(formula, "normalize", Options((-1,)), inputs, {}, {"q2": q, "k2": k})
         return counts[0] - before
 
-    # The longer sets need a workspace.
-    for width in 64, COOPERATIVE:
-        assert [loads(tokens, width) > 0 for tokens in (2, 3, 5)] == [True, False, False]
+    # The longer sets need a workspace, and are spread in another way while they are very few.
+    for width, batches in (64, (2, 3, 5)), (COOPERATIVE, (9, 20, 100)):
+        assert [loads(tokens, width) > 0 for tokens in batches] == [True, False, False]
 
 
-def a_backward_step_is_compiled_once_for_every_batch() -> None:
+def a_backward_step_has_a_few_kernels_for_every_batch() -> None:
     counts = (ctypes.c_size_t * 3).in_dll(DRIVER, "COUNTS")
     formula = _native.Formula("sum = x + h; y = rms(sum) * w")
 
@@ -142,7 +151,39 @@ def a_backward_step_is_compiled_once_for_every_batch() -> None:
         on_gpu().evaluate(formula, "backward", Options((-1,)), read, {"dx": dx, "dw": dw}, {})
         return counts[0] - before
 
-    assert [loads(rows) > 0 for rows in (2, 3, 500)] == [True, False, False]
+    assert loads(2) > 0
+    # More rows leave more subtotals, for which there are a few kernels more.
+    assert sum(map(loads, range(3, 50_000, 97))) <= 3
+
+
+def a_capture_keeps_its_kernels_and_nothing_for_each_size() -> None:
+    counts, stream = (ctypes.c_size_t * 3).in_dll(DRIVER, "COUNTS"), primary(0)
+    library, memory = on_gpu(stream), np.empty((2, 1 << 20), np.float16)
+
+    def capture(lengths: range) -> int:
+        """Gives the process's resident bytes."""
+        DRIVER.cuStreamBeginCapture_v2()
+        for length in lengths:
+            x, y = memory[:, : 8 * length].reshape(2, 1, 8, length)
+            library.run("normalize", Options(groups=2), {"x": x, "y": y})
+        assert DRIVER.cuStreamEndCapture(None, ctypes.byref(ctypes.c_void_p())) == 0
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    before = capture(range(2300, 2600))
+    assert capture(range(2600, 3300)) - before < 1 << 20
+    captured = _native.compiled_kernels()
+    # The runtime keeps 512 kernels, so these push out the captured ones and then ten of their own.
+    compile_a_kernel_for_each(range(2, 524))
+    _native.clear_cache()
+    assert _native.compiled_kernels() - captured == 522
+    assert counts[0] - counts[1] == 512 + captured > 512
+
+
+def the_first_call_of_a_row_norm_compiles_one_kernel() -> None:
+    counts, (x, y) = (ctypes.c_size_t * 3).in_dll(DRIVER, "COUNTS"), np.empty((2, 512, 4096), np.float16)
+    on_gpu().run("normalize", Options(), {"x": x, "scale": x[0], "bias": x[1], "y": y})
+    # An empty kernel has told the largest cluster, and is gone.
+    assert (_native.compiled_kernels(), list(counts)) == (1, [2, 1, 1])
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import ctypes
 import os
 import subprocess
 import sys
-from pathlib import Path
+from collections.abc import Callable
 
 import exact
 import pytest
@@ -14,20 +14,9 @@ from exact import assert_near
 import mvnorm
 from mvnorm.torch import group_norm, layer_norm
 
-TESTS = Path(__file__).parent
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in and the limits are Linux's")
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the limits are Linux's")
 
 
-@pytest.fixture(scope="module")
-def stand_in(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    folder, source = tmp_path_factory.mktemp("driver"), TESTS.parents[2] / "tests/tests/driver/stand_in.rs"
-    options = ["--edition=2024", "--crate-type=cdylib", "--cfg=green"]
-    subprocess.run(["rustc", *options, source, "-o", folder / "libcuda.so.1"], check=True)
-    (folder / "libcuda.so").symlink_to("libcuda.so.1")
-    return folder
-
-
-@on_linux
 @pytest.mark.parametrize(
     "check",
     [
@@ -36,12 +25,13 @@ def stand_in(tmp_path_factory: pytest.TempPathFactory) -> Path:
         "plans_are_portable_on_request_and_among_several_ranks",
         "a_first_call_may_evict_kernels_during_a_capture",
         "a_formula_is_compiled_once_for_every_batch_and_scalar",
-        "a_backward_step_is_compiled_once_for_every_batch",
+        "a_backward_step_has_a_few_kernels_for_every_batch",
+        "a_capture_keeps_its_kernels_and_nothing_for_each_size",
+        "the_first_call_of_a_row_norm_compiles_one_kernel",
     ],
 )
-def test_on_the_stand_in(stand_in: Path, check: str) -> None:
-    environment = os.environ | {"LD_LIBRARY_PATH": str(stand_in), "STAND_IN_VERSION": "12040"}
-    subprocess.run([sys.executable, TESTS / "on_stand_in.py", check], env=environment, check=True)
+def test_on_the_stand_in(stand_in: Callable[..., str], check: str) -> None:
+    stand_in("on_stand_in.py", check)
 
 
 def test_the_switch_takes_only_its_three_values() -> None:

@@ -1,6 +1,7 @@
 //! Keeps compiled kernels, so that preparing an operation again costs only its planning.
 
 use std::num::NonZeroUsize;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::CudaContext;
@@ -17,6 +18,13 @@ const CAPACITY: NonZeroUsize = NonZeroUsize::new(512).unwrap();
 
 /// By the context's id. An entry keeps its context alive, so that opening the GPU again finds it.
 type Cache = LruCache<(u64, Variant), (Function, Arc<CudaContext>)>;
+
+static COMPILED: AtomicUsize = AtomicUsize::new(0);
+
+/// How many kernels the process has compiled.
+pub fn compiled_kernels() -> usize {
+    COMPILED.load(Ordering::Relaxed)
+}
 
 fn cache() -> MutexGuard<'static, Cache> {
     static CACHE: LazyLock<Mutex<Cache>> = LazyLock::new(|| Mutex::new(LruCache::new(CAPACITY)));
@@ -41,6 +49,7 @@ fn in_current(context: &Arc<CudaContext>, variants: &[&Variant]) -> Result<Vec<F
         context.bind_to_thread()?;
         let function =
             Module::load(&print_module(variant.sm, [&kernel]))?.function(&variant.entry(kernel.shared_bytes))?;
+        COMPILED.fetch_add(1, Ordering::Relaxed);
         // Unloading the evicted module can be slow, so it happens after the lock is released.
         let _evicted = cache().push(key(variant), (function.clone(), context.clone()));
         Ok(function)

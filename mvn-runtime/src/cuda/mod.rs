@@ -26,6 +26,8 @@ mod on_demand;
 mod prepared;
 
 pub use buffer::{DeviceBuffer, Raw, RawBuffer};
+#[doc(hidden)]
+pub use cache::compiled_kernels;
 pub use driver::open;
 pub use limits::describe;
 #[doc(hidden)]

@@ -3,6 +3,7 @@
 use std::ffi::{CString, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::sys::{self, CUfunction_attribute, CUlaunchAttributeID, CUresult};
 use cudarc::driver::{DriverError, result};
@@ -26,17 +27,18 @@ pub(super) struct Module {
     library: sys::CUlibrary,
     handle: sys::CUmodule,
     log: Log,
+    is_kept: AtomicBool,
 }
 
 // SAFETY: driver handles may be used from any thread.
 unsafe impl Send for Module {}
-// SAFETY: nothing changes a module after it is loaded.
+// SAFETY: nothing but its atomic changes after a module is loaded.
 unsafe impl Sync for Module {}
 
 impl Module {
     pub fn load(ptx: &str) -> Result<Arc<Self>, Error> {
         let text = [ptx.as_bytes(), &[0]].concat();
-        let mut module = Self { library: null_mut(), handle: null_mut(), log: Log::new() };
+        let mut module = Self { library: null_mut(), handle: null_mut(), log: Log::new(), is_kept: false.into() };
         let Log { options, values, .. } = &mut module.log;
         let (count, options, values) = (options.len() as u32, options.as_mut_ptr(), values.as_mut_ptr());
         // SAFETY: the text ends in NUL and the driver copies it; the module keeps the options for as long as the library.
@@ -66,7 +68,7 @@ impl Module {
         let &Entry { threads, shared_bytes, dependent, cooperative, elastic, .. } = entry;
         let dependent_in_graphs = driver()?.captures_dependent_launches();
         Ok(Function {
-            _module: self.clone(),
+            module: self.clone(),
             handle,
             threads,
             shared_bytes,
@@ -98,7 +100,7 @@ impl Drop for Module {
 /// A kernel that is ready to launch.
 #[derive(Clone, Debug)]
 pub(super) struct Function {
-    _module: Arc<Module>,
+    module: Arc<Module>,
     handle: sys::CUfunction,
     threads: u32,
     shared_bytes: u32,
@@ -114,6 +116,13 @@ unsafe impl Send for Function {}
 unsafe impl Sync for Function {}
 
 impl Function {
+    /// Its module is never unloaded.
+    pub fn keep(&self) {
+        if !self.module.is_kept.swap(true, Ordering::Relaxed) {
+            std::mem::forget(self.module.clone());
+        }
+    }
+
     /// The most blocks of it that the current context can run as a cluster.
     pub fn largest_cluster(&self) -> Result<u32, DriverError> {
         let (mut blocks, config) = (0, self.config(null_mut(), [1, 1], &mut []));

@@ -80,6 +80,12 @@ impl Prepared {
         Ok(())
     }
 
+    /// Keeps the kernels that it has so far loaded for good, as a CUDA graph that may outlive it needs.
+    #[doc(hidden)]
+    pub fn keep_kernels(&self) {
+        self.functions.iter().filter_map(OnceLock::get).for_each(Function::keep);
+    }
+
     /// Loads the newest of a macro's `targets` that the GPU can run.
     ///
     /// # Safety

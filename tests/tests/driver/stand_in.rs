@@ -11,7 +11,8 @@
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char};
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 const JIT_ERROR_LOG_BUFFER: u32 = 5;
 const RELAXED_CAPTURE: u32 = 2;
@@ -32,6 +33,10 @@ static COUNTS: [AtomicUsize; 3] = [const { AtomicUsize::new(0) }; 3];
 /// cooperative and dependent.
 #[unsafe(no_mangle)]
 static LAUNCHED: [AtomicUsize; 4] = [const { AtomicUsize::new(0) }; 4];
+
+/// A hash of its own last value and each launch's PTX, grid, block and shared memory.
+#[unsafe(no_mangle)]
+static DIGEST: AtomicU64 = AtomicU64::new(0);
 
 /// As `CUstreamCaptureStatus` has it: none, active or invalidated.
 static CAPTURE: AtomicU32 = AtomicU32::new(0);
@@ -80,8 +85,8 @@ extern "C" fn new_context(multiprocessors: u32, largest_cluster: u32, reused: Op
 #[repr(C)]
 struct Config {
     grid: [u32; 3],
-    _block: [u32; 3],
-    _shared_bytes: u32,
+    block: [u32; 3],
+    shared_bytes: u32,
     stream: usize,
     attributes: *const [u32; 18],
     attribute_count: u32,
@@ -94,10 +99,13 @@ impl Config {
     }
 }
 
-/// A library's handle is its cluster, and a module's or a function's has the context's kernels above that.
+/// A library's handle has its cluster in one byte and a hash of its text in the next three. A module's or a
+/// function's has the context's kernels above that.
 fn launch(config: &Config, function: u64) -> Result<(), u32> {
     let context = Context::of_stream(config.stream).ok_or(INVALID_CONTEXT)?;
-    let (cluster, cooperative, dependent) = (function as u32, config.has(2), config.has(6));
+    // A launch that chooses its cluster has one for each column of the grid.
+    let cluster = if config.has(4) { config.grid[1] } else { u32::from(function as u8) };
+    let (cooperative, dependent) = (config.has(2), config.has(6));
     match CAPTURE.load(Relaxed) {
         _ if function >> 32 != context.kernels_of => Err(INVALID_HANDLE),
         _ if cluster > context.largest_cluster => Err(INVALID_CLUSTER_SIZE),
@@ -109,6 +117,7 @@ fn launch(config: &Config, function: u64) -> Result<(), u32> {
         _ => Ok(()),
     }?;
     COUNTS[2].fetch_add(1, Relaxed);
+    DIGEST.store(hash((DIGEST.load(Relaxed), function, config.grid, config.block, config.shared_bytes)), Relaxed);
     LAUNCHED[0].store(std::ptr::from_ref(context).addr(), Relaxed);
     LAUNCHED[1].fetch_max(cluster as usize, Relaxed);
     LAUNCHED[2].fetch_add(cooperative.into(), Relaxed);
@@ -116,12 +125,19 @@ fn launch(config: &Config, function: u64) -> Result<(), u32> {
     Ok(())
 }
 
-/// The largest that any of its kernels asks for.
-fn cluster_of(text: *const c_char) -> u64 {
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// Its cluster is the largest that any of its kernels asks for.
+fn library_of(text: *const c_char) -> u64 {
     // SAFETY: the text ends in NUL.
     let text = unsafe { CStr::from_ptr(text) }.to_str().unwrap();
     let size = |rest: &str| rest.split([',', '\n']).nth(1).unwrap().trim().parse().unwrap();
-    text.split(".reqnctapercluster").skip(1).map(size).max().unwrap_or(1)
+    let cluster: u64 = text.split(".reqnctapercluster").skip(1).map(size).max().unwrap_or(1);
+    hash(text) & 0xffff_ff00 | cluster
 }
 
 fn current() -> Result<&'static Context, u32> {
@@ -164,7 +180,7 @@ functions! {
     cuLibraryLoadData(library: &mut u64, text: *const c_char, options: &[u32; 2], values: &[*mut c_char; 2]) {
         if number("cuLibraryLoadData").is_none() {
             COUNTS[0].fetch_add(1, Relaxed);
-            *library = cluster_of(text);
+            *library = library_of(text);
         }
         if number("STAND_IN_LOG").is_some() {
             write_log(c"line 7; error: the stand-in objects\n", options, values);
