@@ -174,8 +174,7 @@ impl Exchange {
 fn check_storage(tensor: &Bound<'_, PyAny>, &Memory { name, dtype, bytes, .. }: &Memory) -> PyResult<()> {
     let python = tensor.py();
     let offset: usize = tensor.call_method0(intern!(python, "storage_offset"))?.extract()?;
-    let storage = tensor.call_method0(intern!(python, "untyped_storage"))?;
-    let held: usize = storage.call_method0(intern!(python, "nbytes"))?.extract()?;
+    let held = tensor.call_method0(intern!(python, "untyped_storage"))?.len()?;
     match offset * dtype.bytes() + bytes {
         needed if needed > held => Err(error(format!(
             "{name} needs {needed} bytes, but its storage has {held}; pass a tensor that holds its values"

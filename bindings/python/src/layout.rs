@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use mvn_codegen::Operand;
+use mvn_codegen::{Operand, Problem};
 use mvn_runtime::{ANY, DType, Formula, Layout, Norm, Role};
 use pyo3::PyResult;
 
@@ -75,16 +75,23 @@ pub fn check(norm: &Norm, formula: Option<&Formula>, forms: &[Form]) -> PyResult
     if let Some(formula) = formula {
         let dense: Vec<_> =
             forms.iter().map(|form| Form { strides: dense_strides(&form.shape), ..form.clone() }).collect();
-        let layout = of_forms(Some(formula), &dense)?;
-        for (name, dtype, shape) in [norm.inputs(&layout), norm.outputs(&layout)].into_iter().flatten().flatten() {
-            let form = forms.iter().find(|form| Some(form.operand) == formula.operand(&name));
-            if let Some(form) = form.filter(|form| form.dtype != dtype || *form.shape != *shape) {
-                let given = format!("{name} is {} of shape {:?}", form.dtype, form.shape);
-                return Err(error(format!("{given}, but the formula gives {dtype} of shape {shape:?}; pass that")));
-            }
+        if let Ok(problem) = norm.problem(&of_forms(Some(formula), &dense)?) {
+            forms.iter().try_for_each(|form| check_form(&problem, form))?;
         }
     }
     norm.problem(&of_forms(formula, forms)?).map(drop).map_err(error)
+}
+
+fn check_form(problem: &Problem, form: &Form) -> PyResult<()> {
+    if !problem.spec.tensors().has(form.operand) {
+        return Ok(());
+    }
+    let (dtype, shape) = (problem.spec.dtype(form.operand), problem.output_shape(form.operand));
+    if form.dtype == dtype && *form.shape == *shape {
+        return Ok(());
+    }
+    let given = format!("{} is {} of shape {:?}", problem.name(form.operand), form.dtype, form.shape);
+    Err(error(format!("{given}, but the formula gives {dtype} of shape {shape:?}; pass that")))
 }
 
 /// The input whose shape an output has.

@@ -186,5 +186,19 @@ def the_first_call_of_a_row_norm_compiles_one_kernel() -> None:
     assert (_native.compiled_kernels(), list(counts)) == (1, [2, 1, 1])
 
 
+def strides_that_follow_the_rows_share_kernels() -> None:
+    formula = _native.Formula("let n = rms(x + h); scales = amax(n, 128); y = n / scales")
+
+    def kernels(rows: int) -> int:
+        (x, h, y), scales = np.empty((3, 1, rows, 512), np.float16), np.empty((1, 4, rows), np.float32)
+        written = {"scales": scales.transpose(0, 2, 1), "y": y}
+        on_gpu().evaluate(formula, "normalize", Options((-1,)), {"x": x, "h": h[0]}, {}, written)
+        return _native.compiled_kernels()
+
+    assert kernels(2) > 0
+    # Column-major scales are aligned in one of four ways.
+    assert max(map(kernels, range(3, 200))) <= 4
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]]()

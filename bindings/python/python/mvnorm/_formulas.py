@@ -80,7 +80,7 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]
     return tuple(strides)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=256)
 def _describe(
     text: str, options: Options, forms: tuple[Form, ...]
 ) -> tuple[list[tuple[str, int]], tuple[int, ...], list[tuple[str, str, int | None]]]:

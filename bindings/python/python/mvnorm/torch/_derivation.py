@@ -145,7 +145,7 @@ class Derivation:
         return Step(reads, {twin: first for twin, first in twins.items() if twin != first}, {}, native)
 
 
-derive = lru_cache(maxsize=1024)(Derivation)
+derive = lru_cache(maxsize=256)(Derivation)
 
 
 def _spelled(name: str, names: Names, text: str) -> str:

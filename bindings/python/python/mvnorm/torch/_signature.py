@@ -56,7 +56,7 @@ class Signature:
         return {name: _blank(dtype, self.shapes[name], order(name)) for name, dtype, *_ in self.forms}
 
 
-_remembered = lru_cache(maxsize=1024)(Signature)
+_remembered = lru_cache(maxsize=256)(Signature)
 
 
 def of_inputs(text: str, sets: Sets, inputs: tuple[Input, ...], is_concrete: bool) -> Signature:
