@@ -13,6 +13,7 @@ use rayon::prelude::*;
 
 const TARGETS: [u32; 6] = [75, 80, 89, 90, 100, 120];
 const TUNED_TARGET: u32 = 90;
+const THREAD_REGISTERS: u64 = 255;
 
 /// The registers of each kernel of a module. Warnings, spills among them, are errors.
 fn assemble(ptx: &str, sm: u32) -> Result<Vec<u64>, String> {
@@ -64,7 +65,7 @@ fn every_variant_assembles_without_spills() {
     assert_all_pass(&modules, |(name, sm, ptx)| assemble(ptx, *sm).map_err(|log| format!("{name} on sm_{sm}: {log}")));
 }
 
-/// A random formula at a real size, for each kind of schedule in turn.
+/// A random formula at a real size, for each kind of schedule in turn. Every third round of them goes backward.
 fn random_formula(seed: u64) -> FormulaCase {
     let dtype = [BF16, F16, F32][seed as usize % 3];
     let rows = |shape: &[usize]| Case::layer("rows", dtype, shape);
@@ -80,7 +81,8 @@ fn random_formula(seed: u64) -> FormulaCase {
         Case::interleaved("large groups", dtype, &[8, 16384, 320], 32),
         Case::new("channel axis", dtype, &[16, 96, 3136], Sets::Axes(vec![1])),
     ];
-    FormulaCase::over(&frames[seed as usize % frames.len()], seed)
+    let (round, frame) = (seed as usize / frames.len(), &frames[seed as usize % frames.len()]);
+    if round % 3 == 2 { FormulaCase::backward_over(frame, seed, false) } else { FormulaCase::over(frame, seed) }
 }
 
 /// `SPILL_CASES` sets how many.
@@ -100,7 +102,11 @@ fn random_formulas_fit_the_registers_that_the_planner_estimates() {
                 used.map_err(|log| format!("{} on sm_{}, estimated at {estimate}: {log}", case.frame.name, gpu.sm))?;
             Ok(used[0] as f64 / estimate as f64)
         };
-        variants.iter().map(share_of_estimate).collect::<Result<Vec<_>, String>>()
+        // Where even the smallest schedule is estimated past a thread's registers, the planner takes it and lets it spill.
+        let should_fit = |it: &&Variant| {
+            !problem.spec.is_backward() || Plan::registers(&problem, &gpu, it.schedule) <= THREAD_REGISTERS
+        };
+        variants.iter().filter(should_fit).map(share_of_estimate).collect::<Result<Vec<_>, String>>()
     };
     let mut shares = assert_all_pass(&(0..count).collect::<Vec<_>>(), check).concat();
     shares.sort_by(f64::total_cmp);
