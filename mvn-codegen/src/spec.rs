@@ -76,8 +76,8 @@ pub struct Operation {
     pub formula: Option<Formula>,
     /// Threads in a block, where the caller overrules the planner.
     pub block: Option<u32>,
-    /// Whether the plan must do without cooperative launches and large clusters.
-    pub portable: bool,
+    /// Whether the plan must do without cooperative launches and large clusters, if the caller says.
+    pub portable: Option<bool>,
 }
 
 /// A checked operation with the types of its tensors. Only [`Problem::new`](crate::Problem::new) makes one.

@@ -47,6 +47,7 @@ impl Spell for Operation {
     fn spell(&self) -> TokenStream {
         // No `..`, so that a new choice does not compile until it is spelled.
         let Self { sets, flags, formula, block, portable } = self;
+        let portable = portable.iter();
         let Flags {
             step,
             mean,
@@ -80,7 +81,7 @@ impl Spell for Operation {
                 .round_before_scale(#round_before_scale)
                 .nan_to_zero(#nan_to_zero)
                 .batch_invariant(#batch_invariant)
-                .portable(#portable)
+                #(.portable(#portable))*
                 #(.activation(#activation))*
                 #(.block(#block))*
         }

@@ -65,7 +65,7 @@ fn operation(keys: &Keys) -> Result<Operation> {
         }
     };
     let block = keys.read("block", |value| value.number("a multiple of 32 up to 1024"))?;
-    let portable = keys.read("portable", Value::flag)?.unwrap_or(false);
+    let portable = keys.read("portable", Value::flag)?;
     Ok(Operation { sets: sets(keys, norm)?, flags: flags(keys, norm)?, formula, block, portable })
 }
 

@@ -32,7 +32,7 @@ pub trait Device: Sealed {
 
 impl Norm {
     fn over(sets: Sets) -> Self {
-        let operation = Operation { sets, flags: Flags::default(), formula: None, block: None, portable: false };
+        let operation = Operation { sets, flags: Flags::default(), formula: None, block: None, portable: None };
         Self { operation, stray_channel_axis: false }
     }
 
@@ -136,8 +136,9 @@ impl Norm {
     /// Plans no cooperative launch and no cluster of more than 8 blocks, which need most of the GPU to themselves.
     ///
     /// Use it where other streams' kernels may wait for this one, as NCCL's do, or for launches in a green context.
+    /// With an open len there is no cooperative launch by default either, and `false` allows one.
     pub fn portable(mut self, on: bool) -> Self {
-        self.operation.portable = on;
+        self.operation.portable = Some(on);
         self
     }
 

@@ -65,7 +65,7 @@ pub fn planned() -> Vec<Case> {
     let rows = |name, dtype, len| Case::rows(name, dtype, &[ANY, len]);
     let others = [
         rows("open len", BF16, ANY),
-        Case::nhwc("open pixels", 32, F16, &[ANY, ANY, 320]),
+        Case::nhwc("open pixels", 32, F16, &[ANY, ANY, 320]).norm(|norm| norm.portable(false)),
         rows("batch-invariant", F16, 5119).norm(|norm| norm.batch_invariant(true)),
         rows("block 32", F16, 2048).norm(|norm| norm.block(32)),
         rows("block 1024", F32, 16384).norm(|norm| norm.block(1024)),
@@ -92,7 +92,9 @@ fn backward() -> Vec<Case> {
             all.residual().layout(|layout| layout.dsum(dtype, &shape)).named("backward add"),
         ]
     };
-    geometries().into_iter().chain(open).chain(usual).chain([odd]).flat_map(variations).collect()
+    // An open len has many kernels, so it gets only the variations that take the most registers.
+    let open = open.into_iter().flat_map(|case| variations(case).into_iter().skip(2));
+    geometries().into_iter().chain(usual).chain([odd]).flat_map(variations).chain(open).collect()
 }
 
 /// All that is [`planned`], each geometry with each feature on top of a scale and a bias, and the backward steps.

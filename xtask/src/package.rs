@@ -16,12 +16,14 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 const MACRO_BUDGET: Duration = Duration::from_millis(300);
 
 /// The README's kernel, some whose plans have many more kernels, and formulas of real models.
-const MACRO_USES: [&str; 9] = [
+const MACRO_USES: [&str; 11] = [
     "norm: rms, dtype: bf16, len: 4096, scale: true",
     "norm: layer, dtype: f16, len: 4096, scale: true, bias: true, step: backward",
     "norm: layer, dtype: f16, len: _, scale: true, bias: true",
     "norm: group, groups: 32, dtype: f16, shape: [_, 64, 64, 320], channel_axis: -1, scale: true, bias: true, activation: silu",
     "norm: group, groups: 32, dtype: f16, shape: [_, 64, 64, 320], channel_axis: -1, scale: true, bias: true, activation: silu, step: backward",
+    "norm: group, groups: 32, dtype: f16, shape: [_, 320, _], scale: true, bias: true, activation: silu",
+    "formula: { sum = h + x; y = rms(sum) * w }, dtype: bf16, len: 4096, inputs: { w: [4096] }, saved: true, step: backward",
     "formula: { sum = h + gate * x; y = norm(sum) * (1 + scale) + shift }, dtype: bf16, shape: [_, 4096, 3072], \
      inputs: { gate: [_, 1, 3072], scale: [_, 1, 3072], shift: [_, 1, 3072] }",
     "formula: { sum = h + (rms(x) * (1 + a)) as bf16; y = rms(sum) * (1 + b) }, dtype: bf16, len: 3584, \

@@ -32,6 +32,8 @@ pub struct Problem {
     pub block: Option<u32>,
     /// Whether the plan must do without cooperative launches and large clusters.
     pub(crate) portable: bool,
+    /// An open `len` promises no cooperative launch, unless its caller says that it need not be portable.
+    pub(crate) may_cooperate: bool,
     /// The layout's size on axis 0, which may be [`ANY`]; `None` if that axis is reduced.
     pub batch: Option<usize>,
     /// Whether each call chooses a `len`.
@@ -101,7 +103,8 @@ impl Problem {
             formula,
             geometry: Geometry { outer: strides, kept, reduced },
             block,
-            portable: operation.portable,
+            portable: operation.portable == Some(true),
+            may_cooperate: !open_len || operation.portable == Some(false),
             batch,
             open_len,
             ignored,

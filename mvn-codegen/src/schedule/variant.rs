@@ -12,6 +12,9 @@ use crate::{Geometry, MAX_OPERANDS, Operand, Operands, Spec, Step};
 /// The most parameters that a kernel has: one for each operand, each symbol, and each other kind of slot.
 pub const MAX_PARAMS: usize = MAX_OPERANDS + MAX_SYMBOLS + 9;
 
+/// A longer bound on the `len` only keeps indices narrow, and tells no kernels apart.
+const NAMED_LEN: u64 = 1 << 20;
+
 /// A piece of a set is summed up in four f32: count, pivot, and the sum and sum of squares about the pivot.
 pub(crate) const PARTIAL_BYTES: u64 = 16;
 
@@ -269,7 +272,7 @@ impl Variant {
             (hints.early_trigger, "_overlapped".to_owned()),
             (hints.prefetch && !hints.early_trigger, "_prefetch".to_owned()),
             (hints.blocks_ahead > 0, "_ahead".to_owned()),
-            (len.max < crate::MAX_SPAN, format!("_upto{}", len.max)),
+            (len.max < NAMED_LEN, format!("_upto{}", len.max)),
             (len.min > 0 && !aligned, format!("_from{}", len.min)),
             (len.multiple > 1, format!("_by{}", len.multiple)),
             (!aligned, "_unaligned".to_owned()),

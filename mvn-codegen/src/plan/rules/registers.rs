@@ -11,6 +11,9 @@ use crate::{Hints, Operand, Operands, Schedule, Sink, Tiling, Variant};
 const SCHEDULER_REGISTERS: u64 = 16384;
 const THREAD_REGISTERS: u64 = 255;
 
+/// Past this, the estimate of a backward kernel can be a quarter too low.
+const MOST_BACKWARD_REGISTERS: u64 = 200;
+
 /// A thread's registers come in multiples of this.
 const GRANULE: u64 = 8;
 
@@ -63,6 +66,9 @@ impl Request<'_> {
         let blocks = if given.threads() <= 256 && !self.is_decode() { 2 } else { 1 };
         let schedule = if self.registers(given) <= available(&given, blocks) { given } else { lean };
         let needed = self.registers(schedule);
+        if self.problem.spec.is_backward() && needed > MOST_BACKWARD_REGISTERS {
+            return None;
+        }
         let resident_blocks = match schedule.cooperative {
             true => Some(hints.resident_blocks.into()).filter(|&blocks| needed <= available(&schedule, blocks)),
             false => {

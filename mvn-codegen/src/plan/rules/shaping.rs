@@ -66,7 +66,8 @@ impl Request<'_> {
     pub(super) fn can_cooperate(self) -> bool {
         // With the least in a thread, there may still be registers for only one block.
         let has_registers = self.limits.vectors > 1;
-        self.gpu.cooperates() && self.aligned && self.measures() && self.problem.spec.has_last_pass() && has_registers
+        let is_allowed = self.gpu.cooperates() && self.problem.may_cooperate;
+        is_allowed && self.aligned && self.measures() && self.problem.spec.has_last_pass() && has_registers
     }
 
     /// For sets of an open length: a cluster of such blocks whose size the launch chooses. It aims for this many
