@@ -64,6 +64,8 @@ pub struct Geometry {
     pub kept: Vec<Dim>,
     /// The dimensions of one set.
     pub reduced: Vec<Dim>,
+    /// The tensor that the work follows, if the large ones lie differently from each other.
+    pub guide: Option<Operand>,
 }
 
 impl Geometry {

@@ -55,7 +55,8 @@ impl<'k> Family<'k> for Interleaved<'k> {
             let live = row.less_than(rows) & index.less_than(pixels / self.fold);
             Spot { pixel: Coordinate { index, live }, lane, width, counted: live }
         };
-        Tile { cx, unit: self.unit, spots: (0..vectors).map(spot).collect() }
+        let corner = [chunk * (rows * vectors), self.strip * (columns * width)];
+        Tile { cx, unit: self.unit, corner, spots: (0..vectors).map(spot).collect() }
     }
 
     fn run(&self) -> usize {

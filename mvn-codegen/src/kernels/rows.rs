@@ -76,7 +76,12 @@ impl<'k> Family<'k> for Rows<'k> {
             let index = edge.if_else(edge.less_than(head), edge + body);
             spot(Coordinate { index, live: is_last & index.less_than(cx.set_len()) }, 1)
         };
-        Tile { cx, unit, spots: (0..vectors).map(vector).chain((0..max_edges.div_ceil(team.size)).map(edge)).collect() }
+        Tile {
+            cx,
+            unit,
+            corner: [cx.k.index(0); 2],
+            spots: (0..vectors).map(vector).chain((0..max_edges.div_ceil(team.size)).map(edge)).collect(),
+        }
     }
 
     fn run(&self) -> usize {

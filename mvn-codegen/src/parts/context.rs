@@ -38,7 +38,7 @@ pub(crate) struct Context<'k> {
     pub thread: Index<'k>,
     /// The block's place among those that share no set.
     pub block: Index<'k>,
-    /// The shared memory of the tensors that are staged.
+    /// The shared memory of the tensors that are staged or transposed.
     pub windows: PerOperand<Option<Pointer<'k>>>,
     slots: Vec<Slot>,
     tensors: PerOperand<Option<Pointer<'k>>>,

@@ -19,6 +19,7 @@ mod sweep;
 mod tally;
 mod team;
 mod tile;
+mod transpose;
 mod values;
 mod window;
 

@@ -2,6 +2,7 @@
 
 use super::packed::Packed;
 use super::shift::Shift;
+use super::transpose::Transposer;
 use super::window::Window;
 use super::{Context, Coordinate};
 use crate::geometry::varies;
@@ -24,6 +25,8 @@ pub(crate) struct Spot<'k> {
 pub(crate) struct Tile<'k> {
     pub cx: &'k Context<'k>,
     pub unit: Coordinate<'k>,
+    /// The chunk's first pixel and first lane, where sets are interleaved.
+    pub corner: [Index<'k>; 2],
     pub spots: Vec<Spot<'k>>,
 }
 
@@ -120,6 +123,9 @@ impl<'k> Tile<'k> {
     }
 
     pub fn fetch(&self, tensor: Operand, field: u64) -> Fetched<'k> {
+        if let Some(transposer) = Transposer::of(self, tensor) {
+            return Fetched { values: transposer.load().into_iter().map(Loaded::Each).collect(), shift: None };
+        }
         let staged = Window::of(self.cx, tensor, self.unit).map(|window| window.fill());
         let (dtype, access) = (self.cx.dtype(tensor), self.access(tensor));
         let size = dtype.bytes() as u64;
@@ -156,7 +162,7 @@ impl<'k> Tile<'k> {
                     let elements: Vec<_> = (0..width).map(|element| one(element).words[0]).collect();
                     Loaded::Each(Packed::from_loose(dtype, &elements))
                 }
-                Access::Vector | Access::Staged | Access::Shifted => {
+                Access::Vector | Access::Staged | Access::Shifted | Access::Transposed(_) => {
                     let pointer =
                         staged.map_or_else(|| self.pointer(tensor, spot, 0), |set| set + spot.lane.index * size);
                     whole(read(pointer, width * size, live))
@@ -167,6 +173,9 @@ impl<'k> Tile<'k> {
     }
 
     pub fn store(&self, tensor: Operand, values: &[Packed<'k>]) {
+        if let Some(transposer) = Transposer::of(self, tensor) {
+            return transposer.store(values);
+        }
         let (size, access) = (self.cx.dtype(tensor).bytes() as u64, self.access(tensor));
         if let Some(window) = Window::of(self.cx, tensor, self.unit) {
             return window.drain(|set| {
@@ -198,6 +207,9 @@ impl<'k> Tile<'k> {
     pub fn prefetch(&self, tensor: Operand) {
         if let Some(window) = Window::of(self.cx, tensor, self.unit) {
             return window.prefetch();
+        }
+        if let Some(transposer) = Transposer::of(self, tensor) {
+            return transposer.prefetch();
         }
         // The ends of a peeled set mostly share their lines with its vectors.
         let vectors = &self.spots[..self.cx.schedule.vectors as usize];

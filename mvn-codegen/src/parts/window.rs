@@ -28,7 +28,7 @@ struct Stretch<'k> {
 }
 
 impl<'k> Window<'k> {
-    /// The shared memory of each staged tensor. An output takes over that of an input of the same size, since each
+    /// The shared memory of each staged or transposed tensor. A staged output takes over that of an input of the same size, since each
     /// thread writes just the elements that it read.
     pub fn reserve(k: &'k Builder, variant: &Variant, frame: &Frame) -> PerOperand<Option<Pointer<'k>>> {
         let staged = variant.tiled().such_that(|tensor| variant.access(tensor, frame) == Some(Access::Staged));
@@ -40,12 +40,17 @@ impl<'k> Window<'k> {
             windows[output] = input.map_or_else(|| Some(k.shared(bytes(output))), |input| windows[input]);
             free = input.map_or(free, |input| free - input);
         }
+        for tensor in variant.tiled() {
+            if let Some(Access::Transposed(run)) = variant.access(tensor, frame) {
+                windows[tensor] = Some(k.shared(variant.transposition(tensor, run).bytes()));
+            }
+        }
         windows
     }
 
     /// The window of the block that has `unit`, if `tensor` is staged.
     pub fn of(cx: &'k Context<'k>, tensor: Operand, unit: Coordinate<'k>) -> Option<Self> {
-        let (shared, own) = (cx.windows[tensor]?, unit.index % cx.frame.grid.units.each);
+        let (shared, own) = (cx.windows[tensor].filter(|_| cx.schedule.staged)?, unit.index % cx.frame.grid.units.each);
         Some(Self { cx, tensor, shared, first: unit.index - own, own })
     }
 

@@ -78,6 +78,7 @@ impl Plan {
                     Some(Access::Vector) => {
                         (u64::from(schedule.width) * variant.spec.dtype(tensor).bytes() as u64).min(VECTOR_BYTES)
                     }
+                    Some(Access::Transposed(run)) => run * variant.spec.dtype(tensor).bytes() as u64,
                     Some(Access::Staged) => VECTOR_BYTES,
                     _ => continue,
                 };
@@ -147,9 +148,11 @@ fn drafts(problem: &Problem, strategy: &Strategy) -> Vec<Draft> {
     }
     let Apart { stored, summing } = problem.apart();
     let pass = |(problem, (&schedule, &adding)): (&Problem, (&Schedule, _))| {
-        let regrouped = matches!(schedule.tiling, Tiling::Rows { .. }).then(|| problem.regrouped());
-        let sum =
-            Draft::of(regrouped.as_ref().unwrap_or(problem), schedule, 0..0, Sink::Subtotals, Pieces::Filling(*blocks));
+        let regrouped = match schedule.tiling {
+            Tiling::Rows { .. } => problem.regrouped(),
+            Tiling::Interleaved { .. } => problem.interleaved_for_summing(),
+        };
+        let sum = Draft::of(&regrouped, schedule, 0..0, Sink::Subtotals, Pieces::Filling(*blocks));
         [sum, total(problem, problem.spec.summed(), adding)]
     };
     let passes = summing.iter().zip(apart.iter().zip(adding)).flat_map(pass);

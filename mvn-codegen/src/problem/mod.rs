@@ -2,6 +2,7 @@
 
 mod axes;
 mod backward;
+mod guide;
 mod open;
 mod options;
 mod sets;
@@ -13,7 +14,7 @@ use std::sync::Arc;
 
 use self::sets::Domain;
 pub use self::summed::{Apart, SUMS_IN_A_PASS};
-use crate::geometry::{merged, volume};
+use crate::geometry::volume;
 use crate::ptx::WARP;
 use crate::{
     ANY, Dim, Extent, Flaw, Formula, Geometry, Layout, Operand, Operands, Operation, Sizes, Spec, SpecError, Step,
@@ -78,19 +79,20 @@ impl Problem {
         };
         bound.domain.check_open_sizes(layout.entries.values().any(|entry| entry.strides.is_some()))?;
         let strides_of = |operand| layout.strides_for(name(formula.as_ref(), operand));
-        let axes::Axes { batch: outer, mut kept, mut reduced, last } =
+        let axes::Axes { batch: outer, kept, reduced, last } =
             axes::resolve(&bound, strides_of).map_err(|(operand, flaw)| {
                 SpecError::about(name(formula.as_ref(), operand), bound.spec.role(operand), flaw)
             })?;
         let Bound { spec, domain, declared, ignored } = bound;
         let has_strided_outputs = spec.outputs().any(|output| strides_of(output).is_some());
 
-        let (open_len, anchor) = (kept.iter().chain(&reduced).any(|dim| dim.size.constant().is_none()), spec.anchor());
-        for (dims, innermost) in [(&mut kept, Vec::new()), (&mut reduced, last)] {
-            dims.sort_by_key(|dim| std::cmp::Reverse(dim.strides[anchor].at(2)));
-            dims.extend(innermost);
-            *dims = merged(dims, spec.tensors());
-        }
+        let open_len = kept.iter().chain(&reduced).any(|dim| dim.size.constant().is_none());
+        // With axes, batch-invariant sets are never interleaved.
+        let may_interleave = domain.groups.is_some() || !spec.batch_invariant;
+        let guide = guide::interleaved_among_mixed(&spec, &kept, &reduced).filter(|_| may_interleave);
+        let ordered =
+            |dims, innermost| guide::in_memory_order(dims, innermost, guide.unwrap_or(spec.anchor()), spec.tensors());
+        let (mut kept, reduced) = (ordered(kept, Vec::new()), ordered(reduced, last));
         let (mut strides, mut count_per_batch) = (outer.map(|dim| dim.strides).unwrap_or_default(), Extent::ONE);
         if let (Some(outer), Some(next)) = (outer, kept.first())
             && spec.tensors().all(|operand| outer.continues(next, operand))
@@ -101,7 +103,7 @@ impl Problem {
         let mut problem = Self {
             spec: Arc::new(spec),
             formula,
-            geometry: Geometry { outer: strides, kept, reduced },
+            geometry: Geometry { outer: strides, kept, reduced, guide },
             block,
             portable: operation.portable == Some(true),
             may_cooperate: !open_len || operation.portable == Some(false),

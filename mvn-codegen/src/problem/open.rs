@@ -50,7 +50,7 @@ impl Problem {
         if self.open_len || self.sets(one) == 0 || self.set_len(one) == 0 {
             return None;
         }
-        let Geometry { outer, kept, reduced } = &self.geometry;
+        let Geometry { outer, kept, reduced, guide } = &self.geometry;
         let exact = [&[Dim { strides: *outer, ..Dim::default() }], &kept[..], reduced].concat();
         let mut opening = Opening { dims: exact.clone(), exact, values: vec![1] };
         let (open, len) = self.open_dims();
@@ -66,7 +66,7 @@ impl Problem {
         let Opening { mut dims, values, .. } = opening;
         let reduced = dims.split_off(1 + kept.len());
         let mut open = Self {
-            geometry: Geometry { outer: dims.remove(0).strides, kept: dims, reduced },
+            geometry: Geometry { outer: dims.remove(0).strides, kept: dims, reduced, guide: *guide },
             batch: self.batch.map(|_| ANY),
             domain: Domain { shape: Vec::new(), reduced: Vec::new(), groups: self.domain.groups },
             declared: Vec::new(),
@@ -81,7 +81,7 @@ impl Problem {
     /// The dimensions to open, by their positions among the kept and then the reduced ones, and the one whose size
     /// becomes the `len`. That is the one that decides how a block lies over memory.
     fn open_dims(&self) -> (Vec<usize>, Option<usize>) {
-        let (Geometry { kept, reduced, .. }, lead) = (&self.geometry, self.spec.lead());
+        let (Geometry { kept, reduced, .. }, lead) = (&self.geometry, self.geometry.guide.unwrap_or(self.spec.lead()));
         let dims: Vec<_> = kept.iter().chain(reduced).collect();
         let (stride, reduced) = (|&dim: &usize| dims[dim].strides[lead].factor, kept.len()..dims.len());
         let of_sets: Vec<_> = reduced.clone().filter(|&dim| dims[dim].varies).collect();
@@ -99,7 +99,7 @@ impl Problem {
         let (spec, size) = (&self.spec, dim.size.factor);
         let can_peel =
             !spec.is_backward() && !spec.batch_invariant && is_contiguous(&self.geometry.reduced, spec.lead());
-        match dim.strides[spec.lead()] {
+        match dim.strides[self.geometry.guide.unwrap_or(spec.lead())] {
             Extent::ONE if !spec.summed().is_empty() && size.is_multiple_of(SUMMED_RUN) => SUMMED_RUN,
             Extent::ONE if !can_peel => gcd(size, VECTOR),
             _ => 1,

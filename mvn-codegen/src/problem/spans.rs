@@ -10,7 +10,7 @@ use crate::{Flaw, Geometry, MAX_SPAN, Operand, PerOperand, Sizes, SpecError, Ste
 impl Problem {
     /// The size and the stride of each dimension along which a tensor has values of its own.
     fn steps(&self, operand: Operand, sizes: Sizes) -> impl Iterator<Item = (u64, u64)> {
-        let Geometry { outer, kept, reduced } = &self.geometry;
+        let Geometry { outer, kept, reduced, .. } = &self.geometry;
         let own = match self.spec.tensor(operand).scope {
             Scope::Call | Scope::Set => 0,
             Scope::Block(Reverse(len)) => {

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use super::Problem;
+use super::guide::{in_memory_order, interleaved_among_mixed};
 use crate::geometry::{merged, volume};
 use crate::graph::Usage;
 use crate::{Dim, Extent, Geometry, Operand, Operands, Spec};
@@ -71,7 +72,7 @@ impl Problem {
     /// A row is the innermost dimensions, as far as the outputs are broadcast over all of them or over none. The others
     /// that they are broadcast over come first, where teams take them in turns. Thus every term meets a sum in a register.
     pub(crate) fn regrouped(&self) -> Self {
-        let (Geometry { outer, kept, reduced }, lead) = (&self.geometry, self.spec.lead());
+        let (Geometry { outer, kept, reduced, .. }, lead) = (&self.geometry, self.spec.lead());
         let is_summed = |dim: &Dim| self.spec.summed().all(|output| dim.strides[output] == Extent::ZERO);
         let mut kept = [&kept[..], reduced].concat();
         // Blocks and runs keep the last axis last. What the lead input is broadcast over goes outermost.
@@ -81,7 +82,18 @@ impl Problem {
         let row = kept.chunk_by(|outer, inner| is_summed(outer) == is_summed(inner)).next_back().map_or(0, <[_]>::len);
         let reduced = kept.split_off(kept.len() - row);
         kept.sort_by_key(|dim| !is_summed(dim));
-        Self { geometry: Geometry { outer: *outer, kept, reduced }, ..self.clone() }
+        Self { geometry: Geometry { outer: *outer, kept, reduced, guide: None }, ..self.clone() }
+    }
+
+    /// The same for the interleaved family. It keeps its sets, unless its streams lie differently from each other. Then
+    /// the elements that share a sum make a set, so that the stream in which those alternate can be the guide.
+    pub(crate) fn interleaved_for_summing(&self) -> Self {
+        let Geometry { outer, kept, reduced, .. } = &self.geometry;
+        let is_summed = |dim: &Dim| self.spec.summed().all(|output| dim.strides[output] == Extent::ZERO);
+        let (reduced, kept): (Vec<_>, Vec<_>) = kept.iter().chain(reduced).partition(|dim| is_summed(dim));
+        let Some(guide) = interleaved_among_mixed(&self.spec, &kept, &reduced) else { return self.clone() };
+        let [kept, reduced] = [kept, reduced].map(|dims| in_memory_order(dims, Vec::new(), guide, self.spec.tensors()));
+        Self { geometry: Geometry { outer: *outer, kept, reduced, guide: Some(guide) }, ..self.clone() }
     }
 
     /// Each gradient that is the same as an earlier one in values, type and strides, with that one.

@@ -1,6 +1,6 @@
 //! The cheapest way in which each tensor's share of a vector can be reached.
 
-use super::{Frame, Sink, Turns, VECTOR_BYTES, Variant};
+use super::{Frame, Schedule, Sink, Tiling, Turns, VECTOR_BYTES, Variant, gcd};
 use crate::geometry::{is_contiguous, merged, varies};
 use crate::graph::Usage;
 use crate::{Dim, Extent, Operand, Operands};
@@ -17,11 +17,54 @@ pub(crate) enum Access {
     Straddle(Extent),
     /// Through a window in shared memory, which holds the block's sets as they lie.
     Staged,
+    /// Through shared memory, since its adjacent elements are of adjacent pixels. This many of those go together.
+    Transposed(u64),
     /// Element by element.
     Gather,
 }
 
+/// How a transposed chunk lies in shared memory: pixel after pixel, with a gap after each run of them.
+#[derive(Clone, Copy)]
+pub(crate) struct Transposition {
+    pub pixels: u64,
+    pub lanes: u64,
+    pub run: u64,
+    /// These are in bytes: of an element, of a pixel, and of the gap, which puts the runs of a lane on different banks.
+    pub size: u64,
+    pub pitch: u64,
+    pub gap: u64,
+}
+
+impl Transposition {
+    pub fn bytes(self) -> u64 {
+        self.pixels * self.pitch + self.pixels / self.run * self.gap
+    }
+}
+
 impl Variant {
+    pub(crate) fn transposition(&self, tensor: Operand, run: u64) -> Transposition {
+        let Schedule { tiling, width, vectors, .. } = self.schedule;
+        let Tiling::Interleaved { columns, rows, .. } = tiling else { unreachable!("rows are not transposed") };
+        let (lanes, size) = (u64::from(columns * width), self.spec.dtype(tensor).bytes() as u64);
+        let gap = (u64::from(width) * size).clamp(4, VECTOR_BYTES);
+        Transposition { pixels: (rows * vectors).into(), lanes, run, size, pitch: lanes * size, gap }
+    }
+
+    /// The longest run of adjacent and aligned pixels, if `tensor` is a large one that lies across the guide.
+    fn transposed_run(&self, tensor: Operand, frame: &Frame) -> Option<u64> {
+        let (Schedule { tiling, vectors, aligned, len, .. }, described) = (self.schedule, self.spec.tensor(tensor));
+        let Tiling::Interleaved { rows, fold: 1, .. } = tiling else { return None };
+        let pixels = merged(&frame.pixels, tensor);
+        let (inner, outer) = pixels.split_last().filter(|(inner, _)| inner.strides[tensor] == Extent::ONE)?;
+        self.geometry
+            .guide
+            .filter(|&guide| guide != tensor && matches!(described.usage, Usage::Stream | Usage::Stored))?;
+        let others = outer.iter().chain(&frame.units).chain(&frame.lanes).filter(|dim| dim.size != Extent::ONE);
+        let extents = others.map(|dim| dim.strides[tensor]).chain([inner.size, Extent::fixed((rows * vectors).into())]);
+        let widest = if aligned { (VECTOR_BYTES / described.dtype.bytes() as u64).min(8) } else { 1 };
+        Some(extents.fold(widest, |run, extent| gcd(run, extent.at(len.multiple))))
+    }
+
     /// The tensor whose alignment a peeled set follows.
     pub(crate) fn anchor(&self) -> Operand {
         if self.sink == Sink::Outputs { self.spec.anchor() } else { self.spec.lead() }
@@ -43,7 +86,9 @@ impl Variant {
             true => has_registers || (takes_turns && self.spec.tensor(input).usage == Usage::Weight),
             false => has_registers || self.is_invariant(input, frame),
         };
-        (self.inputs() - streamed).such_that(is_early)
+        // A transposed input is waited for, so reading it early would only hold the streams up.
+        let is_transposed = |input| self.transposed_run(input, frame).is_some();
+        (self.inputs() - streamed).such_that(|input| is_early(input) && !is_transposed(input))
     }
 
     /// The size of a block's sets of `tensor`.
@@ -73,12 +118,19 @@ impl Variant {
 }
 
 impl Access {
+    pub fn needs_alignment(self) -> bool {
+        matches!(self, Self::Vector | Self::Staged | Self::Transposed(2..))
+    }
+
     pub fn of(tensor: Operand, variant: &Variant, frame: &Frame) -> Self {
         let (schedule, anchor) = (&variant.schedule, variant.anchor());
         let width = u64::from(schedule.width);
         let on_grid = |extent| schedule.len.divides(width, extent);
         if schedule.staged && variant.fills_window(tensor, frame) {
             return Self::Staged;
+        }
+        if let Some(run) = variant.transposed_run(tensor, frame) {
+            return Self::Transposed(run);
         }
         let lanes = merged(&frame.lanes, tensor);
         let Some((inner, outer)) = lanes.split_last().filter(|_| width > 1) else { return Self::Gather };

@@ -4,7 +4,7 @@ use super::{MAX_SEATS, Schedule, Tiling};
 use crate::geometry::{is_contiguous, volume};
 use crate::{Dim, Extent, Geometry, Operand, PerOperand};
 
-/// The geometry of sets that alternate in the lead input: `[units][pixels][groups][members]`, with the last two contiguous.
+/// The geometry of sets that alternate in the guide, or else in the lead input: `[units][pixels][groups][members]`, with the last two contiguous.
 #[derive(Clone, Copy)]
 pub(crate) struct Interleave<'a> {
     pub units: &'a [Dim],
@@ -15,7 +15,7 @@ pub(crate) struct Interleave<'a> {
 
 impl<'a> Interleave<'a> {
     pub fn of(geometry: &'a Geometry, lead: Operand) -> Option<Self> {
-        let Geometry { kept, reduced, .. } = geometry;
+        let (Geometry { kept, reduced, .. }, lead) = (geometry, geometry.guide.unwrap_or(lead));
         let first_member = (0..=reduced.len()).find(|&first| is_contiguous(&reduced[first..], lead))?;
         let (pixels, members) = reduced.split_at(first_member);
         let first_group = (0..kept.len()).find(|&first| is_contiguous(&[&kept[first..], members].concat(), lead))?;

@@ -5,7 +5,7 @@ mod frame;
 mod subtotals;
 mod variant;
 
-pub(crate) use access::Access;
+pub(crate) use access::{Access, Transposition};
 pub(crate) use frame::{Cut, Frame, Grid, Interleave};
 pub(crate) use subtotals::{Subtotals, Turns, most_plain_terms};
 pub use variant::{Entry, MAX_PARAMS, Sink, Variant};

@@ -38,7 +38,7 @@ struct Axis {
 }
 
 impl Axes {
-    pub fn of(spec: &Spec, Geometry { outer, kept, reduced }: &Geometry) -> Self {
+    pub fn of(spec: &Spec, Geometry { outer, kept, reduced, .. }: &Geometry) -> Self {
         let outer = [Dim { strides: *outer, ..Dim::default() }];
         let kept = outer.iter().chain(kept).map(|&dim| Axis { dim, reduced: false, grain: 1 });
         let mut axes: Vec<_> = kept.chain(reduced.iter().map(|&dim| Axis { dim, reduced: true, grain: 1 })).collect();

@@ -5,6 +5,7 @@ mod features;
 mod kinds;
 mod layouts;
 mod long_sums;
+mod mixed;
 mod numerics;
 mod requests;
 mod steps;
@@ -18,6 +19,7 @@ pub use features::{feature_pairs, features};
 pub use kinds::kinds;
 pub use layouts::{any_axes, blocks, broadcasts, open_sizes, placements};
 pub use long_sums::backward_long_sums;
+pub use mixed::mixed_layouts;
 pub use numerics::numerics;
 pub use requests::request_sizes;
 pub use steps::steps;
@@ -29,7 +31,7 @@ pub use vectors::{onnx, reference};
 macro_rules! table_tests {
     ($(#[$attribute:meta])* gpu: $gpu:expr, check: $check:expr) => {
         $crate::table_tests!(@each [$(#[$attribute])*] $check;
-            kinds() numerics() broadcasts() placements() any_axes() blocks() open_sizes() request_sizes()
+            kinds() numerics() broadcasts() placements() any_axes() blocks() open_sizes() request_sizes() mixed_layouts()
             features() feature_pairs() steps() reference() thresholds(&$gpu)
             backward_kinds() backward_outputs() backward_features() backward_broadcasts() backward_placements()
             backward_sizes() backward_long_sums() backward_thresholds(&$gpu));

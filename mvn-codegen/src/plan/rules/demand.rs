@@ -1,7 +1,7 @@
 //! What a formula asks of a thread, as far as the rules care.
 
 use crate::graph::{Node, Scope, Usage};
-use crate::{Operands, Spec};
+use crate::{Operands, Problem};
 
 /// The operations on each element that a bare norm may have: going forward, and going backward.
 const BARE_OPERATIONS: [usize; 2] = [4, 8];
@@ -29,7 +29,7 @@ pub(super) struct Demand {
     pub shared_values: u64,
     /// What it writes.
     pub stored_bytes: u64,
-    /// Whether it is no more than a norm with a scale, a bias and an activation, all in one type.
+    /// Whether it is no more than a norm with a scale, a bias and an activation, all in one type and layout.
     pub is_light: bool,
     /// Whether it does without the activation too.
     pub is_bare: bool,
@@ -42,7 +42,7 @@ pub(super) struct Demand {
 }
 
 impl Demand {
-    pub fn of(spec: &Spec) -> Self {
+    pub fn of(Problem { spec, geometry, .. }: &Problem) -> Self {
         let (graph, streams, stored) = (&spec.graph, spec.used_as(Usage::Stream), spec.stored_by_element());
         let by_element = || graph.nodes().filter(|&(id, _)| graph.scope(id) > Scope::Set).map(|(_, node)| node);
         let is_dear = |node: &Node| matches!(node, Node::Apply(function, _) if !function.is_cheap());
@@ -59,7 +59,8 @@ impl Demand {
             && spec.phases.reductions.iter().map(|reduction| reduction.values.len()).sum::<usize>() <= 1 + backward
             && count(|node| matches!(node, Node::Round(..))) <= 1
             && operations <= BARE_OPERATIONS[backward] + ACTIVATION_OPERATIONS
-            && graph.period() == 1;
+            && graph.period() == 1
+            && geometry.guide.is_none();
         Self {
             held_bytes: graph.bytes(&phases.held).max(1),
             carried_bytes: [Operands::default(), spec.tensors()].map(|kept| graph.bytes(&graph.carried(phases, kept))),

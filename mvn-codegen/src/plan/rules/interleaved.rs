@@ -5,8 +5,8 @@ use crate::geometry::volume;
 use crate::gpu::PORTABLE_CLUSTER;
 use crate::plan::Strategy;
 use crate::ptx::WARP;
-use crate::schedule::{Interleave, PARTIAL_BYTES, gcd};
-use crate::{Extent, Hints, Schedule, Tiling};
+use crate::schedule::{Access, Interleave, PARTIAL_BYTES, gcd};
+use crate::{Extent, Hints, Schedule, Sink, Tiling};
 
 /// The most of x that a block keeps on chip.
 const SHARE_BYTES: u64 = 128 << 10;
@@ -93,7 +93,22 @@ impl<'a> Strips<'a> {
         let partials = (threads * (self.runs() | 1) + self.groups(columns) * cluster + 64) * self.request.reductions();
         let shared =
             (self.request.demand.shared_values * 4).max(PARTIAL_BYTES) * self.groups(columns).next_multiple_of(4);
-        partials * PARTIAL_BYTES + shared + subtotals
+        partials * PARTIAL_BYTES + shared + subtotals + self.windows(threads, columns)
+    }
+
+    /// A bound on the shared memory that chunks of transposed tensors pass through.
+    fn windows(self, threads: u64, columns: u64) -> u64 {
+        let Self { request, .. } = self;
+        if request.problem.geometry.guide.is_none() {
+            return 0;
+        }
+        let tiling =
+            Tiling::Interleaved { columns: columns as u32, rows: (threads / columns) as u32, fold: self.fold as u32 };
+        let schedule = request.schedule(tiling, self.width, request.thread_vectors().min(request.limits.vectors));
+        let transposed = request.accesses(schedule).into_iter().filter(|it| matches!(it.1, Access::Transposed(_)));
+        transposed
+            .map(|(tensor, _)| request.variant(schedule, Sink::Outputs).transposition(tensor, 1).bytes() + 16)
+            .sum()
     }
 
     /// A block of at most `threads`, with no more rows than cover `pixels`. `None` if there is no such block.
@@ -105,7 +120,10 @@ impl<'a> Strips<'a> {
             None => {
                 let needed =
                     (pixels.div_ceil(vectors) * columns).max(self.groups(columns)).next_multiple_of(WARP.into());
-                needed.min(threads) / columns
+                let rows = needed.min(threads) / columns;
+                // A chunk of whole runs of pixels lets a transposed tensor go by vectors.
+                let step = if request.problem.geometry.guide.is_some() && rows >= 8 { 4 } else { 1 };
+                rows - rows % step
             }
         };
         let tiling = Tiling::Interleaved { columns: columns as u32, rows: rows as u32, fold: self.fold as u32 };

@@ -88,7 +88,7 @@ impl<'a> Request<'a> {
 
     /// The same calls, for a part of the problem.
     fn for_part(self, problem: &'a Problem) -> Self {
-        Self { problem, demand: Demand::of(&problem.spec), ..self }
+        Self { problem, demand: Demand::of(problem), ..self }
     }
 
     /// Interleaved sets add up in an order that depends on their neighbours. With groups those are part of the
@@ -233,12 +233,16 @@ impl<'a> Request<'a> {
         variant.tiled().map(|tensor| (tensor, Access::of(tensor, &variant, &frame))).collect()
     }
 
-    /// Whether the lead input and the anchor go by whole vectors.
+    /// Whether the lead input, the anchor and the guide go by whole vectors, or through shared memory.
     fn streams_by_vector(self, schedule: Schedule) -> bool {
         let spec = &self.problem.spec;
         let matters =
             |tensor| tensor == spec.anchor() || (tensor == spec.lead() && spec.tensor(tensor).usage == Usage::Stream);
-        self.accesses(schedule).into_iter().all(|(tensor, access)| access == Access::Vector || !matters(tensor))
+        let is_quick = |(tensor, access)| {
+            let matters = matters(tensor) || Some(tensor) == self.problem.geometry.guide;
+            matches!(access, Access::Vector | Access::Transposed(_)) || !matters
+        };
+        self.accesses(schedule).into_iter().all(is_quick)
     }
 
     /// Vector widths to try, widest first.

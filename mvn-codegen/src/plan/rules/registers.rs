@@ -20,6 +20,9 @@ const GRANULE: u64 = 8;
 /// What every kernel needs for its indices and masks.
 const BASE_REGISTERS: u64 = 20;
 
+/// The addresses and masks of the runs that a thread has in flight.
+const TRANSPOSING_REGISTERS: u64 = 16;
+
 /// A thread's sums for one reduction of one set.
 const SUMS_REGISTERS: u64 = 3;
 
@@ -172,6 +175,7 @@ impl Thread {
                 (Access::Gather, _) => self.packed(4),
                 (Access::Shifted, _) => packed + 4 * self.vectors,
                 (Access::Vector | Access::Staged, _) => packed,
+                (Access::Transposed(_), _) => packed + TRANSPOSING_REGISTERS,
             }
         };
         inputs.map(of_input).sum()

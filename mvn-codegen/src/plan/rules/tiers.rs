@@ -3,7 +3,6 @@
 use super::{Demand, LIMITS, MANY, Request, Rung};
 use crate::geometry::volume;
 use crate::plan::{Calls, Strategy};
-use crate::schedule::Access;
 use crate::{Gpu, LenRange, Problem, Step, Tiling};
 
 /// The strategies in the order in which a call tries them, each with the calls that it is for.
@@ -44,7 +43,7 @@ pub(in crate::plan) fn one_thread_for_each_set(problem: &Problem, gpu: &Gpu) -> 
 
 impl<'a> Request<'a> {
     pub fn any(problem: &'a Problem, gpu: &'a Gpu) -> Self {
-        let (demand, limits) = (Demand::of(&problem.spec), LIMITS[0]);
+        let (demand, limits) = (Demand::of(problem), LIMITS[0]);
         Self {
             problem,
             demand,
@@ -97,7 +96,7 @@ impl<'a> Request<'a> {
             (schedule.tiling, schedule.width, request.accesses(schedule))
         };
         let (of_whole, of_any) = (ways(whole), ways(any));
-        let has_vectors = of_any.2.iter().any(|&(_, access)| matches!(access, Access::Vector | Access::Staged));
+        let has_vectors = of_any.2.iter().any(|&(_, access)| access.needs_alignment());
         [(whole, of_whole != of_any), (any, has_vectors)]
             .into_iter()
             .filter_map(|(it, gains)| gains.then_some(it))
@@ -107,6 +106,6 @@ impl<'a> Request<'a> {
     fn has_vector_access(self, Strategy { schedule, totals, .. }: &Strategy) -> bool {
         // A pass that only sums has vectors of its own.
         totals.iter().flat_map(|totals| &totals.apart).any(|pass| pass.width > 1)
-            || self.accesses(*schedule).iter().any(|&(_, access)| matches!(access, Access::Vector | Access::Staged))
+            || self.accesses(*schedule).iter().any(|&(_, access)| access.needs_alignment())
     }
 }

@@ -102,13 +102,11 @@ fn apart(request: Request) -> (Schedule, u32) {
         let schedule = Schedule { hints: Hints { resident_blocks: 1, ..schedule.hints }, ..schedule };
         Summing::new(request, request.variant(schedule, Sink::Subtotals))
     }
-    let interleaved = request.interleave().and_then(|sets| interleaved::apart(request, sets));
-    let regrouped = request.problem.regrouped();
-    let summing =
-        interleaved.map(|schedule| pass(request, schedule)).filter(Summing::is_affordable).unwrap_or_else(|| {
-            let request = Request { problem: &regrouped, ..request };
-            pass(request, rows::apart(request))
-        });
+    let problems = [request.problem.interleaved_for_summing(), request.problem.regrouped()];
+    let [across, along] = problems.each_ref().map(|problem| Request { problem, ..request });
+    let interleaved = across.interleave().and_then(|sets| interleaved::apart(across, sets));
+    let summing = interleaved.map(|schedule| pass(across, schedule)).filter(Summing::is_affordable);
+    let summing = summing.unwrap_or_else(|| pass(along, rows::apart(along)));
     (summing.variant.schedule, summing.blocks())
 }
 
