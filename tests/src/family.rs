@@ -52,7 +52,7 @@ pub fn backward(dtype: DType) -> Vec<Case> {
         modulated(rows("wide rows in inner turns", &[1, 7, 1000])),
         rows("sliced rows in turns", &[5, 5, 136]).affine().strides(Role::X, &[816, 136, 1]),
         Case::planar("planes in turns", dtype, &[7, 6, 64], 2).affine(),
-        Case::planar("7 by 7 planes in turns", dtype, &[7, 12, 49], 2).affine(),
+        Case::planar("7 by 7 planes in turns", dtype, &[19, 12, 49], 2).affine(),
         Case::interleaved("interleaved groups in turns", dtype, &[5, 10, 120], 12).affine(),
         channel_axis("channel axis in turns", dtype, &[5, 22, 56]),
     ];

@@ -63,7 +63,8 @@ impl Graph {
 
         let (outputs, rest): (Operands, _) =
             (self.results.iter().map(|result| result.0).collect(), self.clone().taking(Operand::WORKSPACE, &left));
-        let summing = groups.iter().map(|&group| rest.without(outputs - group).without_sets()).collect();
+        let summing =
+            groups.iter().map(|&group| rest.without(outputs - group).without_unread(group).without_sets()).collect();
         (self.clone().leaving(Operand::WORKSPACE, &left).without(summed), summing)
     }
 

@@ -4,7 +4,6 @@ use super::Family;
 use crate::Extent;
 use crate::parts::{Context, Coordinate, Owner, Spot, Sums, Team, Tile};
 use crate::ptx::{F32, Index};
-use crate::schedule::Access;
 
 pub(super) struct Rows<'k> {
     cx: &'k Context<'k>,
@@ -20,9 +19,9 @@ pub(super) struct Rows<'k> {
 impl<'k> Rows<'k> {
     pub fn new(cx: &'k Context<'k>, unit: Coordinate<'k>, team: u64) -> Self {
         let (team, len) = (Team { cx, size: team }, cx.set_len());
-        let whole = Self { cx, team, unit, head: cx.k.index(0), body: len, max_edges: 0 };
-        // A launch that only merges partials has no tensor to align to.
-        if cx.schedule.is_peeled() && !cx.variant.tiled().is_empty() { whole.peeled() } else { whole }
+        let whole =
+            Self { cx, team, unit, head: cx.k.index(0), body: len, max_edges: cx.variant.most_edges(&cx.frame) };
+        if whole.max_edges > 0 { whole.peeled() } else { whole }
     }
 
     /// The start of one `spot` of a bundle. `position` counts only the elements in the first half of every run, and each
@@ -42,11 +41,10 @@ impl<'k> Rows<'k> {
             true => cx.offset(anchor, &cx.frame.units, self.unit.index, Extent::ONE) % width,
             false => cx.element(anchor, &[(&cx.frame.units, self.unit.index)]).misalignment(width * size) / size,
         };
-        let shifted = |tensor| cx.variant.access(tensor, &cx.frame) == Some(Access::Shifted);
-        let margin = if cx.variant.tiled().any(shifted) { width } else { 0 };
+        let margin = cx.variant.margin(&cx.frame);
         let head = (cx.k.index(width) - past_boundary) % width + margin;
         let body = ((len - (head + margin)) / width * width).if_else((head + margin).less_than(len), 0);
-        Self { head, body, max_edges: 2 * (margin + width - 1), ..self }
+        Self { head, body, ..self }
     }
 }
 

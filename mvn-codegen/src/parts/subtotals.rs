@@ -45,7 +45,9 @@ impl<'k> Ledger<'k> {
         };
         let laps = layout.filter(has_laps).map(|layout| {
             let dealt = match cx.schedule.tiling {
-                Tiling::Interleaved { columns, .. } => u64::from(columns) * layout.planes * layout.kept(cx.schedule)[1],
+                Tiling::Interleaved { columns, .. } => {
+                    u64::from(columns) * layout.planes * layout.kept(cx.schedule).sum::<u64>()
+                }
                 Tiling::Rows { .. } => 0,
             };
             let dealt = (0..dealt).step_by(cx.k.threads() as usize).map(|_| variable()).collect();
@@ -157,7 +159,7 @@ impl<'k> Ledger<'k> {
         let live = tile.unit.live & spot.lane.live & spot.pixel.live & (cx.thread % lanes).is_zero();
         let pixel = (spot.pixel.index, broadcast(cx, layout, &cx.frame.pixels, spot.pixel.index));
         let cell = |element| self.cell(layout, plane, tile, pixel, Some(spot.lane.index + element));
-        if Access::of(layout.output, cx.variant, &cx.frame) == Access::Vector {
+        if !cx.schedule.is_peeled() && Access::of(layout.output, cx.variant, &cx.frame) == Access::Vector {
             return self.deposit(cell(0), sums, live);
         }
         for (element, sum) in (0..).step_by(layout.run as usize).zip(sums) {
@@ -228,8 +230,9 @@ impl<'k> Ledger<'k> {
 
 /// A sheet of `blank`s for each gradient.
 fn sheets<'k>(cx: &Context<'k>, layout: Subtotals, blank: impl Fn() -> F32<'k>) -> Vec<Sheet<'k>> {
-    let [spots, runs] = layout.kept(cx.schedule);
-    (0..layout.planes).map(|_| (0..spots).map(|_| (0..runs).map(|_| blank()).collect()).collect()).collect()
+    (0..layout.planes)
+        .map(|_| layout.kept(cx.schedule).map(|runs| (0..runs).map(|_| blank()).collect()).collect())
+        .collect()
 }
 
 fn cells<'k>(sheets: &[Sheet<'k>]) -> impl Iterator<Item = F32<'k>> {

@@ -94,7 +94,7 @@ impl Plan {
             if let Some(left) = &launch.subtotal_sizes {
                 if let Some((turns, _)) = left.turns {
                     let (size, others) = turns.sizes(sizes);
-                    seats = evenly(size, launch.seat_limit(others, len));
+                    seats = turns.seats(size, evenly(size, launch.seat_limit(others, len)));
                     units = others * seats;
                     pieces = self.pieces(launch, units, len);
                 }
@@ -182,7 +182,9 @@ impl Plan {
         let Some(SubtotalSizes { subtotals, turns }) = launch.subtotal_sizes else { return 0 };
         let (grid, len) = (&launch.grid, sizes.len);
         let all = grid.units(sizes.count, len);
-        let units = launch.seat_limit(1, len).max(turns.map_or(all, |(turns, _)| turns.sizes(sizes).1));
+        let units = launch
+            .seat_limit(1, len)
+            .max(turns.map_or(all, |(turns, _)| turns.sizes(sizes).1.saturating_mul(turns.period)));
         let (lots, pieces) = match launch.pieces {
             // Seats and pieces together only fill the launch up.
             Pieces::Filling(wanted) if subtotals.over_piece && !self.has_invariant_pieces(launch) => {

@@ -97,8 +97,7 @@ impl Problem {
     /// where vectors do not run along it, and where a set can be peeled.
     fn known_divisor(&self, dim: &Dim) -> u64 {
         let (spec, size) = (&self.spec, dim.size.factor);
-        let can_peel =
-            !spec.is_backward() && !spec.batch_invariant && is_contiguous(&self.geometry.reduced, spec.lead());
+        let can_peel = !spec.batch_invariant && is_contiguous(&self.geometry.reduced, spec.lead());
         match dim.strides[self.geometry.guide.unwrap_or(spec.lead())] {
             Extent::ONE if !spec.summed().is_empty() && size.is_multiple_of(SUMMED_RUN) => SUMMED_RUN,
             Extent::ONE if !can_peel => gcd(size, VECTOR),

@@ -70,6 +70,19 @@ impl Variant {
         if self.sink == Sink::Outputs { self.spec.anchor() } else { self.spec.lead() }
     }
 
+    /// The elements that a peeled set leaves at each end besides those before a boundary, so that shifted reads stay in it.
+    pub(crate) fn margin(&self, frame: &Frame) -> u64 {
+        let is_shifted = |tensor| self.access(tensor, frame) == Some(Access::Shifted);
+        if self.tiled().any(is_shifted) { self.schedule.width.into() } else { 0 }
+    }
+
+    /// The most elements of a set that lie outside its vectors.
+    pub(crate) fn most_edges(&self, frame: &Frame) -> u64 {
+        // A launch that only merges partials has no tensor to align to.
+        let is_peeled = self.schedule.is_peeled() && !self.tiled().is_empty();
+        if is_peeled { 2 * (self.margin(frame) + u64::from(self.schedule.width) - 1) } else { 0 }
+    }
+
     /// Whether an input has the same values for a thread in every chunk.
     pub(crate) fn is_invariant(&self, input: Operand, frame: &Frame) -> bool {
         let along = if frame.pixels.is_empty() { &frame.lanes } else { &frame.pixels };

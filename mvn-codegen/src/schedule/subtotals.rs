@@ -7,6 +7,8 @@
 //! Each value that is summed has such a matrix, its *plane*. All planes of a kernel have the columns of its finest
 //! gradient. To a coarser one, which lacks some outer axes of that, the same memory is a taller and narrower matrix.
 
+use std::iter::repeat_n;
+
 use super::{Frame, Schedule, Sink, Tiling, Variant};
 use crate::geometry::{merged, varies, volume};
 use crate::ptx::WARP;
@@ -34,6 +36,8 @@ pub(crate) struct Subtotals {
     pub over_piece: bool,
     /// How many teams of a block are summed: all of them, or 1.
     pub teams: u64,
+    /// The single elements that a thread holds besides its vectors, where each has a sum of its own.
+    edges: u64,
     /// The lanes of a unit, of which each `run` has a subtotal.
     lanes: Extent,
     /// The pixels of a unit, and how many of them make one row.
@@ -61,21 +65,26 @@ impl Subtotals {
             true => (schedule.width.into(), Extent::fixed(schedule.width.into())),
             false => {
                 let run = inner.and_then(|dim| runs.find(|&run| schedule.len.divides(run, dim.size)));
-                (run.unwrap_or(1), volume(&frame.lanes))
+                // The vectors of a peeled set start anywhere in a run.
+                (run.filter(|_| !schedule.is_peeled()).unwrap_or(1), volume(&frame.lanes))
             }
         };
         let pixels = fold.map_or((Extent::ONE, 1), |fold| (frame.grid.length.all, fold));
         let planes = variant.spec.phases.summed.len() as u64;
         let table_bytes = u64::from(schedule.threads() * schedule.vectors * schedule.width) * planes * 4;
         // Teams have the same columns if they are seats along the only dimension.
-        let only_seats =
-            Turns::of(variant, frame).is_some_and(|turns| turns.outside.is_none() && turns.stride == Extent::ONE);
+        let only_seats = Turns::of(variant, frame)
+            .is_some_and(|turns| turns.outside.is_none() && turns.stride == Extent::ONE && turns.period == 1);
         Some(Self {
             teams: if only_seats && table_bytes <= TEAM_TABLE_BYTES { frame.grid.units.each } else { 1 },
             output,
             planes,
             run,
             over_piece,
+            edges: match schedule.tiling {
+                Tiling::Rows { team, .. } if !over_piece => variant.most_edges(frame).div_ceil(team.into()),
+                _ => 0,
+            },
             lanes,
             pixels,
         })
@@ -97,9 +106,10 @@ impl Subtotals {
         Self { lanes: self.lanes.given(values), pixels: (self.pixels.0.given(values), self.pixels.1), ..self }
     }
 
-    /// The sums that a thread keeps for one gradient: the spots that stay apart, and the runs of each.
-    pub fn kept(&self, schedule: &Schedule) -> [u64; 2] {
-        [if self.over_piece { 1 } else { schedule.vectors.into() }, u64::from(schedule.width).div_ceil(self.run)]
+    /// The sums that a thread keeps for one gradient: for each spot that stays apart, those of its runs.
+    pub fn kept(&self, schedule: &Schedule) -> impl Iterator<Item = u64> {
+        let vectors = if self.over_piece { 1 } else { schedule.vectors as usize };
+        repeat_n(u64::from(schedule.width).div_ceil(self.run), vectors).chain(repeat_n(1, self.edges as usize))
     }
 }
 
@@ -113,6 +123,9 @@ pub(crate) struct Turns {
     pub size: Extent,
     /// The units at each position.
     pub stride: Extent,
+    /// A team keeps its columns from turn to turn, so its peeled sets must all be aligned alike. They are, if the seats are a
+    /// multiple of this.
+    pub period: u64,
 }
 
 impl Turns {
@@ -132,13 +145,22 @@ impl Turns {
         let position = units.iter().position(|dim| dim.strides[output] == Extent::ZERO && is_worthwhile(dim))?;
         let end = position + units[position..].iter().take_while(|dim| dim.strides[output] == Extent::ZERO).count();
         let outside = (position > 0).then(|| volume(&units[1..position]));
-        Some(Self { outside, size: volume(&units[position.max(1)..end]), stride: volume(&units[end..]) })
+        let period = if variant.schedule.is_peeled() { variant.schedule.width.into() } else { 1 };
+        let are_evenly_spaced = period == 1 || merged(&units[position..end], variant.anchor()).len() == 1;
+        let (size, stride) = (volume(&units[position.max(1)..end]), volume(&units[end..]));
+        are_evenly_spaced.then_some(Self { outside, size, stride, period })
+    }
+
+    /// The seats for `size` positions, if about this many are `wanted`.
+    #[inline]
+    pub fn seats(&self, size: u64, wanted: u64) -> u64 {
+        if wanted >= size { size } else { (wanted & !(self.period - 1)).max(self.period).min(size) }
     }
 
     /// For symbols that have these `values`.
     pub fn given(self, values: &[u64]) -> Self {
         let given = |extent: Extent| extent.given(values);
-        Self { outside: self.outside.map(given), size: given(self.size), stride: given(self.stride) }
+        Self { outside: self.outside.map(given), size: given(self.size), stride: given(self.stride), ..self }
     }
 
     /// The positions in a call, and the units at each.

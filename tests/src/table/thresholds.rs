@@ -47,7 +47,17 @@ pub fn thresholds(gpu: &Gpu) -> Vec<Case> {
 pub fn backward_thresholds(gpu: &Gpu) -> Vec<Case> {
     let step = |case: Case| case.affine().backward();
     let routes = &[(Route::Planned, 1 << 13), (MANY, 1 << 15), (Route::SmallGpu, 1 << 15)];
-    search(Search { step, routes, cheap: 0 }, gpu)
+    // The planner keeps these for sets far too large to search through.
+    let (stashed, clustered) = (Route::Stepped { cluster: 2, stash: 1 }, Route::Cluster(4));
+    let shared = [
+        (stashed, Case::planar("stashed planes", DType::F16, &[2, 4, 2048], 2)),
+        (stashed, Case::layer("stashed rows", DType::F16, &[3, 12_000])),
+        (stashed, Case::layer("stashed odd rows", DType::F16, &[3, 12_001])),
+        (stashed, Case::layer("a stashed odd row", DType::F16, &[1, 12_001])),
+        (clustered, Case::layer("a clustered odd row", DType::F32, &[1, 6145])),
+    ];
+    let shared = shared.into_iter().map(|(route, case)| Case { route, ..step(case) });
+    search(Search { step, routes, cheap: 0 }, gpu).into_iter().chain(shared).collect()
 }
 
 fn search(search: Search, gpu: &Gpu) -> Vec<Case> {

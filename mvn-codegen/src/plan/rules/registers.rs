@@ -61,7 +61,8 @@ impl Request<'_> {
     pub(super) fn within_registers(self, strategy: Strategy) -> Option<Strategy> {
         let Strategy { schedule: given @ Schedule { hints, .. }, .. } = strategy;
         // The rules' own hints were measured on these.
-        if self.demand.is_light && (!self.demand.has_wide_weights || self.problem.spec.is_backward()) {
+        let is_usual = if self.problem.spec.is_backward() { !given.is_peeled() } else { !self.demand.has_wide_weights };
+        if self.demand.is_light && is_usual {
             return Some(strategy);
         }
         let lean = Schedule { hints: Hints { early_inputs: false, ..hints }, ..given };
@@ -152,7 +153,7 @@ impl Thread {
     /// Its sums for the summed outputs.
     fn subtotals(&self) -> u64 {
         let subtotals = Subtotals::of(&self.variant, &self.frame);
-        subtotals.map_or(0, |it| it.planes * it.kept(&self.variant.schedule).iter().product::<u64>())
+        subtotals.map_or(0, |it| it.planes * it.kept(&self.variant.schedule).sum::<u64>())
     }
 
     /// The registers for so many `bytes` of each of its elements, and of one at the end of a peeled set.

@@ -105,7 +105,7 @@ impl<'a> Request<'a> {
 
     fn has_vector_access(self, Strategy { schedule, totals, .. }: &Strategy) -> bool {
         // A pass that only sums has vectors of its own.
-        totals.iter().flat_map(|totals| &totals.apart).any(|pass| pass.width > 1)
+        totals.iter().any(|totals| !totals.apart.is_empty())
             || self.accesses(*schedule).iter().any(|&(_, access)| access.needs_alignment())
     }
 }

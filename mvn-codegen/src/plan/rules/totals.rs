@@ -94,7 +94,7 @@ fn fused<'a>(request: Request<'a>, strategy: &Strategy) -> Option<Summing<'a>> {
     ((summing.turns.is_some() || are_few) && (request.limits_subtotals || summing.is_affordable())).then_some(summing)
 }
 
-/// The schedule of a pass that only sums, and its blocks. Regrouped rows are always affordable, since one seat's
+/// The schedule of a pass that only sums, and its blocks. Regrouped rows that are not peeled are always affordable, since one seat's
 /// subtotals are the gradient.
 fn apart(request: Request) -> (Schedule, u32) {
     fn pass(request: Request, schedule: Schedule) -> Summing {
@@ -106,7 +106,8 @@ fn apart(request: Request) -> (Schedule, u32) {
     let [across, along] = problems.each_ref().map(|problem| Request { problem, ..request });
     let interleaved = across.interleave().and_then(|sets| interleaved::apart(across, sets));
     let summing = interleaved.map(|schedule| pass(across, schedule)).filter(Summing::is_affordable);
-    let summing = summing.unwrap_or_else(|| pass(along, rows::apart(along)));
+    let summing = summing.or_else(|| Some(pass(along, rows::apart(along, true))).filter(Summing::is_affordable));
+    let summing = summing.unwrap_or_else(|| pass(along, rows::apart(along, false)));
     (summing.variant.schedule, summing.blocks())
 }
 
@@ -152,7 +153,7 @@ impl<'a> Summing<'a> {
     fn blocks(&self) -> u32 {
         let (schedule, multiprocessors) = (&self.variant.schedule, u64::from(self.request.gpu.multiprocessors));
         let held = u64::from(schedule.threads() * schedule.vectors * schedule.width) * 16 / self.request.widest();
-        let sums = u64::from(schedule.threads()) * self.subtotals.kept(schedule).iter().product::<u64>();
+        let sums = u64::from(schedule.threads()) * self.subtotals.kept(schedule).sum::<u64>();
         let affordable = multiprocessors * FREE_BYTES / (sums * self.subtotals.planes * 4);
         // Blocks last for the whole launch, so a multiprocessor with one more than the others would hold it up.
         let even = if affordable < multiprocessors { affordable } else { affordable - affordable % multiprocessors };
@@ -169,7 +170,9 @@ impl<'a> Summing<'a> {
         let elements = volume(&geometry.kept).times(self.request.set_len()).factor;
         let len = len.min(MAX_SPAN / elements.max(1)).max(1);
         let (units, has_count) = match self.turns {
-            Some(Turns { outside, stride, .. }) => (outside.unwrap_or(Extent::ONE).times(stride), outside.is_some()),
+            Some(Turns { outside, stride, period, .. }) => {
+                (outside.unwrap_or(Extent::ONE).times(stride).times(Extent::fixed(period)), outside.is_some())
+            }
             None => (self.grid.units.all, true),
         };
         let open = units.symbols | subtotals.symbols();
@@ -198,9 +201,8 @@ impl<'a> Summing<'a> {
         // The count stands in for the open sizes too, and the turns may have all of it.
         let has_open_size = turns.size.symbols.meets(self.request.kept_symbols());
         let (size, others) = if has_open_size { Turns { outside: None, ..turns } } else { turns }.sizes(self.largest);
-        let seats = self.grid.seats(self.blocks(), others, self.largest.len).max(1);
-        let terms =
-            u64::from(schedule.vectors * schedule.width) / self.subtotals.kept(schedule).iter().product::<u64>();
+        let seats = turns.seats(size, self.grid.seats(self.blocks(), others, self.largest.len)).max(1);
+        let terms = u64::from(schedule.vectors * schedule.width).div_ceil(self.subtotals.kept(schedule).sum());
         spec.summed().any(|output| size.div_ceil(seats) > most_plain_terms(spec.dtype(output)) / terms)
     }
 }

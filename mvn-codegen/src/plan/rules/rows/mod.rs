@@ -26,7 +26,7 @@ struct Rows<'a> {
 }
 
 pub(super) fn strategy(request: Request) -> Strategy {
-    let rows = Rows::of(request);
+    let rows = Rows::of(request, true);
     if request.has_open_sets()
         && (!matches!(request.rung, Some(Rung::Resident(_))) || rows.vectors > rows.team_capacity())
     {
@@ -39,15 +39,15 @@ pub(super) fn strategy(request: Request) -> Strategy {
 }
 
 /// The schedule of a pass that only sums outputs.
-pub(super) fn apart(request: Request) -> Schedule {
-    let rows = Rows::of(request);
+pub(super) fn apart(request: Request, may_peel: bool) -> Schedule {
+    let rows = Rows::of(request, may_peel);
     let is_short = rows.vectors <= capacity(request, rows.width).min(512);
     request.overlapped(if is_short { rows.resident(rows.vectors, 2, 256) } else { rows.streaming(256, 2) })
 }
 
 impl<'a> Rows<'a> {
-    fn of(request: Request<'a>) -> Self {
-        let (width, peeled) = vectorization(request);
+    fn of(request: Request<'a>, may_peel: bool) -> Self {
+        let (width, peeled) = vectorization(request, may_peel);
         let len = request.size(request.set_len());
         let vectors = if peeled && !request.has_open_sets() { len / width } else { len.div_ceil(width) };
         Self { request, width, peeled, vectors }
@@ -93,7 +93,7 @@ fn max_team(request: Request) -> u64 {
 }
 
 /// The vectors' width, and whether the set is peeled.
-fn vectorization(request: Request) -> (u64, bool) {
+fn vectorization(request: Request, may_peel: bool) -> (u64, bool) {
     let Request { problem, len, .. } = request;
     let (reduced, widest) = (&problem.geometry.reduced, request.widest());
     // A vector has whole runs of a rotation, or lies in one half of a run.
@@ -108,9 +108,8 @@ fn vectorization(request: Request) -> (u64, bool) {
     let contiguous = |tensor| is_contiguous(reduced, tensor);
     let off_grid = |&(tensor, access): &(Operand, Access)| access == Access::Gather && contiguous(tensor);
     let on_grid = len.divides(widest, volume(reduced)) && !request.accesses(trial(widest)).iter().any(off_grid);
-    // Going backward a thread keeps its columns from set to set, and peeling would move them.
     if !on_grid
-        && !problem.spec.is_backward()
+        && may_peel
         && contiguous(request.lead())
         && contiguous(problem.spec.anchor())
         && request.size(request.set_len()) >= 12 * widest
