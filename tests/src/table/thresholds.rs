@@ -50,11 +50,11 @@ pub fn backward_thresholds(gpu: &Gpu) -> Vec<Case> {
     // The planner keeps these for sets far too large to search through.
     let (stashed, clustered) = (Route::Stepped { cluster: 2, stash: 1 }, Route::Cluster(4));
     let shared = [
-        (stashed, Case::planar("stashed planes", DType::F16, &[2, 4, 2048], 2)),
-        (stashed, Case::layer("stashed rows", DType::F16, &[3, 12_000])),
-        (stashed, Case::layer("stashed odd rows", DType::F16, &[3, 12_001])),
-        (stashed, Case::layer("a stashed odd row", DType::F16, &[1, 12_001])),
-        (clustered, Case::layer("a clustered odd row", DType::F32, &[1, 6145])),
+        (stashed, Case::planar("stashed planes", F16, &[2, 4, 2048], 2)),
+        (stashed, Case::layer("stashed rows", F16, &[3, 12_000])),
+        (stashed, Case::layer("stashed odd rows", F16, &[3, 12_001])),
+        (stashed, Case::layer("a stashed odd row", F16, &[1, 12_001])),
+        (clustered, Case::layer("a clustered odd row", F32, &[1, 6145])),
     ];
     let shared = shared.into_iter().map(|(route, case)| Case { route, ..step(case) });
     search(Search { step, routes, cheap: 0 }, gpu).into_iter().chain(shared).collect()
