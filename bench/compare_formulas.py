@@ -26,6 +26,7 @@ COMPILERS: dict[str, Callable[[Function], Function]] = {
     "torch": lambda function: function,
     "compile": functools.partial(torch.compile, dynamic=False, fullgraph=True),
     "tuned": functools.partial(torch.compile, dynamic=False, fullgraph=True, mode="max-autotune-no-cudagraphs"),
+    "backend": functools.partial(torch.compile, dynamic=False, fullgraph=True, backend="mvnorm"),
     **formulas_by_hand.COMPILERS,
 }
 

@@ -1,232 +1,140 @@
 #!/usr/bin/env python3
-"""Whole models with random weights, before and after `mvnorm.torch.patch`: their time, and their loss in training."""
+"""Checks and times whole models under Inductor and under the backend `mvnorm`, with and without a CUDA graph."""
 
 import argparse
 import copy
-import json
+import functools
+import random
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from multiprocessing.synchronize import RLock
 from pathlib import Path
-from typing import Any
 
 import torch
-import torch.nn.functional as F
-import transformers
-from torch import Tensor, nn
+from torch import Tensor
+
+# Unless the package is installed, it is the one that bindings/python/build-in-place.sh leaves in the checkout.
+sys.path.append(str(Path(__file__).resolve().parent.parent / "bindings/python/python"))
 
 import mvnorm.torch
-from unet import UNet
+from architectures import ARCHITECTURES, Architecture, made, step
+from cases import Run
+from harness import Comparison, Row, alone, capture, reporting, time_graphs
 
-Row = dict[str, Any]
-Run = Callable[[], Tensor]
-Loss = Callable[[nn.Module, int], Tensor]
-
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-ROUNDS = 9
-DECODED_TOKENS = 8
-WINDOW = 20  # steps whose losses are averaged
-LOSS_TOLERANCE = 0.02
-TENSOR_TOLERANCE = 0.1  # bf16 rounding, compounded over all the layers
+BACKENDS = {"inductor": "inductor", "mvn": "mvnorm", "patched": "inductor"}
+TOLERANCE = 0.1  # bf16 rounding, compounded over all the layers
+ROUNDS, CALLS = 7, 4
 
 
-def llama(width: int, layers: int, vocabulary: int) -> nn.Module:
-    config = transformers.LlamaConfig(
-        vocab_size=vocabulary,
-        hidden_size=width,
-        intermediate_size=4 * width,
-        num_hidden_layers=layers,
-        num_attention_heads=width // 64,
-        num_key_value_heads=max(width // 256, 1),
-    )
-    with DEVICE:
-        return transformers.LlamaForCausalLM(config)
+def chosen(args: argparse.Namespace) -> list[Architecture]:
+    return [each for each in ARCHITECTURES if not args.only or each.name in args.only]
 
 
-def unet(width: int, blocks: int) -> nn.Module:
-    with DEVICE:
-        model = UNet(width, blocks)
-    return model.to(memory_format=torch.channels_last)
+def distance(tensors: tuple[Tensor, ...], originals: tuple[Tensor, ...]) -> float:
+    """The larger relative L2 distance: of the results, or of all the gradients together."""
+    pairs = [(ours.float(), theirs.float()) for ours, theirs in zip(tensors, originals, strict=True)]
+    squares = torch.tensor([[(ours - theirs).square().sum(), theirs.square().sum()] for ours, theirs in pairs])
+    sums = [part.sum(0) for part in (squares[:1], squares[1:]) if len(part)]
+    return float(torch.stack([wrong / whole for wrong, whole in sums]).max().sqrt())
 
 
-def before_and_after(model: nn.Module) -> dict[str, nn.Module]:
-    patched = copy.deepcopy(model)
-    report = mvnorm.torch.patch(patched)
-    if report.left or not report.swapped:
-        raise RuntimeError(str(report))
-    return {"before": model, "after": patched}
+def compile_sides(architecture: Architecture, args: argparse.Namespace, device: str) -> tuple[dict[str, Run], Row]:
+    """A side is wrong if it strays from eager PyTorch."""
+    model, arguments = made(architecture, args.small, device)
+    want = step(architecture, model, arguments)
+    row: Row = {"case": architecture.name, "target": architecture.target, "us": {}, "wall_us": {}, "failed": {}}
+    row |= {"error": {}, "compile_s": {}}
+    runs: dict[str, Run] = {}
+    for side in args.sides:
+        own = copy.deepcopy(model) if side == "patched" else model
+        if side == "patched":
+            mvnorm.torch.patch(own)
+        options = {"mvnorm.take_all": True} if side == "mvn" and (args.take_all or device == "cpu") else None
+        compiled = torch.compile(own, backend=BACKENDS[side], dynamic=False, options=options)
+        run, start = functools.partial(step, architecture, compiled, arguments), time.perf_counter()
+        with reporting(row, side), mvnorm.torch.CompileReport() as report:
+            got = run()
+            row["compile_s"][side] = round(time.perf_counter() - start, 1)
+            row["error"][side] = float(f"{distance(got, want):.2g}")
+            if not row["error"][side] <= TOLERANCE:
+                raise ValueError(f"the error is {row['error'][side]}, over {TOLERANCE}")
+            runs[side] = run
+        if side == "mvn":
+            row["report"] = str(report)
+    return runs, row
 
 
-def images(batch: int, side: int) -> Tensor:
-    """Smooth latents, so that noise can be told from them."""
-    coarse = torch.randn(batch, 4, side // 8, side // 8, device=DEVICE)
-    smooth: Tensor = F.interpolate(coarse, scale_factor=8, mode="bilinear")
-    return smooth.contiguous(memory_format=torch.channels_last)
+def prepare(architecture: Architecture, args: argparse.Namespace, gpu: RLock) -> tuple[dict[str, Run], Row]:
+    runs, row = compile_sides(architecture, args, "cuda")
+    with alone(gpu):
+        for run in runs.values():
+            run()
+    return runs, row
 
 
-def distance(tensor: Tensor, original: Tensor) -> Tensor:
-    return (tensor - original).norm() / original.norm()
-
-
-def milliseconds(run: Run) -> float:
-    """By the wall clock, so the host's share counts."""
-    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
-    wait()
+def wall_microseconds(run: Run) -> float:
+    torch.cuda.synchronize()
     start = time.perf_counter()
-    run()
-    wait()
-    return (time.perf_counter() - start) * 1e3
+    for _ in range(CALLS):
+        run()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e6 / CALLS
 
 
-def compare_times(name: str, models: dict[str, nn.Module], bind: Callable[[nn.Module], Run], calls: int = 1) -> Row:
-    """After two calls to warm up, the models take turns, so that a drift of the clocks falls on both."""
-    runs = {label: bind(model) for label, model in models.items()}
-    before, after = ([run() for _ in range(2)][-1].float() for run in runs.values())
-    difference = distance(after, before).item()
-    rounds = [{label: milliseconds(run) / calls for label, run in runs.items()} for _ in range(ROUNDS)]
-    row: Row = {"name": name, "output_difference": difference, "agrees": difference <= TENSOR_TOLERANCE}
-    for label in runs:
-        times = [times[label] for times in rounds]
-        row[f"{label}_ms"] = {"median": statistics.median(times), "least": min(times), "most": max(times)}
-    return row
+def measure(_: Architecture, runs: dict[str, Run], row: Row) -> None:
+    """The sides take turns in shuffled rounds, so that a drift of the clocks falls on all."""
+    rounds = [{s: wall_microseconds(runs[s]) for s in random.sample(list(runs), len(runs))} for _ in range(ROUNDS)]
+    row["wall_us"] = {side: round(statistics.median(times[side] for times in rounds), 1) for side in runs}
+    captured = {}
+    for side, run in runs.items():
+        with reporting(row, side):
+            captured[side] = capture([run], 1)
+    samples = time_graphs({side: graph for side, (graph, _) in captured.items()}, 1)
+    row["us"] = {side: round(statistics.median(times), 1) for side, times in samples.items()}
 
 
-def time_llama(width: int, layers: int, batch: int, length: int) -> Iterator[Row]:
-    models = before_and_after(llama(width, layers, 32000).to(torch.bfloat16).eval())
-    tokens = torch.randint(32000, (batch, length), device=DEVICE)
-
-    def prefill(model: nn.Module) -> Run:
-        return lambda: model(tokens, logits_to_keep=1).logits
-
-    def decode(model: nn.Module) -> Run:
-        cache = transformers.DynamicCache(config=model.config)
-
-        def feed(new: Tensor) -> Tensor:
-            # By position, since releases of transformers name the cache differently.
-            return model(new, None, None, cache, logits_to_keep=1).logits
-
-        feed(tokens[:1, : length // 4])
-
-        def run() -> Tensor:
-            steps = [feed(token) for token in tokens[:1, :DECODED_TOKENS].split(1, 1)]
-            cache.crop(-DECODED_TOKENS)
-            return torch.cat(steps)
-
-        return run
-
-    yield compare_times(f"llama prefill, {batch} x {length} tokens", models, prefill)
-    yield compare_times(f"llama decode, a token after {length // 4}", models, decode, DECODED_TOKENS)
+def report(rows: list[Row]) -> None:
+    for row in rows:
+        print(f"{row['case']}: {row.get('report', '')}")
+    print(f"{'':25}graph, ms  speed-up  target  no graph  speed-up  compile, s  error")
+    for row in rows:
+        for side, seconds in row["compile_s"].items():
+            graph, wall = (cells(row[key], side) for key in ("us", "wall_us"))
+            target = f"{row['target']:8.2f}" if side == "mvn" else " " * 8
+            print(f"{row['case']:14}{side:10}{graph}{target}{wall}{seconds:12.1f}  {row['error'].get(side)}")
+        for side, why in row["failed"].items():
+            print(f"{side} failed on {row['case']}: {why!r}")
 
 
-def time_unet(width: int, batches: list[int], side: int) -> Iterator[Row]:
-    models = before_and_after(unet(width, 2).to(torch.bfloat16).eval())
-    for batch in batches:
-        inputs = images(batch, side).bfloat16(), torch.rand(batch, device=DEVICE).bfloat16()
-
-        def denoise(model: nn.Module, inputs: tuple[Tensor, Tensor] = inputs) -> Run:
-            return lambda: model(*inputs)
-
-        yield compare_times(f"unet, {batch} x 4 x {side} x {side}", models, denoise)
+def cells(times: dict[str, float], side: str) -> str:
+    if side not in times:
+        return " " * 20
+    return f"{times[side] / 1e3:10.3f}" + (
+        f"{times['inductor'] / times[side]:10.3f}" if "inductor" in times else " " * 10
+    )
 
 
-def next_token_loss(model: nn.Module, batch: int) -> Tensor:
-    """Each token is its forerunner plus 1 to 4, so the loss can fall to ln 4."""
-    vocabulary = model.config.vocab_size
-    first = torch.randint(vocabulary, (batch, 1), device=DEVICE)
-    tokens = (first + torch.randint(1, 5, (batch, 128), device=DEVICE).cumsum(1)) % vocabulary
-    return model(tokens, labels=tokens, use_cache=False).loss
-
-
-def denoising_loss(model: nn.Module, batch: int) -> Tensor:
-    clean, level = images(batch, 32), torch.rand(batch, device=DEVICE)
-    noise = torch.randn_like(clean)
-    return F.mse_loss(model(torch.lerp(clean, noise, level.view(-1, 1, 1, 1)), level).float(), noise)
-
-
-def train(model: nn.Module, loss_of: Loss, batch: int, steps: int) -> tuple[Tensor, list[Tensor]]:
-    """The loss at each step, and the gradients of the first. The seed gives every model the same batches."""
-    torch.manual_seed(1)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-4, fused=True)
-    # At a constant rate the U-Net's loss spikes late in the run, and any two runs part there.
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
-    losses = []
-    for step in range(steps):
-        with torch.autocast("cuda", torch.bfloat16, enabled=torch.cuda.is_available()):
-            loss = loss_of(model, batch)
-        optimizer.zero_grad()
-        loss.backward()
-        if step == 0:
-            gradients = [parameter.grad.clone() for parameter in model.parameters()]
-        optimizer.step()
-        schedule.step()
-        losses.append(loss.detach())
-    return torch.stack(losses), gradients
-
-
-def nudged(model: nn.Module) -> nn.Module:
-    """The control: an unpatched copy with every weight an ulp higher, which shows how far rounding alone leads."""
-    control = copy.deepcopy(model)
-    for weights in control.state_dict().values():
-        weights.nextafter_(torch.full_like(weights, torch.inf))
-    return control
-
-
-def compare_training(name: str, model: nn.Module, loss_of: Loss, batch: int, steps: int) -> Row:
-    """Adam hides a gradient's size and the loss hardly feels a norm's own weights, so gradients are compared too."""
-    models = before_and_after(model) | {"control": nudged(model)}
-    runs = {label: train(each, loss_of, batch, steps) for label, each in models.items()}
-    means = {label: losses.view(-1, WINDOW).mean(1) for label, (losses, _) in runs.items()}
-
-    def gaps(label: str) -> dict[str, float]:
-        (losses, gradients), (original_losses, original_gradients) = runs[label], runs["before"]
-        return {
-            "mean_loss": (means[label] / means["before"] - 1).abs().max().item(),
-            "step_loss": (losses / original_losses - 1).abs().max().item(),
-            "gradient": torch.stack([*map(distance, gradients, original_gradients)]).max().item(),
-        }
-
-    after = gaps("after")
-    follows = after["mean_loss"] <= LOSS_TOLERANCE and after["gradient"] <= TENSOR_TOLERANCE
-    return {
-        "name": f"{name}, {steps} training steps",
-        "before_loss": means["before"].tolist(),
-        "after_loss": means["after"].tolist(),
-        "largest_gaps": {"after": after, "control": gaps("control")},
-        "agrees": follows and bool(means["after"][-1] < means["after"][0]),
-    }
-
-
-def measure(small: bool) -> Iterator[Row]:
-    with torch.no_grad():
-        yield from time_llama(64, 1, 1, 32) if small else time_llama(2048, 16, 4, 2048)
-        yield from time_unet(32, [1], 8) if small else time_unet(320, [2, 16], 64)
-    width, batch, steps = (64, 1, 2 * WINDOW) if small else (512, 32, 200)
-    yield compare_training("llama", llama(width, 4, 1024), next_token_loss, batch, steps)
-    # With only one channel in a group, the bias before a norm would have no gradient to compare.
-    yield compare_training("unet", unet(64, 1), denoising_loss, batch, steps)
-
-
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--small", action="store_true", help="tiny models, to try the script without a GPU")
-    parser.add_argument("--out", type=Path, help="write the results here as JSON")
+    parser.add_argument("--only", nargs="*", choices=[each.name for each in ARCHITECTURES])
+    parser.add_argument("--sides", nargs="*", default=["inductor", "mvn"], choices=list(BACKENDS))
+    parser.add_argument("--take-all", action="store_true", help="have the backend decline nothing for speed's sake")
+    parser.add_argument("--small", action="store_true", help="tiny models; without a GPU they are only checked")
+    parser.add_argument("--workers", type=int, default=len(ARCHITECTURES))
+    parser.add_argument("--json", type=Path)
     args = parser.parse_args()
-    if not (args.small or torch.cuda.is_available()):
-        parser.error("no GPU was found; --small runs on the CPU")
 
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
-    torch.manual_seed(0)
-    rows = []
-    for row in measure(args.small):
-        print(json.dumps(row), flush=True)
-        rows.append(row)
-    if args.out:
-        versions = {"torch": torch.__version__, "transformers": transformers.__version__}
-        args.out.write_text(json.dumps({"device": device, **versions, "results": rows}, indent=1) + "\n")
-    if wrong := [row["name"] for row in rows if not row["agrees"]]:
-        sys.exit(f"the patched model strays from the original: {'; '.join(wrong)}")
+    if torch.cuda.is_available():
+        rows, has_passed = Comparison(chosen, prepare, measure).run(args)
+    elif args.small:
+        rows = [compile_sides(architecture, args, "cpu")[1] for architecture in chosen(args)]
+        has_passed = not any(row["failed"] for row in rows)
+    else:
+        parser.error("no GPU was found; --small runs on the CPU")
+    report(rows)
+    return int(not has_passed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

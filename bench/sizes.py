@@ -123,7 +123,7 @@ class Vae:
     """Stable Diffusion's decoder, with random weights."""
 
     def __init__(self, device: str, norms: str) -> None:
-        from diffusers.models.autoencoders.vae import Decoder  # type: ignore[import-not-found]
+        from diffusers.models.autoencoders.vae import Decoder
 
         self.device, self.is_patched = device, norms == "patched"
         self.dtype, widths = (torch.bfloat16, (128, 256, 512, 512)) if device == "cuda" else (torch.float32, (32,) * 4)

@@ -9,6 +9,8 @@ import torch
 
 # The tests' ranks talk over loopback alone.
 os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+# Inductor would compile probes for vector instructions, though no test has it compile a kernel for the CPU.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

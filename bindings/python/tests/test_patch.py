@@ -113,12 +113,15 @@ def test_everything_about_a_module_stays(make: Callable[[], nn.Module]) -> None:
 @pytest.mark.parametrize("make", KNOWN)
 def test_a_patched_module_is_copied_pickled_and_compiled(make: Callable[[], nn.Module]) -> None:
     norm, x = perturbed(make()), torch.randn(2, 8, 8)
+    original = copy.deepcopy(norm)
     patch(norm)
     for twin in copy.deepcopy(norm), pickle.loads(pickle.dumps(norm)):
         assert type(twin) is type(norm) and twin.weight is not norm.weight
         assert torch.equal(twin(x), norm(x))
     torch.compiler.reset()
-    assert torch.equal(torch.compile(norm, fullgraph=True, backend="aot_eager")(x), norm(x))
+    # Inside torch.compile, only groups stay mvn's.
+    computes = norm if isinstance(norm, (nn.GroupNorm, nn.modules.instancenorm._InstanceNorm)) else original
+    assert torch.equal(torch.compile(norm, fullgraph=True, backend="aot_eager")(x), computes(x))
 
 
 class ChannelsFirst(nn.LayerNorm):

@@ -3,8 +3,9 @@
 from mvnorm.torch import _requirement  # noqa: F401
 
 # isort: split
-from mvnorm.torch import distributed
+from mvnorm.torch import _compile, distributed
 from mvnorm.torch._batch_norm import batch_norm
+from mvnorm.torch._compile import CompileReport
 from mvnorm.torch._evaluate import evaluate
 from mvnorm.torch._functional import group_norm, instance_norm, layer_norm, rms_norm
 from mvnorm.torch._fused import merge_moments, moments, normalize
@@ -25,6 +26,7 @@ __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "CompileReport",
     "GroupNorm",
     "InstanceNorm1d",
     "InstanceNorm2d",
@@ -45,3 +47,5 @@ __all__ = [
     "rms_norm",
     "unpatch",
 ]
+
+_compile.register()

@@ -11,6 +11,7 @@ from mvnorm import _formulas
 from mvnorm._native import Error
 from mvnorm._options import Axes, chosen_axes
 from mvnorm.torch import _dispatch, _formula_gradients, _formula_ops, _formula_steps, _signature
+from mvnorm.torch._compile import stand_ins
 
 
 def evaluate(
@@ -51,6 +52,8 @@ def evaluate(
 
     call = (formula, " ".join([*tensors, *scalars]), list(tensors.values()), [*scalars.values()])
     if not out:
+        if stand_ins.is_compiled():
+            stand_ins.use_direct_launches()
         # `torch.jit.trace` checks that it gets the same graph with gradients off.
         outputs = torch.ops.mvnorm.evaluate(*call, *sets, is_recorded and not torch.jit.is_tracing())
         return dict(zip(output_names, outputs, strict=False))

@@ -26,7 +26,7 @@ def _by_name(names: str, tensors: Sequence[Tensor], scalars: Sequence[float]) ->
     return dict(zip(first, tensors, strict=True)), dict(zip(rest, scalars, strict=True))
 
 
-def _call(
+def of_forward(
     text: str, names: str, tensors: Sequence[Tensor], scalars: Sequence[float], *rest: Any
 ) -> tuple[Signature, dict[str, Tensor], dict[str, float], bool]:
     """`rest` is the sets and then `saves`, which PyTorch drops if it is the default."""
@@ -35,7 +35,7 @@ def _call(
 
 
 def _run(*arguments: Any) -> list[Tensor]:
-    signature, tensors, scalars, saves = _call(*arguments)
+    signature, tensors, scalars, saves = of_forward(*arguments)
     outputs, saved = _formula_steps.forward(signature, tensors, scalars, {}, saves)
     if saves and saved is None:
         saved = signature.saved.beside(arguments[2][0])
@@ -43,13 +43,13 @@ def _run(*arguments: Any) -> list[Tensor]:
 
 
 def _allocate(*arguments: Any) -> list[Tensor]:
-    signature, _, _, saves = _call(*arguments)
+    signature, _, _, saves = of_forward(*arguments)
     blanks = [*signature.outputs.values(), signature.saved] if saves else signature.outputs.values()
     return [blank.beside(arguments[2][0]) for blank in blanks]
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    signature, tensors, scalars, saves = _call(*inputs)
+    signature, tensors, scalars, saves = of_forward(*inputs)
     ctx.output_count = count = len(signature.outputs)
     ctx.mark_non_differentiable(*output[count:])
     saved = output[-1] if saves and signature.derivation.saved_values else None
@@ -72,14 +72,14 @@ _evaluate.register_autograd(_differentiate, setup_context=_save)
 def _run_into(
     text: str, names: str, tensors: list[Tensor], scalars: list[float], outputs: list[Tensor], *sets: Any
 ) -> None:
-    signature, arrays, numbers, _ = _call(text, names, tensors, scalars, *sets)
+    signature, arrays, numbers, _ = of_forward(text, names, tensors, scalars, *sets)
     _formula_steps.forward(signature, arrays, numbers, dict(zip(signature.outputs, outputs, strict=True)), False)
 
 
 def _allocate_others(
     text: str, names: str, tensors: list[Tensor], scalars: list[float], given: str, *sets: Any
 ) -> list[Tensor]:
-    outputs = _call(text, names, tensors, scalars, *sets)[0].outputs
+    outputs = of_forward(text, names, tensors, scalars, *sets)[0].outputs
     return [blank.beside(tensors[0]) for name, blank in outputs.items() if name not in given.split()]
 
 
@@ -120,7 +120,7 @@ def backward(
     return dict(zip(wanted, found, strict=True))
 
 
-def _described(text: str, forms: str, sizes: Sequence[int], sets: _signature.Sets) -> Signature:
+def of_backward(text: str, forms: str, sizes: Sequence[int], sets: _signature.Sets) -> Signature:
     inputs, remaining = [], iter(sizes)
     for name, dtype, order in (form.split(":") for form in forms.split()):
         shape = tuple(islice(remaining, len(order)))
@@ -130,7 +130,7 @@ def _described(text: str, forms: str, sizes: Sequence[int], sets: _signature.Set
 
 def _run_backward(text: str, forms: str, sizes: list[int], *rest: Any) -> list[Tensor]:
     *values, seeded, given, saved, names = rest[:-_SET_FIELDS]
-    signature, wanted = _described(text, forms, sizes, rest[-_SET_FIELDS:]), tuple(names.split())
+    signature, wanted = of_backward(text, forms, sizes, rest[-_SET_FIELDS:]), tuple(names.split())
     seeds = dict(zip(seeded.split(), given, strict=True))
     # A compiler traces the gradient of every output, and passes zeros for those that the loss does not use.
     for name in signature.derivation.step(tuple(seeds), wanted, saved is not None).refusals:
@@ -143,7 +143,7 @@ def _run_backward(text: str, forms: str, sizes: list[int], *rest: Any) -> list[T
 
 def _allocate_backward(text: str, forms: str, sizes: list[int], *rest: Any) -> list[Tensor]:
     *_, seeds, _, wanted = rest[:-_SET_FIELDS]
-    gradients = _described(text, forms, sizes, rest[-_SET_FIELDS:]).gradients
+    gradients = of_backward(text, forms, sizes, rest[-_SET_FIELDS:]).gradients
     return [gradients[name].beside(seeds[0]) for name in wanted.split()]
 
 

@@ -18,11 +18,11 @@ def forward(
     first = next(iter(tensors.values()))
     fresh = {name: blank.beside(first) for name, blank in signature.outputs.items() if name not in given}
     if not saves or not signature.derivation.saved_values:
-        _launch(signature.formula, "normalize", signature.options, tensors | scalars, fresh, given)
+        launch(signature.formula, "normalize", signature.options, tensors | scalars, fresh, given)
         return fresh, None
     derivation, saved = signature.derivation, signature.saved.beside(first)
     read, written = derivation.respelled(tensors | scalars), derivation.respelled(fresh) | {"saved": saved}
-    _launch(derivation.formula, "normalize", signature.options, read, written, derivation.respelled(given))
+    launch(derivation.formula, "normalize", signature.options, read, written, derivation.respelled(given))
     return fresh, saved
 
 
@@ -41,11 +41,11 @@ def backward(
     read = derivation.unread | derivation.respelled(tensors | scalars) | derivation.respelled(seeds, "d")
     if saved is not None:
         read["saved"] = saved
-    _launch(derivation.formula, "backward", signature.options, read, derivation.respelled(fresh, "d"), {})
+    launch(derivation.formula, "backward", signature.options, read, derivation.respelled(fresh, "d"), {})
     return fresh
 
 
-def _launch(
+def launch(
     formula: Formula,
     step: str,
     options: Options,

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from mvnorm._options import Options
+from mvnorm.torch._compile.stand_ins import steps_aside
 from mvnorm.torch._plain import is_plain, over_last_axes
 
 
@@ -65,7 +66,7 @@ def _over_last_axis(x: Tensor, weight: Tensor, dtype: torch.dtype | None, option
     """The formulas also broadcast a weight of another shape."""
     return (
         over_last_axes(x, weight.shape, weight, None, dtype, options)
-        if is_plain(weight) and weight.dim() == 1
+        if is_plain(weight) and weight.dim() == 1 and not steps_aside(x)
         else None
     )
 

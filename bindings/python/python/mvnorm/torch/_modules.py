@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from mvnorm._options import Layout
 from mvnorm.torch._batch_norm import batch_norm
+from mvnorm.torch._compile.stand_ins import steps_aside
 from mvnorm.torch._functional import try_group_norm, try_instance_norm, try_layer_norm, try_rms_norm
 from mvnorm.torch._plain import is_plain
 
@@ -22,6 +23,8 @@ class LayerNorm(nn.LayerNorm):
     """Stands in for `torch.nn.LayerNorm`."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if steps_aside(input):
+            return super().forward(input)
         y = try_layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps, "contiguous")
         return super().forward(input) if y is None else y
 
@@ -30,6 +33,8 @@ class RMSNorm(nn.RMSNorm):
     """Stands in for `torch.nn.RMSNorm`."""
 
     def forward(self, x: Tensor) -> Tensor:
+        if steps_aside(x):
+            return super().forward(x)
         y = try_rms_norm(x, self.normalized_shape, self.weight, self.eps, "suggested")
         return super().forward(x) if y is None else y
 
@@ -80,7 +85,7 @@ class _BatchNorm(nn.modules.batchnorm._BatchNorm):
         if isinstance(input, torch.fx.Proxy):
             # A symbolic trace keeps PyTorch's module whole too, or it would lose the count of batches.
             return input.tracer.create_proxy("call_module", input.tracer.path_of_module(self), (input,), {})
-        if not self.training and not (self.running_mean is None and self.running_var is None):
+        if steps_aside(input) or not (self.training or (self.running_mean is None and self.running_var is None)):
             return super().forward(input)
         self._check_input_dim(input)
         tracks, momentum = self.training and self.track_running_stats, self.momentum or 0.0

@@ -8,6 +8,7 @@ from torch.jit import is_tracing
 from mvnorm import _native
 from mvnorm._options import Layout, Options, plain_options
 from mvnorm.torch import _steps
+from mvnorm.torch._compile import stand_ins
 from mvnorm.torch._dispatch import forward, is_transformed, is_watched, record
 from mvnorm.torch._gpus import has_kernels
 from mvnorm.torch._steps import PLAIN_TYPES
@@ -64,6 +65,8 @@ def over_groups(
     if layout == "contiguous":
         # The fast kernels need x and y laid out alike, so x is copied as PyTorch copies it.
         x = x.contiguous()
+    if stand_ins.is_compiled():
+        return stand_ins.group_norm(x, groups, weight, bias, eps, dtype, layout)
     return forward(x, None, weight, bias, None, None, dtype, None, plain_options(None, groups, True, eps, layout))[0]
 
 

@@ -77,14 +77,17 @@ def _blank(dtype: str, shape: Sequence[int], order: Sequence[int]) -> Blank:
 
 
 def _form(name: str, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Form:
-    return name, str(dtype).removeprefix("torch."), tuple(map(_example, shape)), tuple(map(_example, strides))
+    return name, str(dtype).removeprefix("torch."), tuple(map(usual, shape)), tuple(map(usual, strides))
 
 
-def _example(size: Any) -> int:
-    """A value that a compiler's symbol may have. Asking with `int` would tie the graph to that value."""
+def usual(size: Any, symbols: Any = None) -> int:
+    """A value that a compiler's symbol may have. Asking with `int` would tie the graph to that value.
+
+    The size may also be the symbol's expression, with the environment of its `symbols`.
+    """
     if isinstance(size, int):
         return size
-    node = size.node
-    known = node.expr.xreplace(node.shape_env.backed_var_to_val)
+    expression, symbols = (size, symbols) if symbols else (size.node.expr, size.node.shape_env)
+    known = expression.xreplace(symbols.backed_var_to_val)
     # A size that depends on data has no example. Any block divides this one.
     return int(known.xreplace(dict.fromkeys(known.free_symbols, 128)))

@@ -1,0 +1,86 @@
+"""The pass: finds the norms of Dynamo's graph, decides on each, and rewrites the graph."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from mvnorm._native import Error
+from mvnorm.torch._compile import policy
+from mvnorm.torch._compile.builder import Builder
+from mvnorm.torch._compile.report import Note, place_of
+from mvnorm.torch._compile.rewrite import Rewriter, rehearse
+from mvnorm.torch._compile.split import answer_questions, split_calls
+from mvnorm.torch._gpus import has_kernels
+from mvnorm.torch._match import Match, Matcher, calls
+from mvnorm.torch._match.terms import shape_of
+
+# Calls of these modules differentiate or batch the graph's own values, and would not see inside a formula.
+_TRANSFORMS = ("torch._functorch", "torch._C._functorch", "torch.autograd.forward_ad", "torch.func")
+_TRANSFORM_NAMES = ("grad", "_enter_dual_level")
+
+
+def use_formulas(module: fx.GraphModule, compiler: Any, *, takes_all: bool, is_exact: bool) -> list[Note]:
+    """`compiler` is one of `private`'s."""
+    fake_mode = compiler.fake_mode(module)
+    if fake_mode is None:
+        return []
+    rewriter = Rewriter(may_keep_layouts=not is_exact and compiler.ends_the_program(module))
+    with fake_mode, compiler.symbolic_operators():
+        return list(_rewrite(module, compiler, takes_all, rewriter))
+
+
+def _rewrite(module: fx.GraphModule, compiler: Any, takes_all: bool, rewriter: Rewriter) -> Iterator[Note]:
+    graph, taken = module.graph, []
+    if transform := next(filter(_is_transform, graph.nodes), None):
+        yield Note(False, place_of(transform), "starts one of PyTorch's transforms, so all its graph's norms are left")
+        return
+    answer_questions(graph)
+    with split_calls(graph, may_draw=not compiler.draws_as_eager):
+        matcher = Matcher(graph, rounds_all=compiler.rounds_as_eager)
+        for found in matcher:
+            if isinstance(found, Match):
+                reason = compiler.obstacle or (None if takes_all else policy.objection(found)) or _refusal(found)
+                if reason is None:
+                    taken.append((found, matcher.take(found)))
+                yield Note(reason is None, place_of(found.node), reason or found.text)
+            else:
+                yield Note(False, place_of(found.node), found.reason)
+        rewriter.replace(taken)
+    graph.lint()
+    module.recompile()
+
+    with calls.following_autocast() as follow:
+        for node in graph.nodes:
+            follow(node)
+            if getattr(node.target, "__name__", None) == "tag_activation_checkpoint":
+                body = module.get_submodule(node.args[0].target)
+                yield from _rewrite(body, compiler, takes_all, Rewriter(may_keep_layouts=False))
+
+
+def _is_transform(node: fx.Node) -> bool:
+    module, name = getattr(node.target, "__module__", None) or "", getattr(node.target, "__name__", None)
+    return module.startswith(_TRANSFORMS) or name in _TRANSFORM_NAMES
+
+
+def _refusal(match: Match) -> str | None:
+    """What no option overrules."""
+    ports = [*match.inputs.values(), *match.results]
+    device = calls.example(match.lead.node).device
+    if device.type != "cpu" and not (device.type == "cuda" and has_kernels(device.index)):
+        return f"is on {device}, for which mvn has no kernels"
+    if "f8e" in match.text and device.type == "cuda" and not _converts_to_fp8(device):
+        return "casts to fp8, which its GPU cannot do"
+    sizes = [size for port in ports for size in (*port.pieces, *shape_of(calls.example(port.node)))]
+    if not Builder(match.node).can_compute(*sizes):
+        return "has a size that depends on data"
+    try:
+        rehearse(match)
+    except Error as error:
+        return f"is no formula that mvn takes: {error}"
+    return None
+
+
+def _converts_to_fp8(device: torch.device) -> bool:
+    return device.index >= torch.cuda.device_count() or torch.cuda.get_device_capability(device) >= (8, 9)

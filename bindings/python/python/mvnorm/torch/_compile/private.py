@@ -1,0 +1,166 @@
+"""All that the backend needs of Inductor's and Dynamo's private parts. If one is missing, importing this fails."""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import _TorchCompileInductorWrapper, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._inductor import config, lowering
+from torch._inductor.ir import ExternKernel, FlexibleLayout, MutationOutput, NoneLayout, as_storage_and_layout
+from torch._inductor.lowering import empty_strided, fallback_handler, register_lowering
+from torch._inductor.virtualized import V
+
+from mvnorm._formulas import dense_strides, memory_order
+from mvnorm.torch import _formula_ops, _signature
+from mvnorm.torch._compile import launch
+from mvnorm.torch._match.calls import example
+from mvnorm.torch._match.recorder import tensors_in
+from mvnorm.torch._match.terms import size_of
+from mvnorm.torch._signature import usual
+
+_realize, _require_order = ExternKernel.realize_input, ExternKernel.require_stride_order
+_FORWARD, _BACKWARD = torch.ops.mvnorm.evaluate.default, torch.ops.mvnorm.evaluate_backward.default
+
+
+class Compiler:
+    """Inductor, with a mode and options as `torch.compile` would give it them."""
+
+    symbolic_operators = staticmethod(enable_python_dispatcher)
+
+    def __init__(self, mode: str | None, options: dict[str, Any]) -> None:
+        self._inductor = _TorchCompileInductorWrapper(mode, options, None)
+        with config.patch(self._inductor.config):
+            self.draws_as_eager, self.rounds_as_eager = config.fallback_random, config.emulate_precision_casts
+            self.obstacle = "would need Inductor's Python wrapper" if config.cpp_wrapper or config.fx_wrapper else None
+
+    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        return self._inductor(module, inputs)
+
+    @staticmethod
+    def fake_mode(module: fx.GraphModule) -> Any:
+        """That of the graph's examples, which is not the one that Dynamo hands the backend."""
+        tensors = tensors_in([example(node) for node in module.graph.nodes])
+        return next((tensor.fake_mode for tensor in tensors if hasattr(tensor, "fake_mode")), None)
+
+    @staticmethod
+    def ends_the_program(module: fx.GraphModule) -> bool:
+        """Whether the graph's results are the compiled function's."""
+        return not getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", True)
+
+
+class _Launch(ExternKernel):
+    """A call of one of `launch`'s classes, which fills buffers that Inductor has allocated."""
+
+    def __init__(self, maker: str, read: Sequence[Any], written: Sequence[Any], sizes: Sequence[Any] | None) -> None:
+        layout = partial(NoneLayout, device=written[0].get_device())
+        buffers = self.unwrap_storage([_realize(tensor) for tensor in (*read, *written)])
+        super().__init__(None, layout(), buffers, sizes or ())
+        self._maker, self._reads, self._has_sizes = maker, len(read), sizes is not None
+        self.name = V.graph.register_buffer(self)
+        self.mutation_outputs = [MutationOutput(layout(), buffer, self) for buffer in buffers[len(read) :]]
+        V.graph.register_operation(self)
+
+    def should_allocate(self) -> bool:
+        return False
+
+    def codegen(self, wrapper: Any) -> None:
+        name, tensors = f"mvnorm_{self.get_name()}", [buffer.codegen_reference() for buffer in self.inputs]
+        wrapper.header.writeline(f"import {launch.__name__} as mvnorm_launch")
+        wrapper.header.writeline(f"{name} = mvnorm_launch.{self._maker}")
+        groups = [tensors[: self._reads], tensors[self._reads :]]
+        groups += [[*map(wrapper.codegen_sizevar, self.constant_args)]] if self._has_sizes else []
+        wrapper.writeline(f"{name}({', '.join(_tuple(group) for group in groups)})")
+
+
+def _tuple(items: Sequence[str]) -> str:
+    return f"({''.join(f'{item}, ' for item in items).rstrip()})"
+
+
+def _lower(maker: str, read: Sequence[Any], whole: Sequence[Any], sizes: Sequence[Any] | None = None) -> list[Any]:
+    """The tensors of the `whole` shape all lie in memory as the first does whose layout is settled."""
+    whole, symbols = [*map(size_of, whole)], V.graph.sizevars.shape_env
+
+    def is_whole(shape: Sequence[Any]) -> bool:
+        return len(shape) == len(whole) and all(map(V.graph.sizevars.statically_known_equals, shape, whole))
+
+    def order_of(tensor: Any) -> Sequence[int] | None:
+        """From the outermost axis. A tensor that is broadcast has none."""
+        layout = as_storage_and_layout(tensor, freeze=True)[1]
+        shape, strides = ([usual(each, symbols) for each in sizes] for sizes in (layout.size, layout.stride))
+        is_broadcast = any(size > 1 and not stride for size, stride in zip(shape, strides, strict=True))
+        return None if is_broadcast else memory_order(shape, strides)
+
+    read = [_realize(tensor) for tensor in read]
+    streams = sorted(
+        (t for t in read if is_whole(t.get_size())), key=lambda t: isinstance(t.get_layout(), FlexibleLayout)
+    )
+    order = next(filter(None, map(order_of, streams)), range(len(whole)))
+    ranks = [len(order) - 1 - order.index(axis) for axis in range(len(order))]
+    for index, tensor in enumerate(read):
+        is_open = isinstance(tensor.get_layout(), FlexibleLayout)
+        if is_whole(tensor.get_size()) and (is_open or order_of(tensor) not in (None, tuple(order))):
+            read[index] = _require_order(tensor, ranks)
+        as_storage_and_layout(read[index], freeze=True)
+
+    node, written, fakes = V.graph.current_node, [], []
+    for fake in node.meta["val"]:
+        if is_whole([*map(size_of, fake.shape)]):
+            fake = fake.new_empty_strided(fake.shape, dense_strides(fake.shape, order))
+        shape, strides = [*map(size_of, fake.shape)], [*map(size_of, fake.stride())]
+        written.append(empty_strided(shape, strides, dtype=fake.dtype, device=fake.device))
+        fakes.append(fake)
+    for user in node.users:
+        # Or else Inductor would copy a result that is saved or convolved, to the strides that it had expected.
+        user.meta["val"] = fakes[user.args[1]]
+        V.graph.nodes_prefer_channels_last.discard(user)
+    _Launch(maker, read, written, sizes)
+    return written
+
+
+def _fakes() -> Any:
+    return fx.map_arg(V.graph.current_node.args, lambda node: node.meta["val"])
+
+
+def _is_direct(signature: _signature.Signature, scalars: Sequence[Any], has_gradient: bool) -> bool:
+    """Whether the runtime takes the call as it stands, with no other names or shapes."""
+    is_python = not (V.graph.cpp_wrapper or V.graph.fx_wrapper)
+    are_numbers = all(isinstance(scalar, float) and abs(scalar) < float("inf") for scalar in scalars)
+    return is_python and are_numbers and (not has_gradient or signature.derivation.formula is signature.formula)
+
+
+def _forward(*arguments: Any) -> Any:
+    text, names, tensors, scalars, *_ = arguments
+    signature, _, _, saves = _formula_ops.of_forward(*_fakes())
+    if not _is_direct(signature, scalars, saves) or (saves and not signature.derivation.saved_values):
+        return fallback_handler(_FORWARD, add_to_fallback_set=False)(*arguments)
+    return _lower(f"Forward{text, names, [*scalars], signature.sets, saves}", tensors, signature.whole)
+
+
+def _backward(*arguments: Any) -> Any:
+    text, forms, sizes, names, tensors, scalars, seeded, seeds, saved, wanted, *sets = arguments
+    signature = _formula_ops.of_backward(text, forms, _fakes()[2], tuple(sets))
+    step = signature.derivation.step(tuple(seeded.split()), tuple(wanted.split()), saved is not None)
+    if not _is_direct(signature, scalars, True) or step.refusals:
+        return fallback_handler(_BACKWARD, add_to_fallback_set=False)(*arguments)
+    maker = f"Backward{text, forms, names, [*scalars], seeded, wanted, signature.sets}"
+    return _lower(
+        maker,
+        [*tensors, *seeds, *([] if saved is None else [ExternKernel.require_contiguous(saved)])],
+        signature.whole,
+        sizes,
+    )
+
+
+def _laid_out(x: Any, order: Sequence[int]) -> Any:
+    """Inductor follows any strides. But it may write over this result, so the tensor must have no other use."""
+    node = V.graph.current_node.args[0]
+    while len(node.users) == 1 and getattr(node.target, "is_view", False):
+        node = node.args[0]
+    return x if len(node.users) == 1 and node.target is operator.getitem else lowering.clone(x)
+
+
+for _operator, _lowering in (_FORWARD, _forward), (_BACKWARD, _backward), (launch.laid_out, _laid_out):
+    register_lowering(_operator, type_promotion_kind=None)(_lowering)

@@ -1,0 +1,136 @@
+"""Puts a call of `mvnorm::evaluate` in the place of each match."""
+
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, fx
+
+from mvnorm._native import Error
+from mvnorm.torch import _signature
+from mvnorm.torch._compile.builder import Builder, aten
+from mvnorm.torch._compile.launch import laid_out, order_of
+from mvnorm.torch._match import Match, Port
+from mvnorm.torch._match.calls import example
+from mvnorm.torch._match.terms import Shape, Term, shape_of, size_of
+
+_UNUSED_EPSILON = 1e-5  # Each norm in the text has its own.
+
+
+def rehearse(match: Match) -> None:
+    """Raises `mvnorm.Error` unless the runtime takes the formula, and makes of it what the program has."""
+    build = Builder(match.region.slot().nodes[0])
+    tensors = {name: example(_input(build, match, port, port.node)) for name, port in match.inputs.items()}
+    build.erase()
+    signature = _signature.of_tensors(match.text, _sets(match), tensors)
+    for name, (port, *_) in match.outputs.items():
+        if tuple(map(size_of, signature.outputs[name].shape)) != port.shape:
+            raise Error(f"{name} would have another shape")
+    if match.has_gradient:
+        seeded = [name for name, ports in match.outputs.items() if any(example(it.node).requires_grad for it in ports)]
+        wanted = [name for name, port in match.inputs.items() if example(port.node).requires_grad]
+        signature.derivation.step(tuple(seeded), tuple(wanted), True).allowed()
+
+
+class Rewriter:
+    def __init__(self, may_keep_layouts: bool) -> None:
+        """With `may_keep_layouts`, the graph's results may keep channels_last where PyTorch's norms drop it."""
+        self._may_keep_layouts = may_keep_layouts
+        self._replaced: dict[fx.Node, fx.Node] = {}
+        self._erased: set[fx.Node] = set()
+
+    def replace(self, matches: Sequence[tuple[Match, fx.Node]]) -> None:
+        """Each match comes with the node whose place it takes."""
+        # Before any call changes the graph that the matches describe.
+        free = {port: self._is_free(match, port) for match, _ in matches for port in match.results}
+        for match, slot in matches:
+            with torch.set_grad_enabled(match.has_gradient):
+                self._call(match, slot, free)
+
+    def _call(self, match: Match, slot: fx.Node, free: dict[Port, bool]) -> None:
+        build = Builder(slot)
+        inputs = [
+            _input(build, match, port, self._replaced.get(port.node, port.node)) for port in match.inputs.values()
+        ]
+        names, scalars = " ".join([*match.inputs, *match.scalars]), [*match.scalars.values()]
+        arguments = (match.text, names, inputs, scalars, *_sets(match), match.has_gradient)
+        results = build.call(torch.ops.mvnorm.evaluate.default, *arguments)
+
+        for index, ports in enumerate(match.outputs.values()):
+            result = build.call(operator.getitem, results, index)
+            for port in ports:
+                node, order = _output(build, port, result), order_of(example(port.node))
+                if order_of(example(node)) != order and not free[port]:
+                    node = build.call(laid_out, node, list(order))
+                elif port is not ports[0] or (port.is_overwritten and match.has_gradient):
+                    node = build.call(aten.clone.default, node)
+                self._replaced[port.node] = node
+                port.node.replace_all_uses_with(node)
+
+        # Several matches can have passed through one view.
+        members = {node for step in match.region.members for node in step.nodes} - self._erased
+        early = {node for node in match.views & members if node < slot}
+        for node in sorted(members, reverse=True):
+            if not node.users:
+                self._erased.add(node)
+                node.graph.erase_node(node)
+            elif node in early:
+                build.nodes[-1].append(node)
+
+    def _is_free(self, match: Match, port: Port) -> bool:
+        """Whether an output may lie as the formula's input does, whatever PyTorch's strides for it are."""
+        program, order = match.region.program, order_of(example(match.lead.node))
+        if shape_of(example(match.lead.node)) != shape_of(example(port.node)):
+            return False
+        # PyTorch's InstanceNorm, and its GroupNorm on a GPU, make a contiguous copy that the program did not ask for.
+        copies = [step.is_view for step in match.region.members if _changes_layout(step.nodes[0])]
+        may_leave = self._may_keep_layouts and len(match.axes) > 1 and not any(copies)
+
+        def accepts(user: fx.Node) -> bool:
+            step = program.step_of[user]
+            if step.is_view:
+                return _keeps_axes(step.terms, example(port.node)) and all(map(accepts, user.users))
+            if aten.convolution.default in step.operators:
+                return order_of(example(user)) == order
+            return may_leave and user.op == "output"
+
+        return all(accepts(user) for user in port.node.users if user in match.views or not match.region.has(user))
+
+
+def _changes_layout(node: fx.Node) -> bool:
+    before, after = example(node.all_input_nodes[0]), example(node)
+    is_alike = isinstance(before, Tensor) and isinstance(after, Tensor) and shape_of(before) == shape_of(after)
+    return is_alike and order_of(before) != order_of(after)
+
+
+def _keeps_axes(terms: Sequence[Term], tensor: Tensor) -> bool:
+    return all(term.op == "reshape" and term.shape == shape_of(tensor) for term in terms)
+
+
+def _sets(match: Match) -> _signature.Sets:
+    return None if match.groups else list(match.axes), match.groups, 1, _UNUSED_EPSILON, False
+
+
+def _input(build: Builder, match: Match, port: Port, node: fx.Node) -> fx.Node:
+    if port.is_overwritten and match.has_gradient:
+        node = build.call(aten.clone.default, node)  # The backward step may need it as it was.
+    if list(port.order) != sorted(port.order):
+        node = build.call(aten.permute.default, build.reshape(node, port.pieces), list(port.order))
+    return build.reshape(node, _shortest(match, port))
+
+
+def _shortest(match: Match, port: Port) -> Shape:
+    """An input's shape without the axes that broadcasting supplies, so that a weight needs no view."""
+    varying = [axis for axis, size in enumerate(port.shape) if size != 1]
+    if match.groups:
+        return port.shape[1:2] if varying == [1] else port.shape
+    return port.shape if port.shape == match.shape else port.shape[min(varying, default=len(port.shape)) :]
+
+
+def _output(build: Builder, port: Port, node: fx.Node) -> fx.Node:
+    original = example(port.node)
+    if list(port.order) != sorted(port.order):
+        node = build.reshape(node, [port.pieces[index] for index in port.order])
+        node = build.call(aten.permute.default, node, [*map(port.order.index, range(len(port.order)))])
+    node = build.reshape(node, shape_of(original))
+    return build.call(torch.detach, node) if example(node).requires_grad and not original.requires_grad else node

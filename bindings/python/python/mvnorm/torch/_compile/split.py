@@ -1,0 +1,192 @@
+"""Splits the calls that bundle a norm's neighbour with other work, so that a formula can take the neighbour alone.
+
+A rule takes a builder, the call's node and its arguments. It gives the node with the call's result, or else None
+before it has built anything.
+"""
+
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nn import functional
+
+from mvnorm.torch._compile.builder import Builder, aten
+from mvnorm.torch._match.calls import example, is_item, is_plain
+from mvnorm.torch._match.terms import shape_of, size_of
+
+Rule = Callable[..., fx.Node | None]
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def _product(build: Builder, node: fx.Node, *args: Any, **kwargs: Any) -> fx.Node | None:
+    """Autocast narrows a product's arguments inside the call."""
+    narrowed = _narrowed(build, node, args)
+    return build.add(node.target, *narrowed, **kwargs) if build.nodes else None
+
+
+def _narrowed(build: Builder, node: fx.Node, args: tuple[Any, ...]) -> list[Any]:
+    dtype = example(node).dtype
+
+    def is_cast(arg: object) -> bool:
+        is_computed = isinstance(arg, fx.Node) and arg.op.startswith("call") and isinstance(example(arg), Tensor)
+        return is_computed and dtype in _HALVES and example(arg).dtype == torch.float32
+
+    return [build.cast(arg, dtype) if is_cast(arg) else arg for arg in args]
+
+
+def _convolution(build: Builder, node: fx.Node, *args: Any, **kwargs: Any) -> fx.Node | None:
+    """On a GPU, Inductor adds the bias apart too, but only after every pass."""
+    bias, result = kwargs.get("bias", args[2] if len(args) > 2 else None), example(node)
+    if bias is None or len(args) < 2:
+        return _product(build, node, *args, **kwargs)
+    kwargs.pop("bias", None)
+    product = build.add(
+        node.target, *_narrowed(build, node, args[:2]), *([None, *args[3:]] if args[2:] else []), **kwargs
+    )
+    product.meta["example_value"] = torch.empty_like(result).requires_grad_(result.requires_grad)
+    along_channels = (*shape_of(example(bias)), *[1] * (example(args[1]).dim() - 2))
+    return build.add(operator.add, product, build.reshape(build.cast(bias, result.dtype), along_channels))
+
+
+def _batch_norm(
+    build: Builder,
+    _: fx.Node,
+    input: fx.Node,
+    running_mean: fx.Node | None,
+    running_var: fx.Node | None,
+    weight: fx.Node | None = None,
+    bias: fx.Node | None = None,
+    training: bool = False,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+) -> fx.Node | None:
+    """The running statistics follow from the batch's."""
+    shape = shape_of(example(input))
+    if not training or running_mean is None or running_var is None or not build.can_compute(*shape):
+        return None
+    results = build.call(torch.native_batch_norm, input, weight, bias, None, None, True, 0.0, eps)
+    y, mean, rstd = (build.call(operator.getitem, results, index) for index in range(3))
+    variance = build.call(torch.relu, build.call(operator.sub, build.call(torch.pow, _detached(build, rstd), -2), eps))
+    count = size_of(example(input).numel() // example(input).shape[1])
+    unbiased = build.call(
+        operator.truediv, build.call(operator.mul, variance, build.size(count)), build.size(count - 1)
+    )
+    for running, new in (running_mean, _detached(build, mean)), (running_var, unbiased):
+        change = build.call(operator.mul, build.call(operator.sub, new, running), momentum)
+        build.add(operator.iadd, running, change).meta["example_value"] = example(running)
+    return y
+
+
+def _detached(build: Builder, node: fx.Node) -> fx.Node:
+    return build.call(torch.detach, node)
+
+
+def _dropout(
+    build: Builder, _: fx.Node, input: fx.Node, p: Any = 0.5, training: bool = True, inplace: bool = False
+) -> fx.Node | None:
+    """As Inductor would draw it."""
+    x = example(input)
+    if not training or inplace or not isinstance(p, float) or not 0 < p < 1:
+        return None
+    if not x.is_floating_point() or not x.is_contiguous() or not build.can_compute(*shape_of(x)):
+        return None
+    drawn = build.call(aten.rand.default, [*map(build.size, shape_of(x))], dtype=torch.float32, device=x.device)
+    return build.add(operator.mul, build.call(operator.mul, input, build.call(operator.gt, drawn, p)), 1 / (1 - p))
+
+
+def _patched_group_norm(build: Builder, node: fx.Node, x: fx.Node, groups: Any, *rest: Any) -> fx.Node:
+    """PyTorch's own has the same values. Autocast gives it the same type too."""
+    weight, bias, eps, *_ = rest
+    return build.add(torch.group_norm, x, groups, weight, bias, eps)
+
+
+_RULES: dict[object, Rule] = {
+    **{getattr(torch, f"conv{kind}{rank}d"): _convolution for kind in ("", "_transpose") for rank in (1, 2, 3)},
+    **dict.fromkeys([functional.linear, functional.scaled_dot_product_attention], _product),
+    **dict.fromkeys([torch.matmul, operator.matmul, torch.bmm, torch.mm], _product),
+    functional.batch_norm: _batch_norm,
+    torch.ops.mvnorm.group_norm.default: _patched_group_norm,
+}
+
+
+@contextmanager
+def split_calls(graph: fx.Graph, may_draw: bool) -> Iterator[None]:
+    """At the end, each call is put together again unless a part of it has left the graph.
+
+    With `may_draw`, dropout is split too, and so draws other numbers than eager PyTorch does.
+    """
+    rules, splits = _RULES | ({functional.dropout: _dropout} if may_draw else {}), []
+    for node in list(graph.nodes):
+        if node.target in rules and _has_plain_examples(node):
+            build = Builder(node)
+            with torch.set_grad_enabled(example(node).requires_grad):
+                result = rules[node.target](build, node, *node.args, **node.kwargs)
+            if result is not None:
+                splits.append(_Split(node, result, build.nodes))
+    yield
+    remaining = set(graph.nodes)
+    for split in splits:
+        if remaining.issuperset(split.parts):
+            split.undo()
+
+
+def _has_plain_examples(node: fx.Node) -> bool:
+    values = [example(each) for each in (node, *node.all_input_nodes)]
+    return isinstance(values[0], Tensor) and all(
+        is_plain(it) if isinstance(it, Tensor) else it is not None for it in values
+    )
+
+
+class _Split:
+    def __init__(self, call: fx.Node, result: fx.Node, parts: list[fx.Node]) -> None:
+        self.parts, self._result = parts, result
+        self._target, self._arguments, self._meta = call.target, (call.args, call.kwargs), call.meta
+        # An argument may be replaced meanwhile. The part that reads it then has the new one in its place.
+        self._places = {arg: (part, index) for part in parts for index, arg in enumerate(_arguments(part))}
+        result.meta["example_value"] = example(call)
+        call.replace_all_uses_with(result)
+        call.graph.erase_node(call)
+
+    def undo(self) -> None:
+        def current(arg: fx.Node) -> fx.Node:
+            part, index = self._places[arg]
+            return _arguments(part)[index]
+
+        args, kwargs = fx.map_arg(self._arguments, current)
+        call = Builder(self.parts[0]).add(self._target, *args, **kwargs)
+        call.meta = self._meta
+        self._result.replace_all_uses_with(call)
+        for part in reversed(self.parts):
+            part.graph.erase_node(part)
+
+
+def _arguments(node: fx.Node) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    fx.map_arg((node.args, node.kwargs), found.append)
+    return found
+
+
+def answer_questions(graph: fx.Graph) -> None:
+    """To ask about a tensor is not to use it. Sizes are computed from the graph's inputs, and unused answers go."""
+    for node in reversed(list(graph.nodes)):
+        if _is_a_question(node.args[0] if is_item(node) else node):
+            build, value = Builder(node), example(node)
+            if type(value) in (int, torch.SymInt) and build.can_compute(size_of(value)):
+                _replace(node, build.size(size_of(value)))
+            if not node.users:
+                graph.erase_node(node)
+
+
+def _is_a_question(node: fx.Node) -> bool:
+    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+    asks = name in ("size", "numel", "dim", "getattr") or name.lstrip("_").startswith(("is_", "are_"))
+    return asks and not isinstance(example(node), Tensor)
+
+
+def _replace(node: fx.Node, value: fx.Node | int) -> None:
+    for user in list(node.users):
+        user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda arg: value if arg is node else arg)

@@ -1,0 +1,201 @@
+"""The backend with Inductor itself, and beside PyTorch's other machinery.
+
+On the CPU, a graph that is all formulas and library calls needs no C++ compiler.
+"""
+
+import logging
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from backend_runs import TAKE_ALL, assert_like_eager, compiled, leaf, outcome, rms, watching
+from exact import assert_near
+from torch import Tensor, nn
+from torch._dynamo.utils import counters
+from torch._inductor.utils import run_and_get_code
+from torch.utils.checkpoint import checkpoint
+
+from mvnorm.torch import CompileReport, _compile
+
+
+@pytest.fixture(autouse=True, scope="module")
+def empty_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[None]:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
+        yield
+
+
+def add_rms(x: Tensor, h: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+    return rms(total := x + h) * w, total
+
+
+def arguments(rows: int = 5, device: str = "cpu") -> list[Tensor]:
+    return [torch.randn(shape, device=device, requires_grad=True) for shape in [(rows, 16), (rows, 16), (16,)]]
+
+
+def assert_right(function: object, tensors: list[Tensor]) -> None:
+    for actual, wanted in zip(outcome(function, tensors), outcome(add_rms, tensors), strict=True):
+        assert_near(actual, wanted)
+
+
+def test_generated_code_launches_both_steps_directly_and_is_cached(device: str) -> None:
+    hits = counters["aot_autograd"]["autograd_cache_hit"]
+    for is_warm in False, True:
+        with watching("inductor") as seen:
+            _, codes = run_and_get_code(assert_right, compiled(add_rms), arguments(device=device))
+        assert len(seen.formulas) == 1
+        assert ["mvnorm_launch.Forward(" in codes[0], "mvnorm_launch.Backward(" in codes[1]] == [True, True]
+        assert not [line for code in codes for line in code.splitlines() if "torch.ops.mvnorm" in line.split("#")[0]]
+        assert counters["aot_autograd"]["autograd_cache_hit"] == hits + is_warm
+
+
+def test_one_graph_serves_every_batch(device: str) -> None:
+    with watching("inductor") as seen:
+        function = compiled(add_rms, dynamic=True)
+        assert_right(function, arguments(5, device))
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert_right(function, arguments(9, device))
+    assert len(seen.formulas) == 1
+
+
+class Heads(nn.Module):
+    eps = 1e-6
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = rms(x.view(x.shape[0] * x.shape[1], -1, 8), self.eps)
+        return F.silu(y.view(y.shape[0] // x.shape[1], x.shape[1], -1)).transpose(0, 1) * 2
+
+
+def test_sizes_and_epsilon_may_be_symbols() -> None:
+    model = Heads()
+    with watching("aot_eager") as seen:
+        function = compiled(model, dynamic=True)
+        for shape, model.eps in ((2, 3, 16), 0.5), ((4, 5, 16), 0.5), ((4, 5, 16), 2.0):
+            x = torch.randn(shape)
+            assert_near(function(x), model(x))
+    assert [text.count("0.5") for text in seen.formulas] == [1, 0]
+
+
+def test_an_image_stays_channels_last_between_convolutions(device: str) -> None:
+    layers = [nn.Conv2d(8, 8, 1), nn.InstanceNorm2d(8), nn.SiLU(), nn.Dropout(0.0), nn.Conv2d(8, 8, 1, bias=False)]
+    model = nn.Sequential(*layers).to(device, memory_format=torch.channels_last)
+    x = torch.randn(2, 8, 4, 4, device=device).contiguous(memory_format=torch.channels_last)
+    with watching("inductor"), torch.no_grad():
+        y, (code,) = run_and_get_code(compiled(model), x)
+    assert_near(y, model(x), 1e-5 if device == "cpu" else 1e-2)
+    assert "mvnorm_launch" in code
+    assert "_fused_" not in code
+
+
+def test_only_an_image_that_is_returned_may_change_its_layout() -> None:
+    x = leaf(2, 8, 4, 4).detach().contiguous(memory_format=torch.channels_last)
+    with watching():
+        assert compiled(F.instance_norm)(x).stride() == x.stride()
+    assert_like_eager(lambda x: F.instance_norm(x), x, options={**TAKE_ALL, "mvnorm.exact_layouts": True})
+    assert_like_eager(lambda x: F.instance_norm(x.contiguous()), x)
+    assert_like_eager(lambda x: F.instance_norm(x).view(2, -1), x)
+
+
+class Checkpointed(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.block = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.GELU(), nn.Linear(16, 16))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms(checkpoint(self.block, rms(x), use_reentrant=False))
+
+
+def test_activation_checkpointing() -> None:
+    seen = assert_like_eager(Checkpointed(), leaf(5, 16), then="aot_eager_decomp_partition")
+    assert [place for place, _ in seen.report.taken][-1] == "block.1"
+    assert len(seen.formulas) == 3
+
+
+class Projections(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm, self.query, self.key = nn.LayerNorm(16), nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast("cpu", torch.bfloat16):
+            y = self.norm(x)
+            return self.query(y) * self.key(y)
+
+
+def test_autocasts_narrowing_joins_the_formula() -> None:
+    seen = assert_like_eager(Projections(), leaf(5, 16), error=8e-3)
+    assert seen.formulas == ["y1 = (norm(x1, 1e-5) * p1 + p2) as bf16"]
+    assert not torch.is_autocast_enabled("cpu")
+
+
+def test_inference_mode() -> None:
+    with torch.inference_mode():
+        assert assert_like_eager(add_rms, *(tensor.detach() for tensor in arguments()), then="aot_eager").formulas
+
+
+def test_a_transform_keeps_its_norms() -> None:
+    seen = assert_like_eager(lambda x: torch.func.grad(lambda x: rms(x).sin().sum())(x) + rms(x), torch.randn(5, 16))
+    assert not seen.formulas
+    assert seen.reasons == ["starts one of PyTorch's transforms, so all its graph's norms are left"]
+
+
+def test_modes_and_options_reach_inductor() -> None:
+    def configuration(**keywords: object) -> dict[str, object]:
+        with pytest.MonkeyPatch.context() as patch:
+            given = {}
+            patch.setattr("torch._inductor.compile_fx.compile_fx", lambda gm, _, **k: given.update(k) or gm)
+            torch.compiler.reset()
+            compiled(rms, **keywords)(torch.randn(2, 8))
+        return given["config_patches"]
+
+    assert configuration(options=None, mode="reduce-overhead") == {"triton.cudagraphs": True}
+    assert configuration(options={**TAKE_ALL, "max-autotune": True}) == {"max_autotune": True}
+    with pytest.raises(Exception, match=r"options has 'mvnorm\.all': True; mvn's options are mvnorm\.take_all"):
+        configuration(options={"mvnorm.all": True})
+    with pytest.raises(Exception, match="Unexpected optimization option"):
+        configuration(options={"no_such_option": True})
+
+
+@pytest.mark.gpu
+def test_cuda_graphs() -> None:
+    with watching("inductor") as seen:
+        function = compiled(add_rms, options=None, mode="reduce-overhead")
+        for _ in range(4):
+            torch.compiler.cudagraph_mark_step_begin()
+            assert_right(function, arguments(device="cuda"))
+    assert len(seen.formulas) == 1
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
+def test_the_report_and_the_log(caplog: pytest.LogCaptureFixture) -> None:
+    model = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.LayerNorm(8))
+    with watching() as seen, caplog.at_level(logging.INFO, "mvnorm"):
+        compiled(lambda x: model(x) / x.std(-1, keepdim=True))(torch.randn(2, 8))
+    assert str(seen.report).splitlines()[0] == "took 2, declined 1"
+    place, reason = seen.report.declined[0]
+    assert place.startswith(f"{Path(__file__).name}:")
+    assert f"declined {place}: {reason}" in caplog.messages
+
+
+def test_without_a_private_part_it_warns_once_and_is_inductor(monkeypatch: pytest.MonkeyPatch) -> None:
+    _compile.inductor()
+    monkeypatch.delitem(sys.modules, "mvnorm.torch._compile.private")
+    monkeypatch.delattr("torch._inductor.ir.MutationOutput")
+    monkeypatch.setattr(_compile, "inductor", _compile.cache(_compile.inductor.__wrapped__))
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda gm, *_, **__: gm)
+    torch.compiler.reset()
+    with CompileReport() as report, pytest.warns(UserWarning, match="is plain Inductor") as warned:
+        for x in torch.randn(2, 8), torch.randn(2, 2, 8):
+            assert_near(compiled(rms)(x), rms(x))
+    assert len([warning for warning in warned if "mvnorm" in str(warning.message)]) == 1
+    assert not report.taken
+
+
+@pytest.mark.skipif(not _compile.entry_points(group="torch_dynamo_backends", name="mvnorm"), reason="not installed")
+def test_an_installed_backend_needs_no_import() -> None:
+    program = "import torch._dynamo as dynamo; print(dynamo.lookup_backend('mvnorm').__module__)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == _compile.__name__

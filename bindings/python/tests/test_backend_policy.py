@@ -1,0 +1,52 @@
+"""When the backend leaves a norm to Inductor, at real sizes on fake tensors."""
+
+from collections.abc import Callable
+
+import pytest
+import torch
+import torch.nn.functional as F
+from backend_runs import as_if_on_a_gpu, compiled, rms, watching
+from torch import Tensor
+from torch._subclasses import FakeTensorMode
+
+TIE = "is on aligned rows with pointwise neighbours, where Inductor is as fast"
+LOSES = "would not repay what Inductor saves by fusing it with"
+ROWS, IMAGES = (8192, 1024), (8, 64, 64, 64)
+
+# A function, its argument's shape, whether that needs a gradient, and the reason if it is declined.
+CASES = {
+    "rows": (rms, ROWS, False, TIE),
+    "rows in training": (rms, ROWS, True, None),
+    "few rows": (rms, (16, 1024), False, None),
+    "long rows": (rms, (64, 1 << 17), False, None),
+    "odd rows": (rms, (8192, 1001), False, None),
+    "odd rows in training": (rms, (8192, 1001), True, "has rows that are not multiples of 16 bytes"),
+    "rows that a permutation shows": (lambda x: rms(x.flatten(2).mT.mT), IMAGES, False, TIE),
+    "channels": (lambda x: F.normalize(x, dim=1), IMAGES, False, None),
+    "channels, then padding": (lambda x: F.pad(F.normalize(x, dim=1), (1, 1)), IMAGES, False, f"{LOSES} pad"),
+    "channels, then a transposition": (lambda x: F.layer_norm(x.mT, (64,)), IMAGES, False, f"{LOSES} a transposition"),
+    "after a concatenation": (lambda x: rms(torch.cat((x, x))), ROWS, True, f"{LOSES} cat"),
+    "after one that is stored anyway": (lambda x: (rms(y := torch.cat((x, x))), y @ x.T), ROWS, True, None),
+    "groups, then padding": (lambda x: F.pad(F.group_norm(x, 8), (1, 1)), IMAGES, False, None),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_norm_is_taken_where_its_lead_repays_it(name: str) -> None:
+    function, shape, has_gradient, reason = CASES[name]
+    with as_if_on_a_gpu() as seen:
+        compiled(function, options={})(torch.empty(shape, dtype=torch.bfloat16, requires_grad=has_gradient))
+    assert [each[: len(reason or "")] for each in seen.reasons] == ([reason] if reason else [])
+    assert len(seen.formulas) == (reason is None)
+
+
+@pytest.mark.parametrize(
+    ("then", "calls"),
+    [(lambda y: y, ["evaluate"]), (lambda y: y.view(8, -1), ["evaluate", "laid_out"])],
+    ids=["returned", "viewed"],
+)
+def test_a_gpus_group_norm_is_not_made_contiguous_without_need(then: Callable[..., Tensor], calls: list[str]) -> None:
+    with watching() as seen, FakeTensorMode():
+        x = torch.empty(IMAGES, device="cuda", memory_format=torch.channels_last)
+        compiled(lambda x: then(F.silu(F.group_norm(x, 8))), options={})(x)
+    assert seen.calls == calls
