@@ -1,5 +1,6 @@
 """Chooses how a call reaches the runtime. PyTorch's dispatcher costs more than a launch, so eager calls go round it."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,11 @@ from torch.utils._device import DeviceContext
 from mvnorm._options import Options
 from mvnorm.torch import _gradients, _ops, _steps
 from mvnorm.torch._steps import PLAIN_TYPES
+
+OPERAND_TYPES: list[type] = [*PLAIN_TYPES]
+"""The types that the operators are known to work on. `_sharding_rules` adds those of `torch.distributed`."""
+SHARDED_STEPS: dict[type, tuple[Callable[..., Any], Callable[..., Any]]] = {}
+"""It also adds DTensor's forward and backward steps, which eager calls take in place of the operators."""
 
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _backward = partial(_steps.backward, _steps.launch)
@@ -76,8 +82,12 @@ class Mvnorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, dsum: Tensor | None = None, *_: object) -> _gradients.Gradients:
         # Under `create_graph`, the operator leaves a node for the second derivative.
-        is_plain = not torch.is_grad_enabled() and is_direct(dy, dsum) and has_memory(dy) and has_memory(dsum)
-        step = _backward if is_plain else _ops.backward
+        step: Callable[..., Any] = _ops.backward
+        if not torch.is_grad_enabled() and has_memory(dy) and has_memory(dsum):
+            if is_direct(dy, dsum):
+                step = _backward
+            elif not is_watched() and type(dy) in SHARDED_STEPS:
+                step = SHARDED_STEPS[type(dy)][1]
         return (*_gradients.gradients(ctx, step, dy, dsum), None)
 
 
@@ -105,8 +115,11 @@ def forward(
         or (residual is not None and residual.requires_grad)
     )
     saves_statistics = is_recorded and _gradients.exist(moments, out_dtype)
-    if not is_direct(x, residual, scale, bias, out_scale, moments):
+    if is_direct(x, residual, scale, bias, out_scale, moments):
+        outputs = _steps.forward(_steps.launch, *inputs, saves_statistics, options)
+    elif not is_watched() and type(x) in SHARDED_STEPS:
+        outputs = SHARDED_STEPS[type(x)][0](*inputs, saves_statistics, options)
+    else:
         # `torch.jit.trace` checks that it gets the same graph with gradients off.
         return torch.ops.mvnorm.normalize(*inputs, saves_statistics and not torch.jit.is_tracing(), *options)
-    outputs = _steps.forward(_steps.launch, *inputs, saves_statistics, options)
     return record(x, residual, scale, bias, (*outputs, options)) if is_recorded else outputs

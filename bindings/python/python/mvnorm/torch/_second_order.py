@@ -22,9 +22,7 @@ def gradients(
     weights = {name: seed for name, seed in zip(("x", "scale", "bias"), seeds, strict=True) if seed is not None}
     if not weights:
         return [None] * len(names)
-    text = _text(options, _TYPES[inputs[1].dtype], None if inputs[2] is None else _TYPES[sum_dtype or inputs[1].dtype])
-    alpha = _DEFAULT_ALPHAS.get(options.activation or "", 0) if options.alpha is None else options.alpha
-    numbers = {"scale": 1, "bias": 0, "offset": options.scale_offset, "alpha": alpha, "eps": options.eps}
+    text, numbers = spelled(options, inputs[1].dtype, None if inputs[2] is None else sum_dtype or inputs[1].dtype)
     sets = (options.axes, options.groups, options.channel_axis, options.eps, False)
 
     with torch.enable_grad():
@@ -44,8 +42,11 @@ def _variable(tensor: Tensor) -> Tensor:
     return (tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()).float()
 
 
-def _text(options: Options, x_type: str, sum_type: str | None) -> str:
-    """Like the backward step, it ignores `nan_to_zero`."""
+def spelled(options: Options, x_dtype: torch.dtype, sum_dtype: torch.dtype | None) -> tuple[str, dict[str, float]]:
+    """The formula, and a number for each input that is no tensor. Like the backward step, it ignores `nan_to_zero`."""
+    x_type, sum_type = _TYPES[x_dtype], None if sum_dtype is None else _TYPES[sum_dtype]
+    alpha = _DEFAULT_ALPHAS.get(options.activation or "", 0) if options.alpha is None else options.alpha
+    numbers = {"scale": 1, "bias": 0, "offset": options.scale_offset, "alpha": alpha, "eps": options.eps}
     lines = ["let v = x" if sum_type is None else f"let v = (x + residual) as {sum_type}", "let m = mean(v)"]
     if options.variance and not options.eps_outside:
         lines.append("let v = norm(v)" if options.mean else "let v = rms(v)")
@@ -60,4 +61,4 @@ def _text(options: Options, x_type: str, sum_type: str | None) -> str:
         arguments = "v, alpha" if options.activation in _DEFAULT_ALPHAS else "v"
         lines.append(f"let v = {options.activation.replace('-', '_')}({arguments})")
     # The step would read an exact y in place of working it out, and the caller has none.
-    return "; ".join([*lines, "y = v as f16"])
+    return "; ".join([*lines, "y = v as f16"]), numbers
