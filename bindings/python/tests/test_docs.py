@@ -18,7 +18,7 @@ def one_rank() -> Iterator[None]:
 
 
 @pytest.mark.usefixtures("one_rank")
-@pytest.mark.parametrize("page", ["python.md", "pytorch-models.md", "compile.md"])
+@pytest.mark.parametrize("page", ["python.md", "pytorch-models.md", "compile.md", "distributed.md"])
 def test_examples(page: str, capsys: pytest.CaptureFixture[str]) -> None:
     text = (DOCS / page).read_text(encoding="utf-8")
 

@@ -63,7 +63,7 @@ def _along(frame: Frame, signature: Signature, tensors: Mapping[str, Tensor]) ->
 
 
 def evaluate(text: str, names: str, tensors: Sequence[Tensor], scalars: Sequence[float], *rest: Any) -> list[Tensor]:
-    signature, arrays, _, saves = _formula_ops._call(text, names, tensors, scalars, *rest)
+    signature, arrays, _, saves = _formula_ops.of_forward(text, names, tensors, scalars, *rest)
     frame = Frame(signature.whole, signature.options)
     inputs = _along(frame, signature, arrays)
 
@@ -83,7 +83,7 @@ def evaluate_into(
     text: str, names: str, tensors: list[Tensor], scalars: list[float], outputs: list[Tensor], *sets: Any
 ) -> None:
     """An output may be sharded otherwise than its inputs are, so it is copied."""
-    signature = _formula_ops._call(text, names, tensors, scalars, *sets)[0]
+    signature = _formula_ops.of_forward(text, names, tensors, scalars, *sets)[0]
     for (name, blank), output in zip(signature.outputs.items(), outputs, strict=True):
         if not isinstance(output, DTensor) or not any([isinstance(tensor, DTensor) for tensor in tensors]):
             raise Error(f"{name} and the inputs are not all DTensors; convert them with DTensor.from_local")
@@ -95,7 +95,7 @@ def evaluate_into(
 
 def evaluate_backward(text: str, forms: str, sizes: list[int], names: str, *rest: Any) -> list[Tensor]:
     tensors, scalars, seeded, given, saved, wanted, *sets = rest
-    signature = _formula_ops._described(text, forms, sizes, tuple(sets))
+    signature = _formula_ops.of_backward(text, forms, sizes, tuple(sets))
     frame = Frame(signature.whole, signature.options)
     read = _along(frame, signature, _formula_ops._by_name(names, tensors, scalars)[0])
     seeds = _along(frame, signature, dict(zip(seeded.split(), given, strict=True)))

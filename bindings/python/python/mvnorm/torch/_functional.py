@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from mvnorm._options import Layout, plain_options
+from mvnorm.torch._dispatch import OPERAND_TYPES
 from mvnorm.torch._plain import MAX_RANK, is_plain, over_groups, over_last_axes
-from mvnorm.torch._steps import PLAIN_TYPES
 
 _DEFAULT_RMS_EPS = torch.finfo(torch.float32).eps
 _LAST_AXES = {count: tuple(range(-count, 0)) for count in range(1, MAX_RANK + 1)}
@@ -72,7 +72,7 @@ def try_layer_norm(
 ) -> Tensor | None:
     """This and the next three give None for a call that is PyTorch's."""
     # Beside one of `torch.fx`'s proxies, the shape may be one too.
-    if type(x) not in PLAIN_TYPES or len(shape) not in _LAST_AXES:
+    if type(x) not in OPERAND_TYPES or len(shape) not in _LAST_AXES:
         return None
     options = plain_options(_LAST_AXES[len(shape)], None, True, eps, layout)
     return over_last_axes(x, tuple(shape), weight, bias, _autocast_dtype("layer_norm", x), options)
@@ -81,7 +81,7 @@ def try_layer_norm(
 def try_rms_norm(
     x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None, layout: Layout
 ) -> Tensor | None:
-    if type(x) not in PLAIN_TYPES or len(shape) not in _LAST_AXES:
+    if type(x) not in OPERAND_TYPES or len(shape) not in _LAST_AXES:
         return None
     options = plain_options(_LAST_AXES[len(shape)], None, False, _DEFAULT_RMS_EPS if eps is None else eps, layout)
     return over_last_axes(x, tuple(shape), weight, None, _autocast_dtype("rms_norm", x), options)
@@ -104,5 +104,5 @@ def try_instance_norm(
 
 def _autocast_dtype(name: str, x: Tensor) -> torch.dtype | None:
     """The result's type, where autocast changes it."""
-    device = "cuda" if type(x) in PLAIN_TYPES and x.is_cuda else "cpu"
+    device = "cuda" if type(x) in OPERAND_TYPES and x.is_cuda else "cpu"
     return torch.float32 if (name, device) in _AUTOCAST_TO_FLOAT32 and torch.is_autocast_enabled(device) else None

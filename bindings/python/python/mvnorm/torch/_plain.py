@@ -9,7 +9,7 @@ from mvnorm import _native
 from mvnorm._options import Layout, Options, plain_options
 from mvnorm.torch import _steps
 from mvnorm.torch._compile import stand_ins
-from mvnorm.torch._dispatch import forward, is_transformed, is_watched, record
+from mvnorm.torch._dispatch import OPERAND_TYPES, forward, is_transformed, is_watched, record
 from mvnorm.torch._gpus import has_kernels
 from mvnorm.torch._steps import PLAIN_TYPES
 
@@ -71,11 +71,11 @@ def over_groups(
 
 
 def is_plain(x: Tensor) -> bool:
-    """Whether x is an ordinary tensor, whose shape may be asked for.
+    """Whether x is an ordinary tensor or a DTensor, whose shape may be asked for.
 
     None is under `torch.jit.trace`, whose graphs go on to ONNX and C++, which know only PyTorch's operators.
     """
-    return type(x) in PLAIN_TYPES and not x.is_nested and not is_tracing()
+    return type(x) in OPERAND_TYPES and not x.is_nested and not is_tracing()
 
 
 def takes(x: Tensor, weight: Tensor | None, bias: Tensor | None, sizes: tuple[int, ...]) -> bool:
@@ -90,5 +90,5 @@ def takes(x: Tensor, weight: Tensor | None, bias: Tensor | None, sizes: tuple[in
 
 def _fits(parameter: Tensor | None, sizes: tuple[int, ...]) -> bool:
     return parameter is None or (
-        type(parameter) in PLAIN_TYPES and parameter.dtype in _DTYPES and parameter.shape == sizes
+        type(parameter) in OPERAND_TYPES and parameter.dtype in _DTYPES and parameter.shape == sizes
     )

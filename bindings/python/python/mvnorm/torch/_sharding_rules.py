@@ -20,6 +20,9 @@ from mvnorm.torch import _dispatch, _exchange, _formula_sharding, _layouts, _ops
 from mvnorm.torch._gradients import Gradients
 from mvnorm.torch._sharding import Frame, Sharding
 
+_launched_forward: Callable[..., Any] = partial(_steps.forward, _steps.launch)
+_launched_backward = partial(_steps.backward, _steps.launch)
+
 # A parallel layer's result has the second type until its collective ends. It waits, and then runs any operator.
 _dispatch.OPERAND_TYPES.extend([DTensor, AsyncCollectiveTensor])
 
@@ -58,13 +61,12 @@ def _forward(x: Tensor, residual: Tensor | None, *rest: Any) -> _steps.Outputs:
     own_moments, groups, own_options = sharding.local(given, (*frame.sets, None)), sharding.groups, sharding.options
     if groups and given is None:
         own_moments = _exchange.merged(_exchange.own_moments(inputs[0], inputs[1], own_options), groups)
-    call: Any = (*inputs, own_moments, out_dtype, sum_dtype, saves_statistics and not groups)
-    outputs: Any = (
-        _steps.forward(_steps.launch, *call, own_options)
+    call = (*inputs, own_moments, out_dtype, sum_dtype, saves_statistics and not groups)
+    y, total, row_scale, statistics = (
+        _launched_forward(*call, own_options)
         if _dispatch.is_direct(*inputs, own_moments)
         else torch.ops.mvnorm.normalize(*call, *own_options)
     )
-    y, total, row_scale, statistics = outputs
 
     sets, whole, order = options.sets(x.shape), frame.output(x.dim()), _order(x, options)
     if saves_statistics and groups:
@@ -92,7 +94,7 @@ def _backward(dy: Tensor, dsum: Tensor | None, x: Tensor, *rest: Any) -> Gradien
         step: Any = partial(_exchange.backward, sharding.groups)
         given = sharding.local(statistics, (*frame.sets, None))
     else:
-        step = partial(_steps.backward, _steps.launch) if _dispatch.is_direct(*tensors) else _ops.backward
+        step = _launched_backward if _dispatch.is_direct(*tensors) else _ops.backward
         given = sharding.local(statistics, (None, *frame.sets)).flatten()
     found = step(*tensors, given, dx_dtype, wanted, sharding.options)
     return [

@@ -1,0 +1,295 @@
+"""Norms, formulas and parallel models on DTensors, against the same on whole tensors."""
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import exact
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from ranks import Run, Work, compiled, device, mesh, on_both, on_gloo, random, watched
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
+from torch.testing import assert_close
+
+import mvnorm.torch as mvn
+from mvnorm import Error
+
+R, P = Replicate(), Partial()
+# Four ranks get 2, 2, 1 and 0 of these.
+UNEVEN = 5
+
+
+def placed(whole: Tensor, *placements: Placement) -> DTensor:
+    on = mesh(len(placements))
+    if placements == (P,):
+        return DTensor.from_local(whole / on.size(), on, placements)
+    local = distribute_tensor(whole, on, placements, src_data_rank=None).to_local()
+    return DTensor.from_local(local, on, placements, shape=whole.shape, stride=whole.stride())
+
+
+def listed(results: Any) -> list[Any]:
+    return [*results.values()] if isinstance(results, dict) else [*results] if isinstance(results, tuple) else [results]
+
+
+def compare(
+    ours: Callable[..., Any], reference: Callable[..., Any], *inputs: DTensor
+) -> tuple[list[tuple[Placement, ...]], Work]:
+    """Compares the results and then the gradients, and returns the placements of all those."""
+    wholes = [tensor.full_tensor().requires_grad_() for tensor in inputs]
+    want, inputs = listed(reference(*wholes)), [tensor.requires_grad_() for tensor in inputs]
+    seeds = [random(*result.shape, dtype=result.dtype) for result in want]
+
+    def run() -> list[DTensor]:
+        results = listed(ours(*inputs))
+        sharded_seeds = [placed(seed, *result.placements) for seed, result in zip(seeds, results, strict=True)]
+        return [*results, *torch.autograd.grad(results, inputs, sharded_seeds)]
+
+    # A call that is watched goes through the operators, and any other round them.
+    with watched() as work:
+        seen = run()
+    got = run()
+    for result, twin, whole in zip(got, seen, [*want, *torch.autograd.grad(want, wholes, seeds)], strict=True):
+        assert result.placements == twin.placements and torch.equal(result.to_local(), twin.to_local())
+        assert result.to_local().dtype == result.dtype == whole.dtype
+        exact.assert_near(result.full_tensor(), whole)
+    return [result.placements for result in got], work
+
+
+def of_one(*placements: Placement) -> list[tuple[Placement, ...]]:
+    return [(placement,) for placement in placements]
+
+
+def layer_norms(function: Any) -> Callable[..., Tensor]:
+    return lambda x, weight, bias: function(x, weight.shape, weight, bias)
+
+
+def whole_sets() -> None:
+    x, weight, bias = random(3, UNEVEN, 8), random(8), random(8)
+    for ours, theirs, inputs in [
+        (layer_norms(mvn.layer_norm), layer_norms(F.layer_norm), (weight, bias)),
+        (lambda x, w: mvn.rms_norm(x, [8], w), lambda x, w: F.rms_norm(x, [8], w), (weight,)),
+    ]:
+        placements, work = compare(ours, theirs, placed(x, Shard(1)), *[placed(tensor, R) for tensor in inputs])
+        work.assert_is_mvns("normalize", "normalize_backward")
+        assert placements == of_one(Shard(1), Shard(1), *[P] * len(inputs))
+        assert not work.sent
+
+
+@on_both
+def test_whole_sets_need_no_collective(run: Run) -> None:
+    run(whole_sets)
+
+
+def cut_sets() -> None:
+    x, weight = placed(random(3, UNEVEN), Shard(1)), random(UNEVEN)
+    inputs = x, placed(weight, Shard(0)), placed(weight + 1, R)
+    placements, work = compare(layer_norms(mvn.layer_norm), layer_norms(F.layer_norm), *inputs)
+    work.assert_is_mvns("moments", "merge_moments", "normalize", "evaluate_backward")
+    assert placements == of_one(Shard(1), Shard(1), Shard(0), Shard(0))
+    assert work.sent == [3 * 24, 3 * 16]
+    assert_close(mvn.moments(x).full_tensor(), mvn.moments(x.full_tensor()))
+
+
+@on_both
+def test_cut_sets_exchange_their_moments_and_sums(run: Run) -> None:
+    run(cut_sets)
+
+
+def images(groups: int, given: Sequence[Placement], kept: Sequence[Placement]) -> None:
+    x = random(3, 12, UNEVEN, 3).contiguous(memory_format=torch.channels_last)
+    inputs = placed(x, *given), *[placed(random(12), *[R] * len(given)) for _ in range(2)]
+
+    def ours(x: DTensor, weight: DTensor, bias: DTensor) -> DTensor:
+        y = mvn.group_norm(x, groups, weight, bias)
+        assert all(tensor.is_contiguous(memory_format=torch.channels_last) for tensor in (y, y.to_local()))
+        return y
+
+    placements, work = compare(
+        ours, lambda x, w, b: exact.normalize(x, groups=groups, scale=w, bias=b).float(), *inputs
+    )
+    work.assert_is_mvns("normalize")
+    assert placements[0] == placements[1] == tuple(kept)
+
+
+@pytest.mark.parametrize(
+    ("groups", "given", "kept"),
+    [
+        (4, [Shard(1)], [Shard(1)]),
+        (3, [Shard(1)], [R]),
+        (3, [P], [R]),
+        (3, [Shard(0), Shard(2)], [Shard(0), Shard(2)]),
+        (3, [Shard(3), Shard(2)], [Shard(3), Shard(2)]),
+        (2, [Shard(2), Shard(1)], [Shard(2), Shard(1)]),
+        (2, [Shard(1), Shard(1)], [Shard(1), R]),
+    ],
+    ids=str,
+)
+def test_group_norm(groups: int, given: list[Placement], kept: list[Placement]) -> None:
+    on_gloo(images, groups, given, kept)
+
+
+def fused() -> None:
+    def call(x: Tensor, residual: Tensor, scale: Tensor, **options: Any) -> Any:
+        return mvn.normalize(x, residual=residual, scale=scale, activation="silu", **options)
+
+    x, residual, scale = random(2, 8, 12), random(2, 8, 12), random(2, 1, 12)
+    for axis, options, kept in (1, {}, Shard(1)), (2, {}, Shard(2)), (2, {"sum_dtype": torch.float16}, R):
+        inputs = placed(x, P), placed(residual, Shard(axis)), placed(scale, R)
+        placements, _ = compare(partial(call, **options), partial(call, **options), *inputs)
+        assert placements[:2] == of_one(kept, kept)
+
+    halves = torch.stack([mvn.moments(half) for half in x.chunk(2, -1)])
+    moments = mvn.merge_moments(placed(halves, Shard(2)))
+    assert moments.placements == (Shard(1),)
+    for placement in Shard(1), Shard(2):
+        assert_close(mvn.normalize(placed(x, placement), moments=moments).full_tensor(), F.layer_norm(x, [12]))
+        quantized = mvn.normalize(placed(x, placement), out_dtype=torch.int8)
+        assert_close([tensor.full_tensor() for tensor in quantized], mvn.normalize(x, out_dtype=torch.int8))
+
+
+@on_both
+def test_fused_forms(run: Run) -> None:
+    run(fused)
+
+
+def second_derivatives() -> None:
+    def penalty(x: Tensor, weight: Tensor) -> Tensor:
+        return torch.autograd.grad(mvn.rms_norm(x, [8], weight).sin().sum(), x, create_graph=True)[0]
+
+    for axis in 0, 1:
+        compare(penalty, penalty, placed(random(4, 8), Shard(axis)), placed(random(8), R))
+
+
+def test_second_derivatives() -> None:
+    on_gloo(second_derivatives)
+
+
+def formula(text: str, names: str, **sets: Any) -> Callable[..., Any]:
+    return lambda *tensors: mvn.evaluate(text, dict(zip(names.split(), tensors, strict=True)), **sets)
+
+
+GATED = formula("sum = h + gate * x; y = rms(sum) * weight; m = mean(sum)", "x h gate weight")
+
+
+def gated_inputs(axis: int) -> list[DTensor]:
+    x, h = (placed(random(2, UNEVEN, 8), placement) for placement in (Shard(axis), R))
+    return [x, h, placed(random(2, 1, 8), R), placed(random(8), R)]
+
+
+def formulas() -> None:
+    placements, work = compare(GATED, GATED, *gated_inputs(1))
+    work.assert_is_mvns("evaluate", "evaluate_backward")
+    assert placements == of_one(*[Shard(1)] * 5, P, P)
+    assert not work.sent
+    assert compare(GATED, GATED, *gated_inputs(2))[0] == of_one(*[R] * 7)
+
+    grouped = formula("y = silu(norm(x + time) * weight); v = var(x)", "x time weight", groups=4)
+    inputs = [random(3, 8, 2, 3), random(3, 8, 1, 1), random(8)]
+    inputs = [placed(inputs[0], Shard(0), Shard(1)), *[placed(tensor, R, R) for tensor in inputs[1:]]]
+    assert compare(grouped, grouped, *inputs)[0] == [(Shard(0), Shard(1))] * 4 + [(P, Shard(0))]
+
+    # On a rank with one row the weight would have the whole shape, and give y its type.
+    weighted = formula("y = weight * rms(x)", "weight x")
+    compare(weighted, weighted, placed(random(1, 8), R), placed(random(UNEVEN, 8, dtype=torch.float16), Shard(0)))
+
+    # There it would also be cheaper to read the sum than the input that is broadcast, and the sum is not kept.
+    added = formula("sum = (x + h) as f32; y = rms(sum)", "x h")
+    compare(added, added, placed(random(UNEVEN, 8, dtype=torch.float16), Shard(0)), placed(random(1, 8), R))
+
+    x = placed(whole := random(UNEVEN, 8), Shard(0))
+    m = mvn.evaluate("y = norm(x); m = mean(x)", {"x": x}, out={"y": x})["m"]
+    assert_close([x.full_tensor(), m.full_tensor()], [exact.normalize(whole).float(), whole.mean(1, True)])
+
+
+@on_both
+def test_formulas(run: Run) -> None:
+    run(formulas)
+
+
+def compiled_calls() -> None:
+    def calls(*inputs: Tensor) -> tuple[Tensor, ...]:
+        y = GATED(*inputs)["y"]
+        return mvn.layer_norm(y, [8], inputs[-1]), mvn.normalize(y, axes=1)
+
+    inputs = [tensor.requires_grad_() for tensor in gated_inputs(1)]
+    wholes = [tensor.detach().full_tensor().requires_grad_() for tensor in inputs]
+    got, want = compiled(calls, work := Work())(*inputs), calls(*wholes)
+    seeds = [random(*result.shape) for result in want]
+    got += torch.autograd.grad(got, inputs, [placed(seed, Shard(1)) for seed in seeds])
+    for result, whole in zip(got, want + torch.autograd.grad(want, wholes, seeds), strict=True):
+        exact.assert_near(result.full_tensor(), whole)
+    work.assert_is_mvns("evaluate", "evaluate_backward", "normalize", "normalize_backward", "moments")
+    assert work.sent == [2 * 8 * 24, 2 * 8 * 16]
+
+
+@on_both
+def test_compiled(run: Run) -> None:
+    run(compiled_calls)
+
+
+def parallel_model() -> None:
+    """The last norm has ordinary weights, and an input whose collective has not ended."""
+    layers = [nn.LayerNorm(8), nn.Linear(8, 12), nn.RMSNorm(12), nn.Linear(12, 8), nn.RMSNorm(8)]
+    original = nn.Sequential(*layers).to(device())
+    model, (outer, inner) = copy.deepcopy(original), (mesh(2)[name] for name in ("outer", "inner"))
+    assert len(mvn.patch(model).swapped) == 3
+    plan = {
+        "0": SequenceParallel(),
+        "1": ColwiseParallel(input_layouts=Shard(1), use_local_output=False),
+        "3": RowwiseParallel(),
+    }
+    parallelize_module(model, inner, plan)
+    model[2].weight = nn.Parameter(distribute_tensor(model[2].weight, inner, [Shard(0)]))
+    fully_shard(model, mesh=outer)
+
+    x, target = both = random(2, 4, 6, 8)
+    own_x, own_target = both.chunk(outer.size(), 1)[outer.get_local_rank()]
+    F.mse_loss(original(x), target).backward()
+
+    def step() -> None:
+        F.mse_loss(model(own_x.chunk(inner.size(), 1)[inner.get_local_rank()]), own_target).backward()
+
+    with watched() as work:
+        step()
+    work.assert_is_mvns("normalize", "normalize_backward", "moments")
+    assert work.operators.count("mvnorm::normalize") == 3
+    step()
+    for ours, theirs in zip(model.parameters(), original.parameters(), strict=True):
+        exact.assert_near(ours.grad.full_tensor(), 2 * theirs.grad)
+
+
+@on_both
+def test_a_model_with_sequence_and_tensor_parallelism_and_fsdp(run: Run) -> None:
+    run(parallel_model)
+
+
+def oddities() -> None:
+    whole, weight = random(8, 4), random(4)
+    x = placed(whole, Shard(0))
+    with pytest.raises(Error, match=r"shape \[4\] is not a DTensor"):
+        mvn.layer_norm(x, [4], weight)
+    with implicit_replication():
+        assert_close(mvn.layer_norm(x, [4], weight).full_tensor(), F.layer_norm(whole, [4], weight))
+    with pytest.raises(Error, match="two meshes"):
+        mvn.layer_norm(x, [4], placed(weight, R, R))
+    with pytest.raises(Error, match=r"shape \[7, 4\] does not broadcast"):
+        mvn.normalize(x, residual=placed(whole[:7], Shard(0)))
+    with pytest.raises(Error, match=r"pass a DTensor to mvnorm\.torch\.normalize"):
+        mvn.distributed.normalize(x)
+
+    y = mvn.layer_norm(distribute_tensor(whole, DeviceMesh("cpu", [0, 2]), [Shard(0)], src_data_rank=None), [4])
+    assert y.shape == whole.shape
+    rank = dist.get_rank()
+    assert_close(y.to_local(), torch.empty(0) if rank % 2 else F.layer_norm(whole, [4]).chunk(2)[rank // 2])
+
+
+def test_mistakes_and_ranks_outside_the_mesh() -> None:
+    on_gloo(oddities)
