@@ -238,7 +238,9 @@ def test_data_parallel_training_follows_one_unpatched_process() -> None:
 
 def test_importing_needs_neither_dtensor_nor_a_build_with_it() -> None:
     script = """if True:
-        import sys, torch
+        import importlib.metadata, sys, torch
+        # As when it is installed. A checkout imports Dynamo to register the backend.
+        importlib.metadata.entry_points = lambda **_: ["mvnorm"]
         for name in [name for name in vars(torch.distributed) if not name.startswith("__")]:
             delattr(torch.distributed, name)
         torch.distributed.is_available = lambda: False

@@ -215,9 +215,11 @@ def test_formulas(run: Run) -> None:
 
 
 def compiled_calls() -> None:
+    module = mvn.RMSNorm(8, elementwise_affine=False)
+
     def calls(*inputs: Tensor) -> tuple[Tensor, ...]:
         y = GATED(*inputs)["y"]
-        return mvn.layer_norm(y, [8], inputs[-1]), mvn.normalize(y, axes=1)
+        return module(y), mvn.group_norm(y.mT, 2, inputs[-1]).mT
 
     inputs = [tensor.requires_grad_() for tensor in gated_inputs(1)]
     wholes = [tensor.detach().full_tensor().requires_grad_() for tensor in inputs]
@@ -227,7 +229,7 @@ def compiled_calls() -> None:
     for result, whole in zip(got, want + torch.autograd.grad(want, wholes, seeds), strict=True):
         exact.assert_near(result.full_tensor(), whole)
     work.assert_is_mvns("evaluate", "evaluate_backward", "normalize", "normalize_backward", "moments")
-    assert work.sent == [2 * 8 * 24, 2 * 8 * 16]
+    assert work.sent == [2 * 2 * 24, 2 * 2 * 16]
 
 
 @on_both

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from mvnorm._options import Options
-from mvnorm.torch._compile.stand_ins import steps_aside
-from mvnorm.torch._plain import is_plain, over_last_axes
+from mvnorm.torch._plain import is_plain, over_last_axes, steps_aside
 
 
 class _Llama:

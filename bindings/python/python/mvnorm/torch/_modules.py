@@ -8,9 +8,8 @@ from torch import Tensor, nn
 
 from mvnorm._options import Layout
 from mvnorm.torch._batch_norm import batch_norm
-from mvnorm.torch._compile.stand_ins import steps_aside
 from mvnorm.torch._functional import try_group_norm, try_instance_norm, try_layer_norm, try_rms_norm
-from mvnorm.torch._plain import is_plain
+from mvnorm.torch._plain import is_plain, steps_aside
 
 
 class KeepsChannelsLast:

@@ -9,7 +9,7 @@ from mvnorm import _native
 from mvnorm._options import Layout, Options, plain_options
 from mvnorm.torch import _steps
 from mvnorm.torch._compile import stand_ins
-from mvnorm.torch._dispatch import OPERAND_TYPES, forward, is_transformed, is_watched, record
+from mvnorm.torch._dispatch import OPERAND_TYPES, SHARDED_STEPS, forward, is_transformed, is_watched, record
 from mvnorm.torch._gpus import has_kernels
 from mvnorm.torch._steps import PLAIN_TYPES
 
@@ -65,9 +65,15 @@ def over_groups(
     if layout == "contiguous":
         # The fast kernels need x and y laid out alike, so x is copied as PyTorch copies it.
         x = x.contiguous()
-    if stand_ins.is_compiled():
+    # A formula would gather the sets that a DTensor cuts.
+    if stand_ins.is_compiled() and type(x) not in SHARDED_STEPS:
         return stand_ins.group_norm(x, groups, weight, bias, eps, dtype, layout)
     return forward(x, None, weight, bias, None, None, dtype, None, plain_options(None, groups, True, eps, layout))[0]
+
+
+def steps_aside(x: Tensor) -> bool:
+    """Whether a module leaves its norm to the compiler. Not that of a DTensor, which no backend would give back."""
+    return type(x) not in SHARDED_STEPS and stand_ins.steps_aside(x)
 
 
 def is_plain(x: Tensor) -> bool:
