@@ -37,6 +37,8 @@ MEAN_MS, FIRST_MS = 3, 50
 # What memory may gain over the second half of the sizes, in each process.
 GROWTH_MIB = 4
 BF16_ERROR = 8e-3
+# An image has eight times the sides of its latents: 256 to 768 pixels, and 512 to 1,024.
+LATENT_SIDES = {"small": range(32, 97), "large": range(64, 129)}
 # How many sizes come before the timed ones, are timed, and are visited in all; and how many the VAE decodes.
 COUNTS = {"cuda": (12, 150, 2000, 100), "cpu": (2, 4, 12, 2)}
 
@@ -122,10 +124,11 @@ class Sweep:
 class Vae:
     """Stable Diffusion's decoder, with random weights."""
 
-    def __init__(self, device: str, norms: str) -> None:
+    def __init__(self, device: str, images: str, norms: str) -> None:
         from diffusers.models.autoencoders.vae import Decoder
 
         self.device, self.is_patched = device, norms == "patched"
+        self.sides = LATENT_SIDES[images] if device == "cuda" else range(4, 8)
         self.dtype, widths = (torch.bfloat16, (128, 256, 512, 512)) if device == "cuda" else (torch.float32, (32,) * 4)
         with torch.device(device):
             self.decoder = Decoder(4, 3, ("UpDecoderBlock2D",) * 4, widths, layers_per_block=2)
@@ -137,8 +140,8 @@ class Vae:
         return torch.randn(1, *size, 4, device=self.device, dtype=self.dtype).permute(0, 3, 1, 2)
 
     def measure(self) -> Row:
-        sides = range(32, 97) if self.device == "cuda" else range(4, 8)
-        inputs = [self.latents(size) for size in distinct_sizes([sides] * 2, COUNTS[self.device][3], self.device)]
+        sizes = distinct_sizes([self.sides] * 2, COUNTS[self.device][3], self.device)
+        inputs = [self.latents(size) for size in sizes]
         swapped = len(mvnorm.torch.patch(self.decoder).swapped) if self.is_patched else 0
         times = [milliseconds(partial(self.decoder, latents), self.device) for latents in inputs]
         row: Row = {"total_ms": sum(times), "first_ms": times[0], "median_ms": statistics.median(times)}
@@ -151,23 +154,31 @@ class Vae:
 
 
 class First:
-    """A process's first call of mvn."""
+    """A process's first call of mvn, which also loads the driver's compiler, and then a first call at other widths."""
 
     def __init__(self, device: str, norm: str) -> None:
         self.device, self.name = device, norm
         self.x = torch.randn(512, 4096, device=device, dtype=torch.bfloat16)
         self.parameters = list(self.x[: 2 if norm == "layer_norm" else 1].clone())
 
+    def at_width(self, width: int) -> float:
+        x = torch.randn(512, width, device=self.device, dtype=torch.bfloat16)
+        parameters = x[: len(self.parameters)].clone()
+        return milliseconds(partial(getattr(mvnorm.torch, self.name), x, (width,), *parameters, eps=1e-5), self.device)
+
     def measure(self) -> Row:
         call = partial(getattr(mvnorm.torch, self.name), self.x, (4096,), *self.parameters, eps=1e-5)
         row: Row = {"first_ms": milliseconds(call, self.device), "kernels": _native.compiled_kernels()}
         wide = [parameter.float() for parameter in self.parameters]
         row["error"] = error(call(), getattr(torch.nn.functional, self.name)(self.x.float(), (4096,), *wide, eps=1e-5))
+        later = [self.at_width(width) for width in (768, 1024, 2048, 3072, 5120, 8192)]
+        row |= {"least_later_ms": min(later), "median_later_ms": statistics.median(later), "most_later_ms": max(later)}
         return row | {"met": row["first_ms"] <= FIRST_MS and row["error"] <= BF16_ERROR}
 
 
 SWEEPS = ["-".join(words) for words in itertools.product(WORKLOADS, ["options", "formula"], ["forward", "both"])]
-PARTS = [*SWEEPS, "vae-unpatched", "vae-patched", "first-rms_norm", "first-layer_norm"]
+VAES = ["-".join(words) for words in itertools.product(["vae"], LATENT_SIDES, ["unpatched", "patched"])]
+PARTS = [*SWEEPS, *VAES, "first-rms_norm", "first-layer_norm"]
 
 _part: Any = None  # a worker's own
 
@@ -213,7 +224,8 @@ def measure(names: Iterable[str], device: str, reads_memory: bool) -> dict[str, 
     for name, worker in workers.items():
         failure = failures[name] = failures[name] or (pending := worker.submit(_call, "measure")).exception()
         rows[name] = {"failed": repr(failure), "met": False} if failure else pending.result()
-        if name == "vae-patched" and "error" in rows[name] and "error" in (theirs := rows.get("vae-unpatched", {})):
+        theirs = rows.get(name.replace("-patched", "-unpatched"), {})
+        if name.endswith("-patched") and "error" in rows[name] and "error" in theirs:
             is_right = rows[name]["swapped"] > 0 and rows[name]["error"] <= 2 * theirs["error"] + 1e-5
             rows[name]["met"] = is_right and rows[name]["total_ms"] < theirs["total_ms"]
         show(name, rows[name])

@@ -59,7 +59,8 @@ impl Gpu {
     }
 
     /// With only what a part of a GPU can be expected to run, while other work has the rest.
-    pub(crate) fn portable(self) -> Self {
+    #[doc(hidden)]
+    pub fn portable(self) -> Self {
         self.limited(PORTABLE_CLUSTER as u32, false)
     }
 

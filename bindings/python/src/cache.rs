@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use lru::LruCache;
 use mvn_codegen::Problem;
-use mvn_runtime::{Cpu, Formula, Layout, Norm, cpu, cuda};
+use mvn_runtime::{Cpu, Formula, Norm, cpu, cuda};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
@@ -80,7 +80,7 @@ fn is_portable(python: Python<'_>) -> PyResult<bool> {
     QUESTION.import(python, "mvnorm._portable", "is_portable")?.call0()?.extract()
 }
 
-/// `stated` has the shapes that the caller knows, so it is checked first, for the sake of the message.
+/// `stated` has the shapes that the caller knows, so a mistake is told in those.
 fn prepare(
     python: Python<'_>,
     key: Key,
@@ -89,11 +89,14 @@ fn prepare(
     target: Option<&Target>,
 ) -> PyResult<Arc<Entry>> {
     layout::check(&key.norm, formula, stated)?;
-    let layout = layout::of_forms(formula, &key.forms)?;
-    let problem = key.norm.problem(&layout).map_err(error)?;
+    let problem_of = |forms| {
+        let layout = layout::of_forms(formula, forms)?;
+        PyResult::Ok((key.norm.problem(&layout).map_err(error)?, layout))
+    };
+    let (problem, layout) = problem_of(&key.forms).or_else(|cause| problem_of(stated).and(Err(cause)))?;
     let (prepared, portable) = match target {
         None => (Prepared::Cpu(key.norm.prepare(&Cpu, &layout).map_err(error)?), None),
-        Some(target) => on_gpu(python, &key.norm, &layout, target)?,
+        Some(target) => on_gpu(python, problem.clone(), target)?,
     };
     let entry = Arc::new(Entry { prepared, problem, portable });
     let _evicted = cache().push(key, entry.clone());
@@ -101,17 +104,13 @@ fn prepare(
 }
 
 /// An operation that compiles in its launches, and whether it is portable, if that makes a difference.
-fn on_gpu(python: Python<'_>, norm: &Norm, layout: &Layout, target: &Target) -> PyResult<(Prepared, Option<bool>)> {
+fn on_gpu(python: Python<'_>, problem: Problem, target: &Target) -> PyResult<(Prepared, Option<bool>)> {
     let (wanted, context) = (is_portable(python)?, target.context().map_err(error)?);
     let wait_for = |compile: &mut (dyn FnMut() + Send)| Python::attach(|python| python.detach(compile));
     let device = cuda::OnDemand { context: &context, wait_for };
     // The first look at a GPU loads a kernel, which can wait for other streams.
-    let prepared = python.detach(|| {
-        let portable = device.depends_on_portability(norm, layout)?.then_some(wanted);
-        // An entry that serves both choices must not depend on which of them came first.
-        let prepared = norm.clone().portable(portable == Some(true)).prepare(&device, layout)?;
-        Ok::<_, mvn_runtime::Error>((Prepared::Cuda(prepared), portable))
-    });
+    let prepared = python.detach(|| device.prepare_problem(problem, wanted));
     target.restore();
-    prepared.map_err(error)
+    let (prepared, matters) = prepared.map_err(error)?;
+    Ok((Prepared::Cuda(prepared), matters.then_some(wanted)))
 }

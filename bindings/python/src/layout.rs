@@ -69,9 +69,8 @@ fn needs_strides(form: &Form) -> bool {
     !form.is_dense()
 }
 
-/// Refuses tensors that do not suit the operation.
+/// Refuses a formula's outputs and gradients that do not suit it. A layout has no place for their types and shapes.
 pub fn check(norm: &Norm, formula: Option<&Formula>, forms: &[Form]) -> PyResult<()> {
-    // A layout has no place for the types and shapes of a formula's outputs.
     if let Some(formula) = formula {
         let dense: Vec<_> =
             forms.iter().map(|form| Form { strides: dense_strides(&form.shape), ..form.clone() }).collect();
@@ -79,7 +78,7 @@ pub fn check(norm: &Norm, formula: Option<&Formula>, forms: &[Form]) -> PyResult
             forms.iter().try_for_each(|form| check_form(&problem, form))?;
         }
     }
-    norm.problem(&of_forms(formula, forms)?).map(drop).map_err(error)
+    Ok(())
 }
 
 fn check_form(problem: &Problem, form: &Form) -> PyResult<()> {

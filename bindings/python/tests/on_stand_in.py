@@ -182,8 +182,8 @@ def a_capture_keeps_its_kernels_and_nothing_for_each_size() -> None:
 def the_first_call_of_a_row_norm_compiles_one_kernel() -> None:
     counts, (x, y) = (ctypes.c_size_t * 3).in_dll(DRIVER, "COUNTS"), np.empty((2, 512, 4096), np.float16)
     on_gpu().run("normalize", Options(), {"x": x, "scale": x[0], "bias": x[1], "y": y})
-    # An empty kernel has told the largest cluster, and is gone.
-    assert (_native.compiled_kernels(), list(counts)) == (1, [2, 1, 1])
+    # Not even the empty kernel that tells the largest cluster is loaded.
+    assert (_native.compiled_kernels(), list(counts)) == (1, [1, 0, 1])
 
 
 def strides_that_follow_the_rows_share_kernels() -> None:

@@ -163,13 +163,19 @@ impl Plan {
         self.has_workspace && !self.spares_workspace
     }
 
+    /// The schedules that a call may launch.
+    fn schedules(&self) -> impl Iterator<Item = &Schedule> {
+        self.routes.iter().flat_map(|route| &route.launches).map(|launch| &self.variants[launch.variant].schedule)
+    }
+
+    /// Whether a call may launch clusters.
+    pub fn has_clusters(&self) -> bool {
+        self.schedules().any(|schedule| schedule.cluster > 1)
+    }
+
     /// Whether it launches nothing that a portable plan may not.
     pub fn is_portable(&self) -> bool {
-        let mut launches = self.routes.iter().flat_map(|route| &route.launches);
-        launches.all(|launch| {
-            let Schedule { cluster, cooperative, .. } = self.variants[launch.variant].schedule;
-            !cooperative && u64::from(cluster) <= PORTABLE_CLUSTER
-        })
+        self.schedules().all(|schedule| !schedule.cooperative && u64::from(schedule.cluster) <= PORTABLE_CLUSTER)
     }
 
     /// From the plan of a problem that was [opened](Problem::opened), the plan of the problem itself.

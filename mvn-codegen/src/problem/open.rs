@@ -98,8 +98,10 @@ impl Problem {
     fn known_divisor(&self, dim: &Dim) -> u64 {
         let (spec, size) = (&self.spec, dim.size.factor);
         let can_peel = !spec.batch_invariant && is_contiguous(&self.geometry.reduced, spec.lead());
+        // A length of time is seldom round, and then not worth kernels of its own.
+        let sums_images = !spec.summed().is_empty() && self.domain.shape.len() > 3;
         match dim.strides[self.geometry.guide.unwrap_or(spec.lead())] {
-            Extent::ONE if !spec.summed().is_empty() && size.is_multiple_of(SUMMED_RUN) => SUMMED_RUN,
+            Extent::ONE if sums_images && size.is_multiple_of(SUMMED_RUN) => SUMMED_RUN,
             Extent::ONE if !can_peel => gcd(size, VECTOR),
             _ => 1,
         }

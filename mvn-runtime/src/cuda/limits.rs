@@ -20,11 +20,28 @@ const EMPTY_KERNEL: &str = ".version 7.8\n.target sm_90\n.address_size 64\n.visi
 
 /// What the planner knows of a context's GPU, or of its part if that is a green context or one is current.
 pub fn describe(context: &CudaContext) -> Result<Gpu, Error> {
-    static KNOWN: LazyLock<Mutex<LruCache<u64, Gpu>>> = LazyLock::new(|| Mutex::new(LruCache::new(CONTEXTS_KEPT)));
+    static KNOWN: Known = LazyLock::new(|| Mutex::new(LruCache::new(CONTEXTS_KEPT)));
+    let gpu = describe_but_for_clusters(context)?;
+    let ask =
+        || Ok(if gpu.limited(1, true) == gpu { gpu } else { gpu.limited(largest_cluster(gpu.shared_bytes)?, true) });
+    remembered(&KNOWN, ask)
+}
+
+/// The same if it runs the largest clusters that its architecture has.
+pub(super) fn describe_but_for_clusters(context: &CudaContext) -> Result<Gpu, Error> {
+    static KNOWN: Known = LazyLock::new(|| Mutex::new(LruCache::new(CONTEXTS_KEPT)));
     driver()?;
     enter(context)?;
+    remembered(&KNOWN, || ask(context))
+}
+
+/// By the id of a context.
+type Known = LazyLock<Mutex<LruCache<u64, Gpu>>>;
+
+/// The answer for the current context.
+fn remembered(known: &Known, ask: impl FnOnce() -> Result<Gpu, Error>) -> Result<Gpu, Error> {
     let id = current_id()?;
-    KNOWN.lock().unwrap_or_else(PoisonError::into_inner).try_get_or_insert(id, || ask(context)).copied()
+    known.lock().unwrap_or_else(PoisonError::into_inner).try_get_or_insert(id, ask).copied()
 }
 
 fn ask(context: &CudaContext) -> Result<Gpu, Error> {
@@ -35,7 +52,7 @@ fn ask(context: &CudaContext) -> Result<Gpu, Error> {
     // Parts of a GPU may overlap, and are made so that other work can run beside them.
     let cooperative = context.attribute(CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH)? != 0 && gpu.multiprocessors == all;
     let has_clusters = context.attribute(CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH)? != 0;
-    Ok(gpu.limited(if has_clusters { largest_cluster(shared_bytes)? } else { 1 }, cooperative))
+    Ok(gpu.limited(if has_clusters { u32::MAX } else { 1 }, cooperative))
 }
 
 /// Those of the current context. `None` if the driver knows of no parts of this GPU.

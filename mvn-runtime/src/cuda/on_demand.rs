@@ -7,6 +7,7 @@ use cudarc::driver::CudaContext;
 use lru::LruCache;
 use mvn_codegen::{Gpu, Plan, Problem};
 
+use super::limits::describe_but_for_clusters;
 use super::{Prepared, describe};
 use crate::sealed::Sealed;
 use crate::{Device, Error, Layout, Norm};
@@ -29,10 +30,21 @@ impl<'a> OnDemand<'a> {
         Self { context, wait_for: |compile| compile() }
     }
 
-    /// Whether [`Norm::portable`] makes any difference.
-    pub fn depends_on_portability(&self, norm: &Norm, layout: &Layout) -> Result<bool, Error> {
-        let gpu = describe(self.context)?;
-        Ok(!plan(&norm.clone().portable(false).problem(layout)?, &gpu)?.is_portable())
+    /// Prepares a problem, with a [portable](Norm::portable) plan if it `is_portable`. Also tells whether that makes
+    /// any difference.
+    pub fn prepare_problem(&self, problem: Problem, is_portable: bool) -> Result<(Prepared, bool), Error> {
+        // Asking for the largest cluster costs a compilation, which a plan without clusters is spared.
+        let hoped_for = describe_but_for_clusters(self.context)?;
+        let mut plan = plan_for(&problem, &hoped_for)?;
+        let gpu = if plan.has_clusters() { describe(self.context)? } else { hoped_for };
+        if gpu != hoped_for {
+            plan = plan_for(&problem, &gpu)?;
+        }
+        let matters = !plan.is_portable();
+        if matters && is_portable {
+            plan = plan_for(&problem, &gpu.portable())?;
+        }
+        Ok((Prepared::uncompiled(self, problem, plan), matters))
     }
 }
 
@@ -42,13 +54,11 @@ impl Device for OnDemand<'_> {
     type Prepared = Prepared;
 
     fn prepare(&self, norm: &Norm, layout: &Layout) -> Result<Prepared, Error> {
-        let problem = norm.problem(layout)?;
-        let plan = plan(&problem, &describe(self.context)?)?;
-        Ok(Prepared::uncompiled(self, problem, plan))
+        Ok(self.prepare_problem(norm.problem(layout)?, false)?.0)
     }
 }
 
-fn plan(problem: &Problem, gpu: &Gpu) -> Result<Plan, Error> {
+fn plan_for(problem: &Problem, gpu: &Gpu) -> Result<Plan, Error> {
     type Plans = LruCache<(Problem, Gpu), Arc<Plan>>;
     static PLANS: LazyLock<Mutex<Plans>> = LazyLock::new(|| Mutex::new(LruCache::new(CAPACITY)));
     let plans = || PLANS.lock().unwrap_or_else(PoisonError::into_inner);

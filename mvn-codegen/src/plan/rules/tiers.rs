@@ -96,8 +96,11 @@ impl<'a> Request<'a> {
             (schedule.tiling, schedule.width, request.accesses(schedule))
         };
         let (of_whole, of_any) = (ways(whole), ways(any));
+        // Planes have passes of their own for their sums either way, and then peeling costs them little.
+        let is_peeled = matches!(of_any.0, Tiling::Rows { peeled: true, .. });
+        let sums_apart = is_peeled && self.problem.is_grouped() && !self.problem.spec.summed().is_empty();
         let has_vectors = of_any.2.iter().any(|&(_, access)| access.needs_alignment());
-        [(whole, of_whole != of_any), (any, has_vectors)]
+        [(whole, of_whole != of_any && !sums_apart), (any, has_vectors)]
             .into_iter()
             .filter_map(|(it, gains)| gains.then_some(it))
             .collect()
