@@ -66,6 +66,8 @@ pub fn planned() -> Vec<Case> {
     let others = [
         rows("open len", BF16, ANY),
         Case::nhwc("open pixels", 32, F16, &[ANY, ANY, 320]).norm(|norm| norm.portable(false)),
+        Case::rows("transposed", BF16, &[ANY, 3000, 512])
+            .layout(|layout| layout.strides(Role::X, &[1_536_000, 1, 3000])),
         rows("batch-invariant", F16, 5119).norm(|norm| norm.batch_invariant(true)),
         rows("block 32", F16, 2048).norm(|norm| norm.block(32)),
         rows("block 1024", F32, 16384).norm(|norm| norm.block(1024)),

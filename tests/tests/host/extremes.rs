@@ -35,7 +35,7 @@ proptest! {
     #[test]
     fn sizes_are_refused_or_planned_exactly(
         norm in operation(), gpu in gpu(), shape in collection::vec(size(), 2..=3), open in 0..8usize,
-        strides in option::weighted(0.3, [size(), size(), size()]), broadcast in 0..8usize,
+        strides in option::weighted(0.3, [size(), size(), size()]), broadcast in 0..8usize, opens in any::<bool>(),
     ) {
         let declared: Vec<_> = (0..shape.len()).map(|axis| if axis == open { ANY } else { shape[axis] }).collect();
         let weights: Vec<_> = (0..shape.len()).map(|axis| if broadcast >> axis & 1 == 1 { 1 } else { declared[axis] }).collect();
@@ -44,7 +44,10 @@ proptest! {
         let Ok(problem) = norm.problem(&layout) else { return Ok(()) };
         let len = if problem.open_len { shape[open] } else { 1 };
         let sizes = problem.sizes(if problem.batch.is_some() { shape[0] } else { 1 }, len);
-        let plan = Plan::new(&problem, &gpu).unwrap();
+        let plan = match problem.opened().filter(|_| opens) {
+            Some((open, values)) => Plan::new(&open, &gpu).unwrap().given(&values),
+            None => Plan::new(&problem, &gpu).unwrap(),
+        };
         let Ok(spans) = problem.spans(sizes) else { return Ok(()) };
         if problem.spec.has(Role::X) {
             prop_assert_eq!(u128::from(spans[Role::X]), span(&shape, strides));

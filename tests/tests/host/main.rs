@@ -7,6 +7,7 @@ mod huge;
 mod mutation;
 mod plans;
 mod random;
+mod sizes;
 mod traffic;
 mod trust;
 

@@ -57,11 +57,8 @@ pub(super) fn strategy(request: Request) -> Strategy {
 /// The elements of each of some outputs that are summed alike.
 fn columns(request: Request, outputs: Operands) -> u64 {
     let (columns, per_count) = outputs.first().map(|it| request.problem.geometry.columns(it)).unwrap_or_default();
-    request.size(columns).saturating_mul(if per_count || columns.symbols.meets(request.kept_symbols()) {
-        request.count
-    } else {
-        1
-    })
+    let grows = per_count || columns.symbols.meets(request.kept_symbols());
+    request.size(columns).saturating_mul(if grows { request.count } else { 1 })
 }
 
 /// The schedule of the launch that adds the subtotals up.
@@ -94,8 +91,8 @@ fn fused<'a>(request: Request<'a>, strategy: &Strategy) -> Option<Summing<'a>> {
     ((summing.turns.is_some() || are_few) && (request.limits_subtotals || summing.is_affordable())).then_some(summing)
 }
 
-/// The schedule of a pass that only sums, and its blocks. Regrouped rows that are not peeled are always affordable, since one seat's
-/// subtotals are the gradient.
+/// The schedule of a pass that only sums, and its blocks. Regrouped rows that are not peeled are always
+/// affordable, since one seat's subtotals are the gradient.
 fn apart(request: Request) -> (Schedule, u32) {
     fn pass(request: Request, schedule: Schedule) -> Summing {
         // Left alone, ptxas spills a few of the sums that last from turn to turn.

@@ -1,0 +1,87 @@
+//! What holds of the plans that serve sizes which change, with nothing run.
+
+use std::collections::HashSet;
+
+use mvn_codegen::{Gpu, Plan, Sink, Variant};
+use mvn_runtime::DType::BF16;
+use mvn_runtime::{ANY, Role};
+use mvn_tests::{Case, Sets, each, launches};
+
+use crate::plans::{both_ways, gpus, sweep};
+
+/// Each makes a call from a size that requests choose.
+const REQUESTS: [fn(usize) -> Case; 6] = [
+    |tokens| Case::layer("heads", BF16, &[2, 8, tokens, 128]).strides(Role::X, &[tokens * 1024, 128, 1024, 1]).affine(),
+    |tokens| Case::layer("last token", BF16, &[4, 2048]).strides(Role::X, &[(tokens + 1) * 2048, 1]).affine(),
+    |tokens| Case::layer("modulated", BF16, &[2, tokens, 3072]).per_sample(Role::Scale).per_sample(Role::Bias),
+    |frames| Case::planar("frames", BF16, &[1, 512, frames], 32).affine(),
+    |side| Case::interleaved("pixels", BF16, &[1, side, side + 1, 512], 32).affine(),
+    |batch| Case::new("batch statistics", BF16, &[batch, 64, 784], Sets::Axes(vec![0, 2])),
+];
+
+#[test]
+fn every_size_of_a_request_opens_to_the_same_problem() {
+    for request in REQUESTS {
+        for step in [|case| case, Case::backward] {
+            let open = |size| step(request(size)).problem().unwrap().opened().unwrap().0;
+            let problems: HashSet<_> = [2, 3, 16, 77, 1000, 4096].map(open).into();
+            assert_eq!(problems.len(), 1, "{}", request(2).name);
+        }
+    }
+}
+
+#[test]
+fn what_a_model_fixes_stays_in_the_problem() {
+    let open = |case: Case| case.problem().unwrap().opened().unwrap().0;
+    let [rows, bare] =
+        [Case::affine, |case| case].map(|way| move |width| open(way(Case::layer("rows", BF16, &[4, width]))));
+    assert_ne!(rows(1001), rows(1003));
+    assert_ne!(bare(1024), bare(2048));
+    assert_eq!(bare(16_001), bare(48_003), "a recording's length is no width");
+    let groups = |channels| open(Case::interleaved("pixels", BF16, &[1, 100, channels], 32));
+    assert_ne!(groups(256), groups(512));
+}
+
+#[test]
+fn an_opened_plan_takes_every_call_within_the_bound_on_the_workspace() {
+    let cases: Vec<_> = sweep().into_iter().step_by(7).map(|case| Case { opened: true, ..case }).collect();
+    each(&both_ways(cases), |case| {
+        let (problem, plan) = case.plan(&Gpu::H100).unwrap();
+        let gradients = [Role::Dscale, Role::Dbias].iter().filter_map(|role| case.tensors.get(role));
+        let gradients: usize = gradients.map(|tensor| tensor.shape.iter().product::<usize>() * 4).sum();
+        let (bytes, x) = (plan.workspace_bytes(case.sizes(&problem)), case.elements() * case.dtype(Role::X).bytes());
+        let most = if gradients > 0 { x / 50 + 2 * gradients + 9_650_000 } else { x / 100 + 1_000_000 };
+        let is_taken = |address| !launches(&plan, &case.call(&problem, |_| address)).is_ok_and(|it| it.is_empty());
+        (bytes <= most as u64 && [0, 4, 256].into_iter().all(is_taken)).then_some(()).ok_or(format!("{bytes} bytes"))
+    });
+}
+
+#[test]
+fn an_open_len_is_launched_cooperatively_only_on_request() {
+    let cases = [
+        Case::interleaved("pixels", BF16, &[1, 1 << 16, 256], 32).declaring(1, ANY),
+        Case::layer("rows", BF16, &[1, 1 << 23]).declaring(1, ANY),
+    ];
+    let cooperates = |norm: mvn_runtime::Norm, case: &Case| {
+        let plan = Plan::new(&norm.problem(&case.layout()).unwrap(), &Gpu::H100).unwrap();
+        plan.variants().iter().any(|variant| variant.schedule.cooperative)
+    };
+    for case in &cases {
+        assert!(!cooperates(case.norm(), case), "{}", case.name);
+        assert!(cooperates(case.norm().portable(false), case), "{}", case.name);
+    }
+}
+
+#[test]
+fn rows_of_an_open_len_use_a_workspace_only_if_they_have_one() {
+    let case = Case::layer("rows", BF16, &[2, 1 << 23]).declaring(1, ANY);
+    for gpu in gpus() {
+        let (problem, plan) = case.plan(&gpu).unwrap();
+        let uses_it = |workspace: u64| {
+            let call = case.call(&problem, |role| if role == Role::Workspace { workspace } else { 256 });
+            let leaves_partials = |it: &Variant| it.sink == Sink::Partials || it.schedule.cooperative;
+            launches(&plan, &call).unwrap().iter().map(|launch| leaves_partials(&plan.variants()[launch.0])).next()
+        };
+        assert_eq!((uses_it(0), uses_it(256), plan.needs_workspace()), (Some(false), Some(true), false));
+    }
+}
