@@ -1,6 +1,7 @@
 """Runs functions through the backend, mostly with the rewritten graph run as it is, in place of Inductor."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -52,7 +53,8 @@ def watching(then: str = "eager") -> Iterator[Seen]:
             return inductor(self, module, inputs)
         return torch._dynamo.lookup_backend(then)(module, inputs)
 
-    with mock.patch.object(compiler, "__call__", call), CompileReport() as report:
+    with mock.patch.object(compiler, "__call__", call), CompileReport() as report, warnings.catch_warnings():
+        warnings.filterwarnings("error", "mvnorm's backend")
         yield Seen(report, graphs)
 
 

@@ -6,7 +6,7 @@ On the CPU, a graph that is all formulas and library calls needs no C++ compiler
 import logging
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pytest
@@ -19,7 +19,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
-from mvnorm.torch import CompileReport, _compile
+from mvnorm.torch import CompileReport, _compile, evaluate
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -137,10 +137,35 @@ def test_inference_mode() -> None:
         assert assert_like_eager(add_rms, *(tensor.detach() for tensor in arguments()), then="aot_eager").formulas
 
 
-def test_a_transform_keeps_its_norms() -> None:
-    seen = assert_like_eager(lambda x: torch.func.grad(lambda x: rms(x).sin().sum())(x) + rms(x), torch.randn(5, 16))
+@pytest.mark.parametrize("transform", [torch.func.vmap, lambda f: torch.func.grad(lambda x: f(x).sin().sum())])
+def test_a_transform_keeps_its_own_norms(transform: Callable[..., Callable[..., Tensor]]) -> None:
+    def function(x: Tensor, w: Tensor) -> Tensor:
+        return transform(lambda x: rms(x) * rms(w))(x) + torch.einsum("ij,j->ij", rms(x), w)
+
+    assert len(assert_like_eager(function, torch.randn(5, 16), torch.randn(16), then="aot_eager").formulas) == 1
+
+
+def test_formulas_written_by_hand_run_under_inductor(device: str) -> None:
+    """The second has names that the runtime keeps for gradients, so it goes through the dispatcher."""
+
+    def function(x: Tensor, h: Tensor, w: Tensor) -> tuple[Tensor, ...]:
+        total = evaluate("y = (x + h) * gain + 0 * mean(x)", {"x": x, "h": h, "gain": 1.0})["y"]
+        return evaluate("y = rms(x, 1e-6) * dx", {"x": total, "dx": w})["y"], total.detach()
+
+    tensors = arguments(device=device)
+    torch.compiler.reset()
+    actual, (forward, _) = run_and_get_code(outcome, torch.compile(function, fullgraph=True), tensors)
+    for ours, theirs in zip(actual, outcome(function, tensors), strict=True):
+        assert_near(ours, theirs)
+    assert (forward.count("mvnorm_launch.Forward("), forward.count("= torch.ops.mvnorm.evaluate.default(")) == (1, 1)
+
+
+def test_a_failure_of_the_pass_warns_and_leaves_the_graph(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr("mvnorm.torch._compile.formulas.rehearse", lambda _: 1 / 0)
+    x = torch.randn(2, 8)
+    with watching() as seen, pytest.warns(UserWarning, match="having failed on it: ZeroDivisionError"):
+        assert torch.equal(compiled(rms)(x), rms(x))
     assert not seen.formulas
-    assert seen.reasons == ["starts one of PyTorch's transforms, so all its graph's norms are left"]
 
 
 def test_modes_and_options_reach_inductor() -> None:

@@ -1,12 +1,9 @@
 """When the backend leaves a norm to Inductor, at real sizes on fake tensors."""
 
-from collections.abc import Callable
-
 import pytest
 import torch
 import torch.nn.functional as F
 from backend_runs import as_if_on_a_gpu, compiled, rms, watching
-from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
 TIE = "is on aligned rows with pointwise neighbours, where Inductor is as fast"
@@ -40,13 +37,8 @@ def test_a_norm_is_taken_where_its_lead_repays_it(name: str) -> None:
     assert len(seen.formulas) == (reason is None)
 
 
-@pytest.mark.parametrize(
-    ("then", "calls"),
-    [(lambda y: y, ["evaluate"]), (lambda y: y.view(8, -1), ["evaluate", "laid_out"])],
-    ids=["returned", "viewed"],
-)
-def test_a_gpus_group_norm_is_not_made_contiguous_without_need(then: Callable[..., Tensor], calls: list[str]) -> None:
+def test_a_gpus_group_norm_is_not_made_contiguous_without_need() -> None:
     with watching() as seen, FakeTensorMode():
         x = torch.empty(IMAGES, device="cuda", memory_format=torch.channels_last)
-        compiled(lambda x: then(F.silu(F.group_norm(x, 8))), options={})(x)
-    assert seen.calls == calls
+        y = compiled(lambda x: F.silu(F.group_norm(x, 8)), options={})(x)
+    assert (seen.calls, y.stride()) == (["evaluate"], x.stride())

@@ -56,5 +56,6 @@ def test_a_random_program(seed: int) -> None:
     arguments = [leaf(4, 4, 16), leaf(4, 16, 4).mT, leaf(16), leaf(4, 1)]
     arguments = [tensor.detach().requires_grad_(has_gradients) for tensor in arguments]
     options = {"mvnorm.take_all": True, "mvnorm.exact_layouts": True}
-    seen = assert_like_eager(names["function"], *arguments, error=1e-3, options=options)
+    then = "aot_eager" if seed % 5 == 0 else "eager"
+    seen = assert_like_eager(names["function"], *arguments, then=then, error=1e-3, options=options)
     assert seen.formulas or seen.reasons

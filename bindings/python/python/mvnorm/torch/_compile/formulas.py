@@ -1,5 +1,6 @@
 """The pass: finds the norms of Dynamo's graph, decides on each, and rewrites the graph."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,10 +17,6 @@ from mvnorm.torch._gpus import has_kernels
 from mvnorm.torch._match import Match, Matcher, calls
 from mvnorm.torch._match.terms import shape_of
 
-# Calls of these modules differentiate or batch the graph's own values, and would not see inside a formula.
-_TRANSFORMS = ("torch._functorch", "torch._C._functorch", "torch.autograd.forward_ad", "torch.func")
-_TRANSFORM_NAMES = ("grad", "_enter_dual_level")
-
 
 def use_formulas(module: fx.GraphModule, compiler: Any, *, takes_all: bool, is_exact: bool) -> list[Note]:
     """`compiler` is one of `private`'s."""
@@ -32,22 +29,19 @@ def use_formulas(module: fx.GraphModule, compiler: Any, *, takes_all: bool, is_e
 
 
 def _rewrite(module: fx.GraphModule, compiler: Any, takes_all: bool, rewriter: Rewriter) -> Iterator[Note]:
-    graph, taken = module.graph, []
-    if transform := next(filter(_is_transform, graph.nodes), None):
-        yield Note(False, place_of(transform), "starts one of PyTorch's transforms, so all its graph's norms are left")
+    graph = module.graph
+    if gradient := next((node for node in graph.nodes if node.target is torch.autograd.grad), None):
+        yield Note(False, place_of(gradient), "takes gradients inside the graph, which may be of a formula's values")
         return
     answer_questions(graph)
     with split_calls(graph, may_draw=not compiler.draws_as_eager):
-        matcher = Matcher(graph, rounds_all=compiler.rounds_as_eager)
-        for found in matcher:
-            if isinstance(found, Match):
-                reason = compiler.obstacle or (None if takes_all else policy.objection(found)) or _refusal(found)
-                if reason is None:
-                    taken.append((found, matcher.take(found)))
-                yield Note(reason is None, place_of(found.node), reason or found.text)
-            else:
-                yield Note(False, place_of(found.node), found.reason)
+        try:
+            notes, taken = _decide(graph, compiler, takes_all)
+        except Exception as error:  # Nothing has changed yet, and Inductor alone is still right.
+            warnings.warn(f"mvnorm's backend leaves a graph to Inductor, having failed on it: {error!r}", stacklevel=1)
+            notes, taken = [], []
         rewriter.replace(taken)
+    yield from notes
     graph.lint()
     module.recompile()
 
@@ -59,9 +53,17 @@ def _rewrite(module: fx.GraphModule, compiler: Any, takes_all: bool, rewriter: R
                 yield from _rewrite(body, compiler, takes_all, Rewriter(may_keep_layouts=False))
 
 
-def _is_transform(node: fx.Node) -> bool:
-    module, name = getattr(node.target, "__module__", None) or "", getattr(node.target, "__name__", None)
-    return module.startswith(_TRANSFORMS) or name in _TRANSFORM_NAMES
+def _decide(graph: fx.Graph, compiler: Any, takes_all: bool) -> tuple[list[Note], list[tuple[Match, fx.Node]]]:
+    matcher, notes, taken = Matcher(graph, rounds_all=compiler.rounds_as_eager), [], []
+    for found in matcher:
+        if isinstance(found, Match):
+            reason = compiler.obstacle or (None if takes_all else policy.objection(found)) or _refusal(found)
+            if reason is None:
+                taken.append((found, matcher.take(found)))
+            notes.append(Note(reason is None, place_of(found.node), reason or found.text))
+        else:
+            notes.append(Note(False, place_of(found.node), found.reason))
+    return notes, taken
 
 
 def _refusal(match: Match) -> str | None:

@@ -9,6 +9,8 @@ import torch
 from torch import _TorchCompileInductorWrapper, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor import config, lowering
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.graph import GraphLowering
 from torch._inductor.ir import ExternKernel, FlexibleLayout, MutationOutput, NoneLayout, as_storage_and_layout
 from torch._inductor.lowering import empty_strided, fallback_handler, register_lowering
 from torch._inductor.virtualized import V
@@ -22,6 +24,9 @@ from mvnorm.torch._match.terms import size_of
 from mvnorm.torch._signature import usual
 
 _realize, _require_order = ExternKernel.realize_input, ExternKernel.require_stride_order
+_require_contiguous = ExternKernel.require_contiguous
+# These are used only while a graph is lowered, which is too late to miss them.
+_ = PythonWrapperCodegen.codegen_sizevar, GraphLowering.find_nodes_prefer_channels_last, config.fx_wrapper
 _FORWARD, _BACKWARD = torch.ops.mvnorm.evaluate.default, torch.ops.mvnorm.evaluate_backward.default
 
 
@@ -80,44 +85,43 @@ def _tuple(items: Sequence[str]) -> str:
 
 
 def _lower(maker: str, read: Sequence[Any], whole: Sequence[Any], sizes: Sequence[Any] | None = None) -> list[Any]:
-    """The tensors of the `whole` shape all lie in memory as the first does whose layout is settled."""
-    whole, symbols = [*map(size_of, whole)], V.graph.sizevars.shape_env
+    """mvn is fast where all the tensors of the `whole` shape lie alike, so they follow the first that is settled."""
 
     def is_whole(shape: Sequence[Any]) -> bool:
-        return len(shape) == len(whole) and all(map(V.graph.sizevars.statically_known_equals, shape, whole))
-
-    def order_of(tensor: Any) -> Sequence[int] | None:
-        """From the outermost axis. A tensor that is broadcast has none."""
-        layout = as_storage_and_layout(tensor, freeze=True)[1]
-        shape, strides = ([usual(each, symbols) for each in sizes] for sizes in (layout.size, layout.stride))
-        is_broadcast = any(size > 1 and not stride for size, stride in zip(shape, strides, strict=True))
-        return None if is_broadcast else memory_order(shape, strides)
+        equal = map(V.graph.sizevars.statically_known_equals, shape, map(size_of, whole))
+        return len(shape) == len(whole) and all(equal)
 
     read = [_realize(tensor) for tensor in read]
-    streams = sorted(
-        (t for t in read if is_whole(t.get_size())), key=lambda t: isinstance(t.get_layout(), FlexibleLayout)
-    )
-    order = next(filter(None, map(order_of, streams)), range(len(whole)))
-    ranks = [len(order) - 1 - order.index(axis) for axis in range(len(order))]
+    streams = sorted((tensor for tensor in read if is_whole(tensor.get_size())), key=_is_unsettled)
+    order = next(filter(None, map(_settled_order, streams)), tuple(range(len(whole))))
     for index, tensor in enumerate(read):
-        is_open = isinstance(tensor.get_layout(), FlexibleLayout)
-        if is_whole(tensor.get_size()) and (is_open or order_of(tensor) not in (None, tuple(order))):
-            read[index] = _require_order(tensor, ranks)
+        if is_whole(tensor.get_size()) and (_is_unsettled(tensor) or _settled_order(tensor) not in (None, order)):
+            read[index] = _require_order(tensor, [order[::-1].index(axis) for axis in range(len(order))])
         as_storage_and_layout(read[index], freeze=True)
 
     node, written, fakes = V.graph.current_node, [], []
     for fake in node.meta["val"]:
-        if is_whole([*map(size_of, fake.shape)]):
-            fake = fake.new_empty_strided(fake.shape, dense_strides(fake.shape, order))
-        shape, strides = [*map(size_of, fake.shape)], [*map(size_of, fake.stride())]
-        written.append(empty_strided(shape, strides, dtype=fake.dtype, device=fake.device))
-        fakes.append(fake)
+        shape = [*map(size_of, fake.shape)]
+        fakes.append(fake.new_empty_strided(fake.shape, dense_strides(fake.shape, order)) if is_whole(shape) else fake)
+        written.append(empty_strided(shape, [*map(size_of, fakes[-1].stride())], dtype=fake.dtype, device=fake.device))
     for user in node.users:
         # Or else Inductor would copy a result that is saved or convolved, to the strides that it had expected.
         user.meta["val"] = fakes[user.args[1]]
         V.graph.nodes_prefer_channels_last.discard(user)
     _Launch(maker, read, written, sizes)
     return written
+
+
+def _is_unsettled(tensor: Any) -> bool:
+    return isinstance(tensor.get_layout(), FlexibleLayout)
+
+
+def _settled_order(tensor: Any) -> tuple[int, ...] | None:
+    """From the outermost axis. A tensor that is broadcast has none."""
+    layout, symbols = as_storage_and_layout(tensor, freeze=True)[1], V.graph.sizevars.shape_env
+    shape, strides = ([usual(each, symbols) for each in sizes] for sizes in (layout.size, layout.stride))
+    is_broadcast = any(size > 1 and not stride for size, stride in zip(shape, strides, strict=True))
+    return None if is_broadcast else memory_order(shape, strides)
 
 
 def _fakes() -> Any:
@@ -143,14 +147,12 @@ def _backward(*arguments: Any) -> Any:
     text, forms, sizes, names, tensors, scalars, seeded, seeds, saved, wanted, *sets = arguments
     signature = _formula_ops.of_backward(text, forms, _fakes()[2], tuple(sets))
     step = signature.derivation.step(tuple(seeded.split()), tuple(wanted.split()), saved is not None)
+    saved = None if saved is None else _require_contiguous(saved)
     if not _is_direct(signature, scalars, True) or step.refusals:
-        return fallback_handler(_BACKWARD, add_to_fallback_set=False)(*arguments)
-    maker = f"Backward{text, forms, names, [*scalars], seeded, wanted, signature.sets}"
+        return fallback_handler(_BACKWARD, add_to_fallback_set=False)(*arguments[:8], saved, wanted, *sets)
+    read = [*tensors, *seeds] if saved is None else [*tensors, *seeds, saved]
     return _lower(
-        maker,
-        [*tensors, *seeds, *([] if saved is None else [ExternKernel.require_contiguous(saved)])],
-        signature.whole,
-        sizes,
+        f"Backward{text, forms, names, [*scalars], seeded, wanted, signature.sets}", read, signature.whole, sizes
     )
 
 

@@ -84,6 +84,8 @@ class Algebra:
         if op == "/" and last.op == "sqrt" and last.is_per_set and last.has(*_SPREADS):
             inverse = self.make("rsqrt", *last.args)
             return inverse if first is self.number(1.0) else self.make("*", first, inverse)
+        if op in ("*", "/") and last is self.number(1.0):
+            return first
         if op in ("*", "/") and last.op == "number" and (summed := _summed(first)):
             # A sum is a mean times the count, which the program may divide by again.
             mean, count = summed

@@ -13,6 +13,7 @@ from mvnorm.torch._match.recorder import tensors_in, written_by
 
 # These change what autograd does, and call no operator that would show it.
 _AUTOGRAD_METHODS = frozenset({"backward", "detach_", "register_hook", "requires_grad_", "retain_grad"})
+_WITHOUT_EFFECT = ("_log_api_usage_once", "_check", "_assert")
 _MODULES = ("_operator", "math", "torch._ops.aten", "torch._C._nn", "torch.nn.functional")
 
 
@@ -40,12 +41,13 @@ def storages(value: object) -> set[object]:
         if hasattr(tensor, "__tensor_flatten__"):
             found |= storages([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])
         elif tensor.layout == torch.strided:
-            found.add(tensor.untyped_storage())
+            found.add(torch.func.debug_unwrap(tensor).untyped_storage())
     return found
 
 
 def is_plain(tensor: Tensor) -> bool:
-    return not hasattr(tensor, "__tensor_flatten__") and tensor.layout == torch.strided and not tensor.is_nested
+    wraps = hasattr(tensor, "__tensor_flatten__") or torch.func.debug_unwrap(tensor) is not tensor
+    return not wraps and tensor.layout == torch.strided and not tensor.is_nested
 
 
 def is_item(node: fx.Node) -> bool:
@@ -84,8 +86,19 @@ def may_write(node: fx.Node) -> list[Tensor]:
 
 def changes_state(node: fx.Node) -> bool:
     """Whether later calls may run otherwise because of it: without gradients, say, or on another stream."""
-    is_call = node.op in ("call_function", "call_method")
+    is_call = node.op in ("call_function", "call_method") and _name(node) not in _WITHOUT_EFFECT
     return is_call and not is_pytorchs_own(node) and not any(True for _ in tensors_in(example(node)))
+
+
+def transforms_begun(node: fx.Node) -> int:
+    """1 where one of `torch.func`'s transforms or forward-mode AD begins, and -1 where it ends."""
+    name = _name(node)
+    begins = name.endswith("_increment_nesting") or name == "_enter_dual_level"
+    return begins - (name.endswith("_decrement_nesting") or name == "_exit_dual_level")
+
+
+def _name(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", "")
 
 
 @contextmanager
@@ -106,12 +119,11 @@ def following_autocast() -> Iterator[Any]:
                 torch.set_autocast_enabled(device, is_enabled)
 
         def follow(node: fx.Node) -> None:
-            name = getattr(node.target, "__name__", None)
-            if name == "_enter_autocast":
+            if _name(node) == "_enter_autocast":
                 device = node.args[0]
                 before[node] = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
                 switch(*node.args)
-            elif name == "_exit_autocast" and node.args[0] in before:
+            elif _name(node) == "_exit_autocast" and node.args[0] in before:
                 switch(*before[node.args[0]])
 
         yield follow

@@ -53,17 +53,18 @@ class Program:
         self._writers: dict[object, list[Step]] = defaultdict(list)
         self._values: dict[fx.Node, Any] = {}
         self._rewritten: dict[tuple[fx.Node, Step], Term] = {}
-        self._reshaped_in_place: set[object] = set()
+        self._redescribed: set[object] = set()
 
-        changes = 0
+        changes = self._transforms = 0
         with torch.no_grad(), calls.following_autocast() as follow:
             for node in graph.nodes:
                 follow(node)
                 changes += calls.changes_state(node)
+                self._transforms += calls.transforms_begun(node)
                 self._add(node, (changes, repr(node.meta.get("custom"))))
         for step in self.steps:
-            # Their examples show only the last shape that the tensor had.
-            if self._reshaped_in_place & storages([example(each) for each in _with_inputs(step.nodes)]):
+            # An example shows only the last shape that its tensor had, and whether it needed a gradient in the end.
+            if self._redescribed & storages([example(each) for each in _with_inputs(step.nodes)]):
                 step.terms = []
 
     def users(self, step: Step) -> set[Step]:
@@ -92,10 +93,12 @@ class Program:
 
     def _run(self, node: fx.Node, step: Step) -> Any:
         """Gives a term in place of each tensor of its result."""
-        recorded = self._record(node) if calls.can_be_recorded(node) else None
+        recorded = self._record(node) if not self._transforms and calls.can_be_recorded(node) else None
         if recorded is None:
             for storage in storages(calls.may_write(node)):
                 self._writers[storage].append(step)
+            if node.target in ("detach_", "requires_grad_"):
+                self._redescribed |= storages(calls.arguments(node))
             return _for_tensors(opaque, example(node))
 
         recorder, result = recorded
@@ -104,7 +107,7 @@ class Program:
         value = _for_tensors(lambda tensor: recorder.term(tensor).reshape(shape_of(tensor)), result)
         written = storages(recorder.written) & storages(calls.arguments(node))
         if any(torch.Tag.inplace_view in operator.tags for operator in recorder.operators):
-            self._reshaped_in_place |= written
+            self._redescribed |= written
         if not written or self._could_be_out_of_place(node, result, written):
             self._hold(step, _used(node, value))
         for storage in written:
