@@ -37,7 +37,7 @@ class Seen:
         nodes = [node for graph in self.graphs for node in graph.graph.nodes if node.op.startswith("call")]
         names = [getattr(node.target, "__name__", node.target).removesuffix(".default") for node in nodes]
         views = {"getitem", "reshape", "view", "chunk", "flatten", "unflatten", "squeeze", "permute", "transpose"}
-        return [name for name in names if name not in views]
+        return [name for name in names if name not in (*views, "slice.Tensor", "first_of")]
 
 
 @contextmanager

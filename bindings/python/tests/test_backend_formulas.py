@@ -43,10 +43,6 @@ def for_training(formula: Formula, arguments: tuple[Tensor, ...]) -> list[Tensor
     return [tensor.detach().requires_grad_(wanted) for tensor, wanted in zip(arguments, learns, strict=False)]
 
 
-def calls_of(formula: Formula) -> int:
-    return 2 if formula.function.__name__ == "qk_rope" else 1
-
-
 @pytest.mark.parametrize("formula", DISTINCT, ids=lambda formula: formula.name)
 def test_a_formula_is_one_call_and_as_exact_as_eager(formula: Formula, device: str) -> None:
     """By the benchmark's rule: at most twice as far from f64 as eager PyTorch is, or within a bf16 rounding."""
@@ -61,7 +57,7 @@ def test_a_formula_is_one_call_and_as_exact_as_eager(formula: Formula, device: s
 
     with watching("eager" if device == "cpu" else "inductor") as seen:
         ours = results(compiled(formula.function), narrow)
-    assert [call for call in seen.calls if call != "laid_out"] == ["evaluate"] * calls_of(formula)
+    assert [call for call in seen.calls if call != "laid_out"] == ["evaluate"]
     for actual, eager, exact in zip(
         ours, results(formula.function, narrow), results(formula.function, wide), strict=True
     ):
@@ -78,4 +74,4 @@ def test_at_full_size_on_a_gpu_only_ties_are_declined(formula: Formula) -> None:
     if formula.name in TIES:
         assert seen.reasons == ["is on aligned rows with pointwise neighbours, where Inductor is as fast"]
     else:
-        assert seen.calls == ["evaluate"] * calls_of(formula)
+        assert seen.calls == ["evaluate"]

@@ -100,6 +100,64 @@ def test_only_an_image_that_is_returned_may_change_its_layout() -> None:
     assert_like_eager(lambda x: F.instance_norm(x).view(2, -1), x)
 
 
+def test_in_training_a_formula_writes_pytorchs_strides_itself(device: str) -> None:
+    x = torch.randn(2, 8, 4, 4, device=device).contiguous(memory_format=torch.channels_last).requires_grad_()
+    seen, codes = run_and_get_code(assert_like_eager, lambda x: F.silu(F.instance_norm(x)), x, then="inductor")
+    assert len(seen.formulas) == 1
+    assert [code.count("mvnorm_launch.") for code in codes] == [1, 1]
+    assert not any("_fused_" in code for code in codes)
+
+
+def packed(qkv: Tensor, wq: Tensor, wk: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
+    q, k, _ = qkv.split([64, 32, 32], -1)
+    return rms(q.view(5, 4, 16)) * wq * gain[:, None], rms(k.view(5, 2, 16)) * wk * gain[:, None]
+
+
+def test_adjacent_slices_share_one_call(device: str) -> None:
+    def attend(*tensors: Tensor) -> Tensor:
+        q, k = packed(*tensors)
+        return torch.bmm(q, k.mT)
+
+    tensors = [torch.randn(shape, device=device) for shape in [(5, 128), (16,), (16,), (5, 16)]]
+    for _ in "cold", "warm":
+        seen, (code,) = run_and_get_code(assert_like_eager, attend, *tensors, then="inductor")
+        assert (len(seen.formulas), code.count("mvnorm_launch.")) == (2, 1)
+        assert "_fused_" not in code
+    with watching("inductor"):
+        results, (code,) = run_and_get_code(compiled(packed), *tensors)
+    assert (code.count("mvnorm_launch."), "_fused_" in code, "torch.ops.mvnorm.first_of.default(" in code) == (
+        1,
+        False,
+        False,
+    )
+    for ours, theirs in zip(results, packed(*tensors), strict=True):
+        assert_near(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [
+        (lambda x, w: (rms(x[:, :2]) * w, rms(x[:, 2:4]) * w), {"mvnorm.exact_layouts": True}),
+        (lambda x, w: ((rms(x[:, :2]) * w).view(-1), rms(x[:, 2:4]) * w), {}),
+        (lambda x, w: (rms(x[:, :2]) * w, rms(x[:, 3:5]) * w), {}),
+        (lambda x, w: (rms(x[..., :8]) * w[:8], rms(x[..., 8:]) * w[8:]), {}),
+        (lambda x, w: (q := rms(x[:, :2]) * w, rms(x[:, 2:4]) * q[0, 0].cumsum(0)), {}),
+        (lambda x, w: (rms(x[:, :2]) * x[0, 5].cumsum(0), rms(x[:, 2:4]) * (w.add_(1), w)[1]), {}),
+    ],
+    ids=[
+        "exact layouts",
+        "viewed and returned",
+        "a gap",
+        "cut along the sets",
+        "one needs the other",
+        "a weight changes",
+    ],
+)
+def test_other_slices_keep_their_own_calls(function: Callable[..., object], options: dict[str, bool]) -> None:
+    seen = assert_like_eager(function, torch.randn(3, 6, 16), torch.randn(16), options=TAKE_ALL | options)
+    assert seen.calls.count("evaluate") == 2
+
+
 class Checkpointed(nn.Module):
     def __init__(self) -> None:
         super().__init__()

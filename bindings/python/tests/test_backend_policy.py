@@ -17,7 +17,7 @@ CASES = {
     "few rows": (rms, (16, 1024), False, None),
     "long rows": (rms, (64, 1 << 17), False, None),
     "odd rows": (rms, (8192, 1001), False, None),
-    "odd rows in training": (rms, (8192, 1001), True, "has rows that are not multiples of 16 bytes"),
+    "odd rows in training": (rms, (8192, 1001), True, None),
     "rows that a permutation shows": (lambda x: rms(x.flatten(2).mT.mT), IMAGES, False, TIE),
     "channels": (lambda x: F.normalize(x, dim=1), IMAGES, False, None),
     "channels, then padding": (lambda x: F.pad(F.normalize(x, dim=1), (1, 1)), IMAGES, False, f"{LOSES} pad"),

@@ -74,3 +74,17 @@ _laid_out = torch.library.custom_op(
 _laid_out.register_fake(_blank)
 _laid_out.register_autograd(lambda _, gradient: (gradient, None))
 laid_out = torch.ops.mvnorm.laid_out.default
+
+
+def mask_of_first(count: int, shape: Sequence[int], device: torch.device) -> Tensor:
+    return (torch.arange(shape[0], device=device) < count).view(*shape)
+
+
+# A mask that is set at the first `count` indices, on the device of `like`. Under Inductor it is a constant.
+torch.library.custom_op(
+    "mvnorm::first_of",
+    lambda like, count, shape: mask_of_first(count, shape, like.device),
+    mutates_args=(),
+    schema="(Tensor like, int count, int[] shape) -> Tensor",
+).register_fake(lambda like, count, shape: like.new_empty(shape, dtype=torch.bool))
+first_of = torch.ops.mvnorm.first_of.default

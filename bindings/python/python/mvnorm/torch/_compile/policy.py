@@ -40,8 +40,6 @@ def objection(match: Match) -> str | None:
     """Why Inductor should have it, if it should."""
     if not is_on_a_gpu(match):
         return "is not on an NVIDIA GPU"
-    if match.has_gradient and not _is_aligned(match):
-        return "has rows that are not multiples of 16 bytes, where mvn's backward step is slow"
     lead = max((lead for lead, holds in _LEADS if holds(match)), default=1.0)
     if lead == 1:
         return "is on aligned rows with pointwise neighbours, where Inductor is as fast"
@@ -103,14 +101,14 @@ def _lost_fusions(match: Match) -> Iterator[tuple[Port, str]]:
     program = region.program
     for port in match.inputs.values():
         node = _viewed(program, port.node)
-        maker, others = program.step_of[node], [step for step in _readers(program, node) if step not in region.members]
+        maker, others = program.step_of[node], [step for step in readers(program, node) if step not in region.members]
         if port.shape == match.shape and _is_fused(maker) and not maker.terms and all(map(_is_fused, others)):
             yield port, _name(maker)
     for port, *_ in match.outputs.values():
-        readers = [step for step in _readers(program, port.node) if step not in region.members]
+        later = [step for step in readers(program, port.node) if step not in region.members]
         # A pointwise reader that the formula left waits for something else, so Inductor stores the tensor too.
-        if readers and all(_is_fused(step) and not step.terms for step in readers):
-            yield port, _name(readers[0])
+        if later and all(_is_fused(step) and not step.terms for step in later):
+            yield port, _name(later[0])
     # Inductor chooses the layouts of images itself, and PyTorch's say nothing about those.
     for port in _ports(match) if len(match.axes) == 1 else ():
         if port.shape == match.shape and port.outwards[0] != lead.outwards[0]:
@@ -126,11 +124,11 @@ def _viewed(program: Program, node: fx.Node) -> fx.Node:
     return _viewed(program, step.nodes[0].all_input_nodes[0]) if _only_views(step) else node
 
 
-def _readers(program: Program, node: fx.Node) -> Iterable[Step]:
+def readers(program: Program, node: fx.Node) -> Iterable[Step]:
     """Through any views."""
     for user in node.users:
         step = program.step_of[user]
-        yield from _readers(program, user) if _only_views(step) else [step]
+        yield from readers(program, user) if _only_views(step) else [step]
 
 
 def _is_fused(step: Step) -> bool:

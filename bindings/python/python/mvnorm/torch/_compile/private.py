@@ -14,6 +14,7 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.ir import ExternKernel, FlexibleLayout, MutationOutput, NoneLayout, as_storage_and_layout
 from torch._inductor.lowering import empty_strided, fallback_handler, register_lowering
 from torch._inductor.virtualized import V
+from torch.utils._python_dispatch import _disable_current_modes
 
 from mvnorm._formulas import dense_strides, memory_order
 from mvnorm.torch import _formula_ops, _signature
@@ -85,7 +86,7 @@ def _tuple(items: Sequence[str]) -> str:
 
 
 def _lower(maker: str, read: Sequence[Any], whole: Sequence[Any], sizes: Sequence[Any] | None = None) -> list[Any]:
-    """mvn is fast where all the tensors of the `whole` shape lie alike, so they follow the first that is settled."""
+    """mvn is fastest where the tensors of the `whole` shape lie alike, so the unsettled follow the first settled."""
 
     def is_whole(shape: Sequence[Any]) -> bool:
         equal = map(V.graph.sizevars.statically_known_equals, shape, map(size_of, whole))
@@ -95,21 +96,31 @@ def _lower(maker: str, read: Sequence[Any], whole: Sequence[Any], sizes: Sequenc
     streams = sorted((tensor for tensor in read if is_whole(tensor.get_size())), key=_is_unsettled)
     order = next(filter(None, map(_settled_order, streams)), tuple(range(len(whole))))
     for index, tensor in enumerate(read):
-        if is_whole(tensor.get_size()) and (_is_unsettled(tensor) or _settled_order(tensor) not in (None, order)):
+        if is_whole(tensor.get_size()) and _is_unsettled(tensor):
             read[index] = _require_order(tensor, [order[::-1].index(axis) for axis in range(len(order))])
         as_storage_and_layout(read[index], freeze=True)
 
-    node, written, fakes = V.graph.current_node, [], []
-    for fake in node.meta["val"]:
-        shape = [*map(size_of, fake.shape)]
-        fakes.append(fake.new_empty_strided(fake.shape, dense_strides(fake.shape, order)) if is_whole(shape) else fake)
-        written.append(empty_strided(shape, [*map(size_of, fakes[-1].stride())], dtype=fake.dtype, device=fake.device))
-    for user in node.users:
-        # Or else Inductor would copy a result that is saved or convolved, to the strides that it had expected.
-        user.meta["val"] = fakes[user.args[1]]
-        V.graph.nodes_prefer_channels_last.discard(user)
+    node, written = V.graph.current_node, []
+    users = {user.args[1]: user for user in node.users}
+    for index, fake in enumerate(node.meta["val"]):
+        if is_whole([*map(size_of, fake.shape)]):
+            own = _returned_order(users[index]) if index in users else None
+            fake = fake.new_empty_strided(fake.shape, dense_strides(fake.shape, own or order))
+        shape, strides = [*map(size_of, fake.shape)], [*map(size_of, fake.stride())]
+        written.append(empty_strided(shape, strides, dtype=fake.dtype, device=fake.device))
+        if index in users:
+            # Or else Inductor would copy a result that is saved or convolved, to the strides that it had expected.
+            users[index].meta["val"] = fake
+            V.graph.nodes_prefer_channels_last.discard(users[index])
     _Launch(maker, read, written, sizes)
     return written
+
+
+def _returned_order(result: fx.Node) -> tuple[int, ...] | None:
+    """The caller gets the strides that were traced, and to write those at once saves a copy."""
+    first, *others = result.users or [result]
+    final = first if first.target is launch.laid_out and not others else result
+    return launch.order_of(final.meta["val"]) if final in V.graph.user_visible_output_strides else None
 
 
 def _is_unsettled(tensor: Any) -> bool:
@@ -157,12 +168,20 @@ def _backward(*arguments: Any) -> Any:
 
 
 def _laid_out(x: Any, order: Sequence[int]) -> Any:
-    """Inductor follows any strides. But it may write over this result, so the tensor must have no other use."""
+    """Inductor follows any strides. But it may write over this result, so the elements must have no other use."""
     node = V.graph.current_node.args[0]
     while len(node.users) == 1 and getattr(node.target, "is_view", False):
         node = node.args[0]
-    return x if len(node.users) == 1 and node.target is operator.getitem else lowering.clone(x)
+    # Only siblings slice a formula's result before this, and they share no elements.
+    is_shared_out = all(user.target is torch.ops.aten.slice.Tensor for user in node.users)
+    return x if node.target is operator.getitem and (len(node.users) == 1 or is_shared_out) else lowering.clone(x)
 
 
-for _operator, _lowering in (_FORWARD, _forward), (_BACKWARD, _backward), (launch.laid_out, _laid_out):
+def _first_of(like: Any, count: int, shape: Sequence[int]) -> Any:
+    with _disable_current_modes():
+        return V.graph.add_tensor_constant(launch.mask_of_first(count, shape, like.get_device()))
+
+
+_LOWERINGS = {_FORWARD: _forward, _BACKWARD: _backward, launch.laid_out: _laid_out, launch.first_of: _first_of}
+for _operator, _lowering in _LOWERINGS.items():
     register_lowering(_operator, type_promotion_kind=None)(_lowering)

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor, fx
@@ -9,7 +10,9 @@ from torch import Tensor, fx
 from mvnorm._native import Error
 from mvnorm.torch import _signature
 from mvnorm.torch._compile.builder import Builder, aten
-from mvnorm.torch._compile.launch import laid_out, order_of
+from mvnorm.torch._compile.launch import first_of, laid_out, order_of
+from mvnorm.torch._compile.policy import readers
+from mvnorm.torch._compile.siblings import Siblings, siblings
 from mvnorm.torch._match import Match, Port
 from mvnorm.torch._match.calls import example
 from mvnorm.torch._match.terms import Shape, Term, shape_of, size_of
@@ -43,30 +46,73 @@ class Rewriter:
         """Each match comes with the node whose place it takes."""
         # Before any call changes the graph that the matches describe.
         free = {port: self._is_free(match, port) for match, _ in matches for port in match.results}
-        for match, slot in matches:
+        joined = self._joined(matches)
+        results: dict[int, list[fx.Node]] = {}
+        for index, (match, slot) in enumerate(matches):
+            build = Builder(slot)
             with torch.set_grad_enabled(match.has_gradient):
-                self._call(match, slot, free)
+                if index in joined:
+                    results[index], results[index + 1] = self._call_for_both(build, joined[index])
+                is_sliced = index in results
+                for ports, node in zip(
+                    match.outputs.values(), results.get(index) or self._call(build, match), strict=True
+                ):
+                    self._deliver(build, match, ports, node, free, is_sliced)
+            self._clear(match, slot)
 
-    def _call(self, match: Match, slot: fx.Node, free: dict[Port, bool]) -> None:
-        build = Builder(slot)
-        inputs = [
-            _input(build, match, port, self._replaced.get(port.node, port.node)) for port in match.inputs.values()
-        ]
-        names, scalars = " ".join([*match.inputs, *match.scalars]), [*match.scalars.values()]
-        arguments = (match.text, names, inputs, scalars, *_sets(match), match.has_gradient)
-        results = build.call(torch.ops.mvnorm.evaluate.default, *arguments)
+    def _call(self, build: Builder, match: Match) -> list[fx.Node]:
+        inputs = {name: self._input(build, match, port) for name, port in match.inputs.items()}
+        return _evaluate(build, match, match.text, inputs)
 
-        for index, ports in enumerate(match.outputs.values()):
-            result = build.call(operator.getitem, results, index)
-            for port in ports:
-                node, order = _output(build, port, result), order_of(example(port.node))
-                if order_of(example(node)) != order and not free[port]:
-                    node = build.call(laid_out, node, list(order))
-                elif port is not ports[0] or (port.is_overwritten and match.has_gradient):
-                    node = build.call(aten.clone.default, node)
-                self._replaced[port.node] = node
-                port.node.replace_all_uses_with(node)
+    def _call_for_both(self, build: Builder, both: Siblings) -> tuple[list[fx.Node], list[fx.Node]]:
+        first, second, axis, inputs = both.first, both.second, both.axis, {}
+        sliced = build.call(aten.slice.Tensor, self._replaced.get(both.whole, both.whole), *both.span)
+        for name, port in first.inputs.items():
+            if name in both.differing:
+                inputs[f"{name}a"] = self._input(build, first, port)
+                inputs[f"{name}b"] = self._input(build, second, second.inputs[name])
+            else:
+                inputs[name] = (
+                    build.reshape(sliced, both.shape) if port is first.lead else self._input(build, first, port)
+                )
+        count, end = first.shape[axis], both.shape[axis]
+        if both.differing:
+            inputs["is_first"] = build.call(first_of, sliced, count, [end, *[1] * (len(both.shape) - axis - 1)])
+        results = _evaluate(build, first, both.text, inputs)
+        return (
+            [build.call(aten.slice.Tensor, node, axis, 0, count) for node in results],
+            [build.call(aten.slice.Tensor, node, axis, count, end) for node in results],
+        )
 
+    def _input(self, build: Builder, match: Match, port: Port) -> fx.Node:
+        return _input(build, match, port, self._replaced.get(port.node, port.node))
+
+    def _deliver(
+        self, build: Builder, match: Match, ports: list[Port], result: fx.Node, free: dict[Port, bool], is_sliced: bool
+    ) -> None:
+        for port in ports:
+            node, order = _output(build, port, result), order_of(example(port.node))
+            if not _is_only_returned(port) if is_sliced else order_of(example(node)) != order and not free[port]:
+                node = build.call(laid_out, node, list(order))
+            elif port is not ports[0] or (port.is_overwritten and match.has_gradient):
+                node = build.call(aten.clone.default, node)
+            self._replaced[port.node] = node
+            port.node.replace_all_uses_with(node)
+
+    def _joined(self, matches: Sequence[tuple[Match, fx.Node]]) -> dict[int, Siblings]:
+        """By the index of the first. Their results are slices, which Inductor would copy if they were returned."""
+        joined: dict[int, Siblings] = {}
+        for index, ((first, slot), (second, later)) in enumerate(pairwise(matches)):
+            ports = [*first.results, *second.results]
+            returned = [port for port in ports if _is_returned(first, port.node)]
+            needs_no_copy = not returned or (self._may_keep_layouts and all(map(_is_only_returned, returned)))
+            if index - 1 not in joined and slot < later and needs_no_copy and (both := siblings(first, second, slot)):
+                joined[index] = both
+        return joined
+
+    def _clear(self, match: Match, slot: fx.Node) -> None:
+        """Erases what the formula has replaced. A view of its results that is still needed moves behind it."""
+        last = slot.prev
         # Several matches can have passed through one view.
         members = {node for step in match.region.members for node in step.nodes} - self._erased
         early = {node for node in match.views & members if node < slot}
@@ -75,7 +121,7 @@ class Rewriter:
                 self._erased.add(node)
                 node.graph.erase_node(node)
             elif node in early:
-                build.nodes[-1].append(node)
+                last.append(node)
 
     def _is_free(self, match: Match, port: Port) -> bool:
         """Whether an output may lie as the formula's input does, whatever PyTorch's strides for it are."""
@@ -85,6 +131,8 @@ class Rewriter:
         # PyTorch's InstanceNorm, and its GroupNorm on a GPU, make a contiguous copy that the program did not ask for.
         copies = [step.is_view for step in match.region.members if _changes_layout(step.nodes[0])]
         may_leave = self._may_keep_layouts and len(match.axes) > 1 and not any(copies)
+        # A gradient comes with PyTorch's strides, and autograd would copy it to any others.
+        may_leave &= not match.has_gradient
 
         def accepts(user: fx.Node) -> bool:
             step = program.step_of[user]
@@ -95,6 +143,20 @@ class Rewriter:
             return may_leave and user.op == "output"
 
         return all(accepts(user) for user in port.node.users if user in match.views or not match.region.has(user))
+
+
+def _evaluate(build: Builder, match: Match, text: str, inputs: dict[str, fx.Node]) -> list[fx.Node]:
+    values = " ".join([*inputs, *match.scalars]), [*inputs.values()], [*match.scalars.values()]
+    results = build.call(torch.ops.mvnorm.evaluate.default, text, *values, *_sets(match), match.has_gradient)
+    return [build.call(operator.getitem, results, index) for index in range(len(match.outputs))]
+
+
+def _is_only_returned(port: Port) -> bool:
+    return all(user.op == "output" for user in port.node.users)
+
+
+def _is_returned(match: Match, node: fx.Node) -> bool:
+    return any(step.nodes[0].op == "output" for step in readers(match.region.program, node))
 
 
 def _changes_layout(node: fx.Node) -> bool:
