@@ -237,6 +237,34 @@ def test_compiled(run: Run) -> None:
     run(compiled_calls)
 
 
+class OwnNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.1))
+
+
+def traced_module() -> None:
+    """Patched after its weight became a DTensor, with its sets whole and then cut."""
+    original = OwnNorm(8, device=device())
+    original.weight = nn.Parameter(random(8))
+    x, dy = random(2, 4, 6, 8)
+    want = original(x.requires_grad_())
+    wanted = want, *torch.autograd.grad(want, (x, original.weight), dy)
+    for cut, weights in (Shard(1), Replicate()), (Shard(2), Shard(0)):
+        norm, shards = copy.deepcopy(original), placed(x.detach(), cut).requires_grad_()
+        norm.weight = nn.Parameter(placed(original.weight.detach(), weights))
+        assert mvn.patch(norm).swapped
+        got = norm(shards)
+        assert got.grad_fn.name() == "MvnormBackward" and got.placements == (cut,)
+        results = got, *torch.autograd.grad(got, (shards, norm.weight), placed(dy, cut))
+        for result, whole in zip(results, wanted, strict=True):
+            exact.assert_near(result.full_tensor(), whole)
+
+
+@on_both
+def test_a_module_with_code_of_its_own(run: Run) -> None:
+    run(traced_module)
+
+
 def parallel_model() -> None:
     """The last norm has ordinary weights, and an input whose collective has not ended."""
     layers = [nn.LayerNorm(8), nn.Linear(8, 12), nn.RMSNorm(12), nn.Linear(12, 8), nn.RMSNorm(8)]

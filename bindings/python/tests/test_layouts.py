@@ -34,11 +34,13 @@ def steps(tensor: Tensor) -> list[int]:
     return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
 
 
-def assert_laid_out_alike(theirs: nn.Module, shape: tuple[int, ...], device: str, **options: bool) -> None:
+def assert_laid_out_alike(
+    theirs: nn.Module, shape: tuple[int, ...], device: str, every: int = 1, **options: bool
+) -> None:
     patched = copy.deepcopy(theirs.to(device))
     assert ours.patch(patched, **options).swapped
     patched = pickle.loads(pickle.dumps(patched))
-    for x in views(shape, device):
+    for x in itertools.islice(views(shape, device), 0, None, every):
         y, wanted = patched(x), theirs(x)
         assert steps(y) == steps(wanted), x.stride()
         assert_close(y, wanted, rtol=1e-4, atol=1e-4)
@@ -46,9 +48,17 @@ def assert_laid_out_alike(theirs: nn.Module, shape: tuple[int, ...], device: str
 
 
 @pytest.mark.parametrize("shape", [(2, 4, 6), (2, 4, 3, 6), (1, 4, 3, 6), (2, 1, 3, 6), (2, 4, 3, 2, 6)], ids=str)
-@pytest.mark.parametrize("kind", [nn.LayerNorm, nn.RMSNorm, LlamaRMSNorm, GemmaRMSNorm])
+@pytest.mark.parametrize("kind", [nn.LayerNorm, nn.RMSNorm])
 def test_norms_over_the_last_axis(kind: type[nn.Module], shape: tuple[int, ...], device: str) -> None:
     assert_laid_out_alike(kind(6), shape, device)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "every"), [(LlamaRMSNorm, (2, 4, 6), 5), (GemmaRMSNorm, (2, 1, 3, 6), 24)], ids=["Llama", "Gemma"]
+)
+def test_traced_norms(kind: type[nn.Module], shape: tuple[int, ...], every: int, device: str) -> None:
+    """Only some of the layouts, since each takes a trace."""
+    assert_laid_out_alike(kind(6), shape, device, every)
 
 
 @pytest.mark.parametrize("shape", [(2, 4, 3, 6), (1, 4, 3, 6), (2, 4, 1, 6)], ids=str)

@@ -1,5 +1,7 @@
 """PyTorch computes the four norms on GPUs that mvn has no kernels for."""
 
+from collections import deque
+
 import pytest
 import torch
 from exact import leaf
@@ -33,10 +35,13 @@ def test_a_compiler_sees_who_computes(has_kernels: bool) -> None:
 
 
 @pytest.mark.gpu
-def test_eager_calls(has_kernels: bool) -> None:
+def test_eager_calls(has_kernels: bool, monkeypatch: pytest.MonkeyPatch) -> None:
     norms, x = Norms().cuda(), leaf(*SHAPE, device="cuda")
     wanted = norms(x)
     mvnorm.torch.patch(norms)
+    for traced in list(norms)[4:6]:
+        # A plan remembers whether its GPU has kernels.
+        monkeypatch.setattr(type(traced), "_shared_plans", deque())
     torch.testing.assert_close(norms(x), wanted, rtol=1e-5, atol=2e-5)
     for norm in list(norms)[:8]:
         assert (norm(x).grad_fn.name() == "MvnormBackward") == has_kernels

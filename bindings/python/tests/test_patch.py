@@ -1,4 +1,4 @@
-"""`patch` on torch.nn's norms and on tiny Hugging Face models with random weights."""
+"""`patch` on single norms: what it keeps, what it leaves, and what it reports."""
 
 import copy
 import pickle
@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import pytest
 import torch
-import transformers
 from dispatched import pytorch_normalizes
+from tiny_models import perturbed
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
@@ -16,16 +16,6 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import mvnorm.torch
 from mvnorm.torch import patch, unpatch
-
-TINY = {
-    "vocab_size": 50,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-}
 
 
 class Renamed(nn.LayerNorm):
@@ -43,35 +33,16 @@ KNOWN: list[Callable[[], nn.Module]] = [
 ]
 
 
-def perturbed(module: nn.Module) -> nn.Module:
-    """Fresh weights are ones or zeros, which hide a wrong formula."""
-    with torch.no_grad():
-        for parameter in module.parameters():
-            parameter += 0.2 * torch.randn_like(parameter)
-    return module
+F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
+# Each is a trace: x's type, the weight's, and whether autocast is on.
+TYPES = [
+    *((dtype, dtype, False) for dtype in (F16, BF16, F32)),
+    *((*pair, False) for pair in ((BF16, F32), (F32, F16), (F16, BF16), (F64, F32), (BF16, F64))),
+    (BF16, F32, True),
+]
 
 
-@pytest.mark.parametrize(("kind", "norms"), [("gpt2", 5), ("llama", 5), ("qwen3", 9), ("gemma", 5), ("gemma2", 9)])
-def test_language_models_keep_their_logits_and_gradients(kind: str, norms: int, device: str) -> None:
-    config = transformers.AutoConfig.for_model(kind, **TINY)
-    original = perturbed(transformers.AutoModelForCausalLM.from_config(config)).to(device).eval()
-    patched = copy.deepcopy(original)
-    report = patch(patched)
-    assert (len(report.swapped), report.left) == (norms, {})
-    tokens = torch.randint(50, (2, 7), device=device)
-
-    def results(model: nn.Module) -> tuple[object, ...]:
-        output = model(tokens, labels=tokens)
-        return output.logits, torch.autograd.grad(output.loss, list(model.parameters())), model.state_dict()
-
-    assert_close(results(patched), results(original), rtol=1e-4, atol=2e-5)
-    assert pytorch_normalizes(original, tokens)
-    assert not pytorch_normalizes(patched, tokens)
-
-
-@pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("weight_dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize(("dtype", "weight_dtype", "autocast"), TYPES, ids=str)
 @pytest.mark.parametrize("kind", [LlamaRMSNorm, GemmaRMSNorm])
 def test_hugging_face_types_and_rounding(
     kind: type[nn.Module], dtype: torch.dtype, weight_dtype: torch.dtype, autocast: bool, device: str
@@ -139,8 +110,24 @@ class AlongColumns(GemmaRMSNorm):
         return x * torch.rsqrt(x.pow(2).mean(-2, keepdim=True) + self.eps)
 
 
+class Unbiased(nn.LayerNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return x / x.std(-1, keepdim=True)
+
+
+class AdaptiveNorm(nn.Module):
+    """Normalizes by itself, beside a layer."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gate = nn.Linear(8, 8)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.layer_norm(x, (8,)) * self.gate(x)
+
+
 class Marked(nn.Parameter):
-    """Stands for a quantized or a sharded weight."""
+    """Stands for a quantized weight."""
 
 
 def with_attribute(name: str, value: object) -> nn.Module:
@@ -154,14 +141,23 @@ def namesake() -> nn.Module:
     return type("LlamaRMSNorm", (LlamaRMSNorm,), {"forward": lambda self, x: self.weight * x})(8)
 
 
+@pytest.mark.parametrize("kind", [ChannelsFirst, Doubled, AlongColumns])
+def test_a_subclass_keeps_its_own_meaning(kind: type[nn.Module]) -> None:
+    norm, x = perturbed(kind(8)), torch.randn(2, 8, 8)
+    want = norm(x)
+    assert patch(norm).swapped == {"": kind.__name__}
+    assert_close(norm(x), want)
+    assert not pytorch_normalizes(norm, x)
+
+
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: ChannelsFirst(8), "does not recognize"),
-        (lambda: Doubled(8), "does not recognize"),
-        (lambda: AlongColumns(8), "does not recognize"),
-        (namesake, "does not recognize"),
-        (lambda: nn.LocalResponseNorm(2), "does not recognize"),
+        (namesake, "computes no norm"),
+        (lambda: nn.LocalResponseNorm(2), "computes no norm"),
+        (lambda: Unbiased(8), "unbiased variance"),
+        (AdaptiveNorm, "layers of its own"),
+        (lambda: nn.SyncBatchNorm(8), "BatchNorm with code of its own"),
         (lambda: nn.BatchNorm1d(8), "only with batch_norm=True"),
         (lambda: nn.InstanceNorm1d(8, track_running_stats=True), "running statistics"),
         (lambda: with_attribute("forward", torch.tanh), "replaced on the instance"),
@@ -182,6 +178,11 @@ def test_what_is_not_known_is_left_and_reported(make: Callable[[], nn.Module], r
 def test_a_class_that_another_library_changed_is_left(kind: type[nn.Module], monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(kind, "forward", lambda self, x: x)
     assert list(patch(kind(8)).left) == [""]
+
+
+def test_a_wrapper_is_not_reported() -> None:
+    wrapper = type("PreNorm", (nn.Sequential,), {})(nn.LayerNorm(8), nn.Linear(8, 8))
+    assert patch(wrapper) == mvnorm.torch.PatchReport(swapped={"0": "LayerNorm"})
 
 
 def test_the_report_reads_well() -> None:

@@ -42,13 +42,13 @@ def is_watched() -> bool:
         is_compiling()
         or _len_torch_dispatch_stack() > 0
         or _is_tracing()
-        or (_len_torch_function_stack() > 0 and not _has_only_a_default_device())
+        or (_len_torch_function_stack() > 0 and not has_only_a_default_device())
         # Modes that come before dispatch have their own stack. The flag, which all threads share, is quicker to read.
         or (_python_dispatch._is_in_torch_dispatch_mode and _dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH))
     )
 
 
-def _has_only_a_default_device() -> bool:
+def has_only_a_default_device() -> bool:
     """`torch.set_default_device` is a function mode that whole programs run under, and that watches nothing."""
     return _len_torch_function_stack() == 1 and type(torch._C._get_function_stack_at(0)) is DeviceContext
 

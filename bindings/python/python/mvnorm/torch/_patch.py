@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import FunctionType, MethodType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
 
-from mvnorm.torch import _hugging_face, _modules
+from mvnorm.torch import _dispatch, _modules
+from mvnorm.torch._eager import Traced, trial
 
 _STAND_INS: dict[type[nn.Module], type[nn.Module]] = {
     nn.LayerNorm: _modules.LayerNorm,
@@ -20,8 +22,11 @@ _STAND_INS: dict[type[nn.Module], type[nn.Module]] = {
     nn.BatchNorm2d: _modules.BatchNorm2d,
     nn.BatchNorm3d: _modules.BatchNorm3d,
 }
-_OURS = (*_STAND_INS.values(), _hugging_face.LlamaStyle, _hugging_face.GemmaStyle)
+_OURS = (*_STAND_INS.values(), Traced)
 _REPLACED_METHODS = ("forward", "_apply_instance_norm")
+# Code that names none of these is not worth a trace, unless its class is named as a norm.
+_NORMALIZING = {"layer_norm", "rms_norm", "group_norm", "instance_norm", "normalize", "rsqrt", "var", "var_mean", "std"}
+_MAYBE_NORMALIZING = _NORMALIZING | {"sqrt", "norm", "vector_norm"}
 
 Selector = Callable[[str, nn.Module], bool]
 
@@ -52,21 +57,34 @@ def patch(
     """Makes mvn compute the norms of `model`, in place, and reports which it swapped and which it left.
 
     A swapped module is the same object with a subclass of its class, so its parameters, hooks, mode and every
-    reference to it stay. A module is swapped only if its code is known; any other that looks like a norm is reported.
+    reference to it stay. A `forward` that is not PyTorch's own is traced, and swapped if it computes a norm that
+    a formula can hold. Any other module that looks like a norm is reported.
 
     `select(name, module)` is asked of each norm, and those that it refuses are left. With `exact_layouts`, GroupNorm
     and InstanceNorm lay out their results as PyTorch's do, and do not keep channels_last where those drop it.
     BatchNorm is swapped only with `batch_norm`.
     """
-    report = PatchReport()
-    for name, module in _selected("patch", model, _is_a_norm, select, report):
-        kind, ours, obstacle = _class_name(module), _stand_in(module), _obstacle(module)
-        if ours is None or obstacle:
-            report.left[name] = f"{kind} {obstacle or 'has code that mvn does not recognize'}"
+    report, trials = PatchReport(), _Trials()
+
+    def is_a_norm(module: nn.Module) -> bool:
+        if isinstance(module, (*_OURS, *_STAND_INS)):
+            return True
+        if _has_layers(module):
+            # A wrapper leaves the work to the norms inside it, which are reported.
+            return _is_named_as_a_norm(module) and _mentions(module, _NORMALIZING)
+        if _is_named_as_a_norm(module):
+            return True
+        return _mentions(module, _MAYBE_NORMALIZING) and not (_obstacle(module) or trials.obstacle(module))
+
+    for name, module in _selected("patch", model, is_a_norm, select, report):
+        kind, ours = _class_name(module), _stand_in(module)
+        obstacle = _obstacle(module) or (trials.obstacle(module) if ours is Traced else None)
+        if obstacle:
+            report.left[name] = f"{kind} {obstacle}"
         elif issubclass(ours, _modules._BatchNorm) and not batch_norm:
             report.left[name] = f"{kind} is swapped only with batch_norm=True"
         else:
-            module.__class__ = _swapped_class(ours, type(module))
+            _set_class(module, _swapped_class(ours, type(module)))
             if exact_layouts and isinstance(module, _modules.KeepsChannelsLast):
                 module._has_exact_layout = True
             report.swapped[name] = kind
@@ -84,7 +102,7 @@ def unpatch(model: nn.Module, *, select: Selector | None = None) -> PatchReport:
     for name, module in _selected("unpatch", model, lambda module: isinstance(module, _OURS), select, report):
         kind = _class_name(module)
         if type(module) in originals:
-            module.__class__ = originals[type(module)]
+            _set_class(module, originals[type(module)])
             vars(module).pop("_has_exact_layout", None)
             report.swapped[name] = kind
         else:
@@ -116,12 +134,12 @@ def _class_name(module: nn.Module) -> str:
     return getattr(module, "original_name", type(module).__name__)
 
 
-def _stand_in(module: nn.Module) -> type[nn.Module] | None:
+def _stand_in(module: nn.Module) -> type[nn.Module]:
     for theirs, ours in _STAND_INS.items():
         if isinstance(module, theirs):
             methods = [getattr(type(module), name) for name in _REPLACED_METHODS if hasattr(theirs, name)]
-            return ours if all(_is_defined_beside(method, theirs) for method in methods) else None
-    return _hugging_face.stand_in(module)
+            return ours if all(_is_defined_beside(method, theirs) for method in methods) else Traced
+    return Traced
 
 
 def _is_defined_beside(method: object, original: type) -> bool:
@@ -129,10 +147,45 @@ def _is_defined_beside(method: object, original: type) -> bool:
     return getattr(method, "__globals__", {}).get("__name__") == original.__module__
 
 
-def _is_a_norm(module: nn.Module) -> bool:
-    """A name decides only what is reported, never what is swapped."""
+def _is_named_as_a_norm(module: nn.Module) -> bool:
+    """A name decides only what is tried and reported, never what is swapped."""
     names = [_class_name(module), *(base.__name__ for base in type(module).__mro__)]
-    return any("Norm" in name for name in names) or _stand_in(module) is not None
+    return any("Norm" in name or "_norm" in name for name in names)
+
+
+def _mentions(module: nn.Module, names: set[str]) -> bool:
+    """Whether its `forward` has one of the names, or a method that this leads to."""
+    seen, waiting = set[str](), {"forward"}
+    while waiting:
+        seen.add(name := waiting.pop())
+        methods = [vars(base).get(name) for base in type(module).__mro__ if base is not nn.Module]
+        waiting |= {used for it in methods if isinstance(it, FunctionType) for used in it.__code__.co_names} - seen
+    return not names.isdisjoint(seen)
+
+
+def _has_layers(module: nn.Module) -> bool:
+    """An activation or a dropout inside a norm is no layer."""
+    _, *inner = module.modules()
+    return any(_is_named_as_a_norm(it) or next(it.parameters(recurse=False), None) is not None for it in inner)
+
+
+class _Trials:
+    """Tries each kind of module once, since a trace that fails leaves nothing by which to know the next."""
+
+    def __init__(self) -> None:
+        self._found: dict[object, str | None] = {}
+
+    def obstacle(self, module: nn.Module) -> str | None:
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            return "is a BatchNorm with code of its own"
+        if _has_layers(module):
+            return "has layers of its own"
+        settings = [item for item in vars(module).items() if isinstance(item[1], (int, float, str, type(None)))]
+        shapes = [tensor.shape for tensor in module.parameters()]
+        kind = *map(type, module.modules()), *settings, *shapes
+        if kind not in self._found:
+            self._found[kind] = trial.obstacle(module, _swapped_class(Traced, type(module)))
+        return self._found[kind]
 
 
 def _obstacle(module: nn.Module) -> str | None:
@@ -140,14 +193,38 @@ def _obstacle(module: nn.Module) -> str | None:
         return "is already mvn's"
     if isinstance(module, nn.modules.instancenorm._InstanceNorm) and module.track_running_stats:
         return "keeps running statistics"
-    if any(name in vars(module) for name in _REPLACED_METHODS):
+    if any(name in vars(module) and not _leads_to_its_class(module, name) for name in _REPLACED_METHODS):
         return "has had its forward replaced on the instance"
     if parametrize.is_parametrized(module):
         return "is parametrized; patch before registering the parametrization"
     for name, parameter in module.named_parameters(recurse=False):
-        if type(parameter) not in (nn.Parameter, Tensor):
+        if type(parameter) not in _dispatch.OPERAND_TYPES:
             return f"has a {name} of type {type(parameter).__name__}"
     return None
+
+
+def _leads_to_its_class(module: nn.Module, name: str) -> bool:
+    """accelerate's hook calls the method that it keeps as `_old_forward`, and leaves that on the instance."""
+    bound = _bound_methods(module)
+    return bound.get(name) == name or (bound.get(f"_old_{name}") == name and "_hf_hook" in vars(module))
+
+
+def _bound_methods(module: nn.Module) -> dict[str, str]:
+    """The attributes that hold one of its class's replaced methods, bound to it, with that method's name."""
+    return {
+        attribute: name
+        for attribute, value in vars(module).items()
+        for name in _REPLACED_METHODS
+        if isinstance(value, MethodType)
+        and value.__self__ is module
+        and value.__func__ is getattr(type(module), name, None)
+    }
+
+
+def _set_class(module: nn.Module, kind: type[nn.Module]) -> None:
+    bound = _bound_methods(module)
+    module.__class__ = kind
+    vars(module).update({attribute: MethodType(getattr(kind, name), module) for attribute, name in bound.items()})
 
 
 def _swapped_class(ours: type[nn.Module], theirs: type[nn.Module]) -> type[nn.Module]:

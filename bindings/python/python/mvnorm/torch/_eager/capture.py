@@ -1,0 +1,140 @@
+"""Has Dynamo trace one call of a module, and the backend's pass put formulas in the graph. Nothing is compiled.
+
+Dynamo's guards hold all that the trace assumed: attributes, globals, code, hooks, types, layouts and modes. Sizes stay
+symbols. All that depends on Dynamo's private parts is here, and runs inside `capture`, so that a version which lacks
+one leaves modules to their own code.
+"""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, _dynamo, fx, nn
+
+from mvnorm.torch._compile.formulas import use_formulas
+from mvnorm.torch._eager.calls import call_directly, keeps_shards
+from mvnorm.torch._eager.plans import Call, Plan, Untraceable, own_code
+from mvnorm.torch._match.calls import example
+from mvnorm.torch._match.recorder import tensors_in
+
+_SETTINGS = {
+    "assume_static_by_default": False,
+    "specialize_float": True,
+    "record_runtime_overhead": False,
+    # A module that counts its calls would be traced at each.
+    "side_effect_replay_policy": "error",
+    # These three save time by assuming that a module does not change.
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
+}
+# Dynamo answers these for a compiled program, or once and with no guard.
+_UNGUARDED = {"is_compiling", "is_dynamo_compiling", "is_initialized", "get_rank", "get_world_size"}
+# Code that names one of these could tell a DTensor from its plain twin.
+_ASKS_FOR_TYPES = {"isinstance", "type", "hasattr", "getattr", "__class__"}
+
+
+def _call(forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Dynamo puts names of its own in this function's module."""
+    return forward(module, *args, **kwargs)
+
+
+class _NoCompiler:
+    """What the pass asks of its compiler."""
+
+    draws_as_eager, rounds_as_eager, obstacle = True, False, None
+
+    @staticmethod
+    def symbolic_operators() -> Any:
+        return import_module("torch._dispatch.python").enable_python_dispatcher()
+
+    @staticmethod
+    def fake_mode(module: fx.GraphModule) -> object:
+        tensors = tensors_in([example(node) for node in module.graph.nodes])
+        return next((tensor.fake_mode for tensor in tensors if hasattr(tensor, "fake_mode")), None)
+
+
+def capture(call: Call) -> Plan:
+    """None of the call's effects take place. Raises `Untraceable`."""
+    try:
+        with _tracing():
+            plan = _capture(**call)
+    except Untraceable:
+        raise
+    except Exception as error:  # The module's own code will tell whether the call is at fault.
+        raise Untraceable(f"cannot be traced: {str(error).strip().partition(chr(10))[0]}") from None
+    if not plan.holds(call):
+        raise Untraceable("depends on something that a trace cannot hold")
+    return plan
+
+
+def _capture(forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
+    widths = {size for tensor in (*module.parameters(), *module.buffers()) for size in (*tensor.shape, tensor.numel())}
+    args = tuple(_example(value, widths) for value in args)
+    kwargs = {name: _example(value, widths) for name, value in kwargs.items()}
+    captured = _dynamo.convert_frame.fullgraph_capture(_call, (forward, module, args, kwargs))
+    frame = captured.graph_capture_output
+    names = {name for code in frame.traced_code if not _is_pytorchs(code) for name in code.co_names}
+    if asked := names & _UNGUARDED:
+        raise Untraceable(f"asks {min(asked)}, whose answer a trace cannot hold")
+
+    graph = captured.backend_input and captured.backend_input.graph_module
+    notes = use_formulas(_without_telemetry(graph), _NoCompiler(), takes_all=True, is_exact=True) if graph else []
+    guards = frame.build_guards(_call.__code__)
+    holds = guards.guard_manager.check
+    assumed = [*frame.traced_code, *(it for ref in guards._weakrefs.values() if _is_code_or_class(it := ref()))]
+    if not any(note.is_taken for note in notes):
+        return Plan(holds, own_code, notes[0].text if notes else "computes no norm that mvn recognizes", False, assumed)
+    run = captured.forward_callable(compiled_fn=call_directly(graph), extra_globals=globals())
+    return Plan(holds, run, None, keeps_shards(graph) and names.isdisjoint(_ASKS_FOR_TYPES), assumed)
+
+
+def _is_code_or_class(value: object) -> bool:
+    return isinstance(value, (CodeType, type))
+
+
+def _is_pytorchs(code: CodeType) -> bool:
+    return Path(code.co_filename).is_relative_to(Path(torch.__file__).parent)
+
+
+def _example(value: Any, widths: set[int]) -> Any:
+    """Detached, or Dynamo would tie the plan to the tensor that it views. A last axis that fits a weight is fixed."""
+    if type(value) is not Tensor:
+        return value
+    tensor = value.detach().requires_grad_(value.requires_grad)
+    if tensor.dim() and tensor.shape[-1] in widths:
+        _dynamo.mark_static(tensor, tensor.dim() - 1)
+    return tensor
+
+
+def _without_telemetry(module: fx.GraphModule) -> fx.GraphModule:
+    """Making an activation inside `forward` leaves this call, which the matcher would not let a formula cross."""
+    for node in module.graph.find_nodes(op="call_function", target=torch._C._log_api_usage_once):
+        module.graph.erase_node(node)
+    return module
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(_dynamo.convert_frame.compile_lock)
+        stack.enter_context(_dynamo.config.patch(_SETTINGS))
+        stack.enter_context(fx.experimental._config.patch(use_duck_shape=False))
+        stack.enter_context(_dynamo.utils.get_metrics_context())
+        stack.enter_context(_dynamo.utils.dynamo_timed("fullgraph_capture"))
+        stack.enter_context(_dynamo.utils._disable_saved_tensors_hooks_during_tracing())
+        # A trace that fails can leave it switched.
+        stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
+        # Advice on compiling, and each shape that does not fit, would puzzle a user who compiles nothing.
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        logger = logging.getLogger("torch._subclasses.fake_tensor")
+        stack.callback(setattr, logger, "disabled", logger.disabled)
+        logger.disabled = True
+        yield
