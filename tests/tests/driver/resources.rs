@@ -91,17 +91,17 @@ fn a_launch_with_any_row_count_neither_compiles_nor_allocates() {
 
 #[test]
 fn rows_of_an_open_len_do_without_a_workspace_that_is_missing_or_short() {
-    use mvn_runtime::{ANY, Args, DType, Layout, Norm, half::f16};
+    use mvn_runtime::half::f16;
     with_stand_in(&[], || {
         let (context, len) = (cuda::open(0).unwrap(), 1 << 23);
         let prepared = Norm::layer().prepare(&context, &Layout::new(DType::F16, &[2, ANY])).unwrap();
         let wanted = prepared.workspace_bytes(None, Some(len)).unwrap();
         let launches = |bytes: Option<usize>| {
-            let ([x, y], before) = ([1, 2].map(|place| cuda::Raw::<f16>::new(place << 44, 2 * len)), Counts::now());
-            let workspace = bytes.map(|bytes| cuda::Raw::<u8>::new(3 << 44, bytes));
+            let ([x, y], before) = ([1, 2].map(|place| Raw::<f16>::new(place << 44, 2 * len)), Counts::now());
+            let workspace = bytes.map(|bytes| Raw::<u8>::new(3 << 44, bytes));
             let args = workspace.into_iter().fold(Args::new().x(x).y(y).len(len), Args::workspace);
             // SAFETY: the stand-in touches no memory.
-            unsafe { prepared.launch_raw(std::ptr::null_mut(), args) }.unwrap();
+            unsafe { prepared.launch_raw(null_mut(), args) }.unwrap();
             Counts::now().launches - before.launches
         };
         assert_eq!([None, Some(wanted - 1), Some(wanted)].map(launches), [1, 1, 2]);
