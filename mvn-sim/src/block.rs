@@ -2,13 +2,12 @@
 
 use mvn_codegen::ptx::{Kernel, WARP};
 
+use crate::addresses::SHARED_BASE;
 use crate::cells::{Cells, check_bounds};
 use crate::fault::Checked;
 use crate::mbarrier::Mbarrier;
-use crate::race::{Access, Origin};
-
-/// Where shared memory starts. It is not 0, so that an address that forgot its base is out of bounds.
-pub(crate) const SHARED_BASE: u32 = 1024;
+use crate::origin::Origin;
+use crate::race::Access;
 
 /// The warps that have reached the barrier so far.
 pub(crate) struct Gathering {

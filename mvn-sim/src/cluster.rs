@@ -1,20 +1,17 @@
-//! Runs the warps of one cluster, each until it has to wait. A block with no cluster is a cluster of one, and
-//! the grid of a cooperative launch is one cluster.
+//! The blocks that run together. A block with no cluster is a cluster of one, and the grid of a cooperative launch is
+//! one cluster.
 
 use std::collections::HashMap;
 
 use mvn_codegen::ptx::{Label, Op, WARP};
-use rand::Rng;
-use rand::seq::SliceRandom;
 
 use crate::block::Block;
-use crate::fault::{Checked, FaultKind, Violation};
+use crate::fault::Checked;
 use crate::grid::GridBarrier;
 use crate::launch::Launch;
+use crate::mbarrier::misuse;
 use crate::memory::Memory;
-use crate::race::Origin;
-use crate::room::{STEPS_PER_CHECK, has_room};
-use crate::step::{Flow, Step};
+use crate::origin::Origin;
 use crate::warp::Warp;
 
 const DEFAULT_FUEL: u64 = 1 << 31;
@@ -32,8 +29,6 @@ pub(crate) struct Cluster<'a> {
     pub grid_barrier: GridBarrier,
     /// Its blocks along x and y.
     size: [u32; 2],
-    /// The warp-instructions of the launch so far.
-    steps: u64,
 }
 
 impl<'a> Cluster<'a> {
@@ -50,7 +45,6 @@ impl<'a> Cluster<'a> {
             arrivals: 0,
             grid_barrier: GridBarrier::default(),
             size: launch.together(),
-            steps: 0,
         }
     }
 
@@ -89,67 +83,19 @@ impl<'a> Cluster<'a> {
         }
     }
 
-    pub fn run(&mut self, warps: &mut [Warp], rng: &mut impl Rng) -> Checked {
-        let mut running: Vec<usize> = (0..warps.len()).collect();
-        while !running.is_empty() {
-            running.shuffle(rng);
-            let mut progressed = false;
-            for &index in &running {
-                progressed |= self.resume(&mut warps[index])?;
-            }
-            if !progressed {
-                return Err(self.explain_stall(warps));
-            }
-            running.retain(|&index| !warps[index].has_exited());
+    /// Checks, if `warp` was the last of its block, that some thread saw every store to the block land.
+    pub fn check_exit(&self, warp: &Warp) -> Checked {
+        let block = &self.blocks[warp.rank];
+        if block.running_warps > 0 {
+            return Ok(());
         }
-        Ok(())
-    }
-
-    /// Runs a warp until it waits or exits, and tells whether it got anywhere.
-    fn resume(&mut self, warp: &mut Warp) -> Checked<bool> {
-        let mut progressed = false;
-        while !warp.has_exited() {
-            self.steps += 1;
-            if self.steps.is_multiple_of(STEPS_PER_CHECK) && !has_room(self.memory.table_bytes()) {
-                return Err(Violation::new(
-                    FaultKind::HostMemory,
-                    self.origin(warp, 0),
-                    "no more accesses can be recorded",
-                ));
+        let mut unseen = (0..).zip(&block.mbarriers).filter(|(index, _)| block.completed_for_any() >> index & 1 == 0);
+        match unseen.find_map(|(_, mbarrier)| mbarrier.last_sender) {
+            Some(sender) => {
+                Err(misuse(self.origin(warp, 0), "the block exits while a store to it may be in flight")
+                    .against(sender))
             }
-            if Step::take(self, warp)? == Flow::Wait {
-                return Ok(progressed);
-            }
-            warp.advance();
-            progressed = true;
+            None => Ok(()),
         }
-        self.blocks[warp.rank].running_warps -= 1;
-        self.check_exit(warp)?;
-        Ok(true)
-    }
-
-    fn explain_stall(&self, warps: &[Warp]) -> Violation {
-        for exited in warps.iter().filter(|warp| warp.has_exited()) {
-            if let Some(gathering) = &self.blocks[exited.rank].gathering {
-                return Violation::new(FaultKind::MissedBarrier, gathering.first, "a warp exited without reaching it")
-                    .against(self.origin(exited, 0));
-            }
-        }
-        // Warps at a block's barrier are only held up by one that waits for something else.
-        let stuck = warps.iter().find(|warp| !warp.has_exited() && warp.waits_out.is_none());
-        let stuck = stuck.expect("a barrier opens once every warp of its block is there");
-        let detail = match self.launch.kernel.body[stuck.position].op {
-            Op::ClusterWait => {
-                format!("only {} of {} warps arrive", self.arrivals % self.warp_count(), self.warp_count())
-            }
-            Op::LoadAcquire { .. } => {
-                format!("{} arrivals do not open the grid's barrier", self.grid_barrier.arrivals())
-            }
-            _ => {
-                let open = self.blocks[stuck.rank].mbarriers.iter().filter(|mbarrier| !mbarrier.is_complete());
-                open.map(ToString::to_string).collect::<Vec<_>>().join("; ")
-            }
-        };
-        Violation::new(FaultKind::Deadlock, self.origin(stuck, stuck.active.trailing_zeros() as usize), detail)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::race::Origin;
+use crate::origin::Origin;
 
 /// The rule that a launch broke.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

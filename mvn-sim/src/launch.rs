@@ -1,15 +1,9 @@
-//! Checks a launch, and runs its clusters one after another in a shuffled order.
+//! What a launch asks for, and how its blocks fall into clusters.
 
 use mvn_codegen::ptx::Verified;
-use rand::SeedableRng;
-use rand::rngs::SmallRng;
-use rand::seq::SliceRandom;
 
-use crate::cluster::Cluster;
 use crate::fault::{Fault, FaultKind, Site, Violation};
-use crate::memory::Memory;
-use crate::race::Origin;
-use crate::room::has_room;
+use crate::origin::Origin;
 
 const MAX_GRID: [u32; 2] = [i32::MAX as u32, 65535];
 
@@ -43,7 +37,7 @@ impl<'a> Launch<'a> {
         if self.kernel.elastic { self.grid[1].clamp(2, self.kernel.cluster) } else { self.kernel.cluster }
     }
 
-    fn check(&self) -> Result<(), String> {
+    pub(crate) fn check(&self) -> Result<(), String> {
         let (grid, cluster, wanted) = (self.grid, self.cluster(), self.kernel.params.len());
         if self.params.len() != wanted {
             return Err(format!("it takes {wanted} parameters, not {}", self.params.len()));
@@ -66,7 +60,7 @@ impl<'a> Launch<'a> {
     }
 
     /// The first block of each cluster to run.
-    fn leaders(&self) -> Vec<[u32; 2]> {
+    pub(crate) fn leaders(&self) -> Vec<[u32; 2]> {
         if self.kernel.is_cooperative() {
             return vec![[0, 0]];
         }
@@ -81,11 +75,11 @@ impl<'a> Launch<'a> {
         leaders
     }
 
-    fn fault(&self, kind: FaultKind, detail: String) -> Fault {
+    pub(crate) fn fault(&self, kind: FaultKind, detail: String) -> Fault {
         Fault { kind, kernel: self.kernel.name.clone(), detail, site: None, other: None }
     }
 
-    fn spell_out(&self, violation: Violation, leaders: &[[u32; 2]]) -> Fault {
+    pub(crate) fn spell_out(&self, violation: Violation, leaders: &[[u32; 2]]) -> Fault {
         let site = |Origin { block, thread, position, .. }| {
             let [width, height] = self.together();
             let ([x, y], rank) = (leaders[(block / (width * height)) as usize], block % (width * height));
@@ -100,23 +94,4 @@ impl<'a> Launch<'a> {
         let Violation { kind, detail, origin, other } = violation;
         Fault { site: Some(site(origin)), other: other.map(site), ..self.fault(kind, detail) }
     }
-}
-
-/// Runs a launch to its end, or to its first fault, which leaves `memory` as it was at that moment.
-pub fn run(launch: &Launch, memory: &mut Memory) -> Result<(), Fault> {
-    launch.check().map_err(|detail| launch.fault(FaultKind::BadLaunch, detail))?;
-    let mut rng = SmallRng::seed_from_u64(launch.seed);
-    let mut leaders = launch.leaders();
-    leaders.shuffle(&mut rng);
-    let mut cluster = Cluster::new(launch, memory);
-    if !has_room(cluster.host_bytes()) {
-        return Err(launch.fault(FaultKind::HostMemory, "the blocks that run together do not fit".to_owned()));
-    }
-    let mut warps = Vec::new();
-    let outcome = (0..).zip(&leaders).try_for_each(|(turn, &leader)| {
-        cluster.restart(turn, leader, &mut warps);
-        cluster.run(&mut warps, &mut rng)
-    });
-    memory.end_launch();
-    outcome.map_err(|violation| launch.spell_out(violation, &leaders))
 }

@@ -21,23 +21,29 @@
 //! - The later phases of an mbarrier or of the grid's barrier, and any ordering that an mbarrier gives to plain stores.
 //! - Lanes that wait for other lanes of their own warp: a warp always runs the lanes that are furthest behind.
 
-mod access;
-mod alu;
-mod block;
+// What is recorded of a run.
 mod cells;
-mod cluster;
 mod fault;
+mod origin;
+mod race;
+
+// The state of the machine, which executes nothing.
+mod addresses;
+mod block;
+mod cluster;
 mod grid;
 mod launch;
 mod mbarrier;
 mod memory;
-mod race;
 mod room;
-mod step;
-mod sync;
 mod warp;
 
+// What changes that state: one instruction, and the order in which warps get to run.
+mod execute;
+mod scheduler;
+
 pub use fault::{Fault, FaultKind, Site};
-pub use launch::{Launch, run};
+pub use launch::Launch;
 pub use memory::{Memory, Traffic};
 pub use room::has_room;
+pub use scheduler::run;

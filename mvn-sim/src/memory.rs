@@ -6,7 +6,8 @@ use std::ops::Range;
 
 use crate::cells::{ByteSet, Cells, check_bounds};
 use crate::fault::{Checked, FaultKind, Violation};
-use crate::race::{Access, Action, History, Origin};
+use crate::origin::Origin;
+use crate::race::{Access, Action, History};
 
 const PAGE: u64 = 4096;
 

@@ -1,27 +1,10 @@
-//! Happens-before, and the past accesses that a later one could race with.
+//! The past accesses that a later one could race with.
 
 use crate::fault::{Checked, FaultKind, Violation};
+use crate::origin::Origin;
 
 /// Accesses are aligned and at most this wide, so each lies in one granule and its bytes are a 16-bit mask.
 pub(crate) const GRANULE: usize = 16;
-
-/// Who executed which instruction, and when.
-#[derive(Clone, Copy)]
-pub(crate) struct Origin {
-    /// The block's place in the order of running.
-    pub block: u32,
-    /// How many barriers the block had passed.
-    pub epoch: u32,
-    pub thread: u32,
-    pub position: u32,
-}
-
-impl Origin {
-    /// Whether this happens before `later`, which ran after it.
-    pub fn precedes(self, later: Self) -> bool {
-        self.block == later.block && (self.epoch < later.epoch || self.thread == later.thread)
-    }
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Action {

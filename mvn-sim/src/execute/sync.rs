@@ -2,9 +2,9 @@
 
 use mvn_codegen::ptx::{Reg, WARP};
 
+use super::step::{Flow, Step};
 use crate::block::Gathering;
 use crate::fault::{Checked, FaultKind, Violation};
-use crate::step::{Flow, Step};
 
 impl Step<'_, '_> {
     pub fn barrier(&mut self, vote: bool) -> Checked<Flow> {

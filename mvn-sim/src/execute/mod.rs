@@ -1,54 +1,45 @@
 //! Executes one instruction in one warp.
 
-use std::array;
+mod access;
+mod alu;
+mod counter;
+mod mailbox;
+mod step;
+mod sync;
 
 use mvn_codegen::ptx::{Guard, Inst, Op, Opcode, Operand, Reg, Special, WARP};
 
-use crate::block::{Block, SHARED_BASE};
+pub(crate) use self::step::Flow;
+use self::step::Step;
+use crate::addresses::{GRID_WORKSPACE, SHARED_BASE};
 use crate::cluster::Cluster;
-use crate::fault::{Checked, FaultKind, Violation};
-use crate::race::Origin;
-use crate::warp::{ALL_LANES, Lanes, Mask, Warp};
-use crate::{alu, grid};
+use crate::fault::{Checked, FaultKind};
+use crate::warp::Warp;
 
-#[derive(PartialEq, Eq)]
-pub(crate) enum Flow {
-    Continue,
-    /// The warp stays at this instruction, and tries it again after the others have run.
-    Wait,
-}
-
-pub(crate) struct Step<'s, 'a> {
-    pub cluster: &'s mut Cluster<'a>,
-    pub warp: &'s mut Warp,
-    /// The active lanes that pass the guard.
-    pub lanes: Mask,
-}
-
-impl<'s, 'a> Step<'s, 'a> {
-    pub fn take(cluster: &'s mut Cluster<'a>, warp: &'s mut Warp) -> Checked<Flow> {
-        const END_OF_BODY: &Inst = &Inst { guard: None, op: Op::Return };
-        let inst = cluster.launch.kernel.body.get(warp.position).unwrap_or(END_OF_BODY);
-        let mut step = Self { lanes: warp.active, cluster, warp };
-        step.burn_fuel()?;
-        if let Some(Guard { predicate, negated }) = inst.guard {
-            step.require_written(predicate)?;
-            let truth = step.warp.registers.truth(predicate);
-            step.lanes &= if negated { !truth } else { truth };
-            if step.lanes == 0 {
-                return Ok(Flow::Continue);
-            }
+pub(crate) fn next_instruction(cluster: &mut Cluster, warp: &mut Warp) -> Checked<Flow> {
+    const END_OF_BODY: &Inst = &Inst { guard: None, op: Op::Return };
+    let inst = cluster.launch.kernel.body.get(warp.position).unwrap_or(END_OF_BODY);
+    let mut step = Step { lanes: warp.active, cluster, warp };
+    step.burn_fuel()?;
+    if let Some(Guard { predicate, negated }) = inst.guard {
+        step.require_written(predicate)?;
+        let truth = step.warp.registers.truth(predicate);
+        step.lanes &= if negated { !truth } else { truth };
+        if step.lanes == 0 {
+            return Ok(Flow::Continue);
         }
-        let mut unwritten = None;
-        inst.for_each_use(|reg| {
-            if step.warp.registers.unwritten(reg) & step.lanes != 0 {
-                unwritten = Some(reg);
-            }
-        });
-        unwritten.map_or(Ok(()), |reg| step.require_written(reg))?;
-        step.execute(&inst.op)
     }
+    let mut unwritten = None;
+    inst.for_each_use(|reg| {
+        if step.warp.registers.unwritten(reg) & step.lanes != 0 {
+            unwritten = Some(reg);
+        }
+    });
+    unwritten.map_or(Ok(()), |reg| step.require_written(reg))?;
+    step.execute(&inst.op)
+}
 
+impl Step<'_, '_> {
     fn execute(&mut self, op: &Op) -> Checked<Flow> {
         match *op {
             Op::Section(_) | Op::Label(_) | Op::LaunchDependents => {}
@@ -112,45 +103,10 @@ impl<'s, 'a> Step<'s, 'a> {
             Special::BlockY => y,
             Special::BlocksY => self.cluster.launch.grid[1],
             Special::BlocksX => self.cluster.launch.grid[0],
-            Special::GridWorkspaceHigh => (grid::WORKSPACE >> 32) as u32,
-            Special::GridWorkspaceLow => grid::WORKSPACE as u32,
+            Special::GridWorkspaceHigh => (GRID_WORKSPACE >> 32) as u32,
+            Special::GridWorkspaceLow => GRID_WORKSPACE as u32,
             Special::SharedBase => SHARED_BASE,
         }
-    }
-
-    pub fn get(&self, reg: Reg, lane: usize) -> u64 {
-        self.warp.registers[reg][lane]
-    }
-
-    /// Writes `value(self, lane)` in the executing lanes, all read before any is written.
-    pub fn set(&mut self, dst: Reg, value: impl Fn(&Self, usize) -> u64) {
-        let values: Lanes = array::from_fn(|lane| value(self, lane));
-        self.warp.registers.set(dst, self.lanes, &values);
-    }
-
-    pub fn block(&mut self) -> &mut Block {
-        &mut self.cluster.blocks[self.warp.rank]
-    }
-
-    pub fn origin(&self, lane: usize) -> Origin {
-        self.cluster.origin(self.warp, lane)
-    }
-
-    /// Blames the first of the `culprits`.
-    pub fn violation(&self, kind: FaultKind, culprits: Mask, detail: impl Into<String>) -> Violation {
-        Violation::new(kind, self.origin(culprits.trailing_zeros() as usize), detail)
-    }
-
-    pub fn require_whole_warp(&self, kind: FaultKind) -> Checked {
-        if self.lanes != ALL_LANES {
-            let absent = self.warp.first_thread + self.lanes.trailing_ones();
-            return Err(self.violation(
-                kind,
-                self.lanes,
-                format!("thread {absent} of the same warp does not take part"),
-            ));
-        }
-        Ok(())
     }
 
     fn require_written(&self, reg: Reg) -> Checked {

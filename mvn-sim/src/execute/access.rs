@@ -2,9 +2,9 @@
 
 use mvn_codegen::ptx::{Address, Reg, Space, Unit};
 
+use super::step::Step;
 use crate::fault::{Checked, FaultKind};
 use crate::race::{Access, Action};
-use crate::step::Step;
 use crate::warp::each_lane;
 
 impl Step<'_, '_> {
