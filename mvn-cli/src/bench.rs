@@ -11,8 +11,8 @@ use crate::declared::{Declared, Shape};
 use crate::device::{Choice, upload, usable_gpu};
 use crate::job::Job;
 use crate::options::Options;
-use crate::random;
 use crate::tensor::Tensors;
+use crate::{console, random};
 
 /// One replay touches this many times the L2 cache, so that no call finds its data there.
 const CACHE_MULTIPLE: usize = 10;
@@ -55,9 +55,9 @@ impl Bench {
         let line = |name, us: f64| format!("{name:<6} {us:>10.2} us {:>9.1} GB/s", bytes as f64 / us / 1e3);
         let (gpu, ratio, norm, copy) = (context.name()?, norm / copy, line("mvnorm", norm), line("copy", copy));
         if buffers * bytes < 2 * cache {
-            crate::tell("note: the tensors are so small that they stay in the L2 cache");
+            console::tell("note: the tensors are so small that they stay in the L2 cache");
         }
-        crate::print(format_args!(
+        console::print(format_args!(
             "{gpu}: {bytes} bytes a call, over {buffers} sets of buffers\n{norm}   {ratio:.2} times the copy\n{copy}\n"
         ))
     }

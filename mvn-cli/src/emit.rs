@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use mvn_runtime::Gpu;
 
+use crate::console;
 use crate::declared::{Declared, Shape};
 use crate::job::Job;
 use crate::options::Options;
@@ -25,7 +26,7 @@ impl Emit {
     pub fn execute(self) -> Result<()> {
         self.options.check()?;
         let job = Job::last(&self.options, &self.declared.forms(&self.shape, &self.options)?)?;
-        crate::print(job.norm.ptx(&self.arch, &job.layout)?)
+        console::print(job.norm.ptx(&self.arch, &job.layout)?)
     }
 }
 

@@ -4,25 +4,10 @@ use anyhow::{Context, Result, ensure};
 use mvn_codegen::{Operand, Operands, Problem};
 use mvn_runtime::{Args, Buffer, DType, Input, Layout, Norm, Output, Role};
 
+use crate::call::Call;
 use crate::options::Options;
 use crate::tensor::{Form, Forms, Tensor, Tensors};
 use crate::{roles, written};
-
-/// Which of an operation's calls a job is.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Call {
-    Forward,
-    /// The same, and it also writes the statistics that the backward call reads.
-    Saving,
-    Backward,
-}
-
-impl Call {
-    /// The last one that is needed for these inputs.
-    pub fn last(options: &Options, inputs: &Forms) -> Self {
-        if options.seeds(inputs).is_empty() { Self::Forward } else { Self::Backward }
-    }
-}
 
 pub struct Job {
     pub norm: Norm,

@@ -1,7 +1,9 @@
 //! `mvnorm`: runs, prints and times normalization kernels.
 
 mod bench;
+mod call;
 mod check;
+mod console;
 mod declared;
 mod device;
 mod emit;
@@ -17,10 +19,8 @@ mod sets;
 mod tensor;
 mod written;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
 use clap::Parser;
 
 /// LayerNorm, RMSNorm, GroupNorm, InstanceNorm and formulas around them, on NVIDIA GPUs and the CPU.
@@ -44,21 +44,8 @@ fn main() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            tell(format_args!("error: {error:#}"));
+            console::tell(format_args!("error: {error:#}"));
             ExitCode::FAILURE
         }
-    }
-}
-
-/// Writes a line to stderr. If that fails, there is nobody left to tell.
-fn tell(line: impl std::fmt::Display) {
-    let _ = writeln!(io::stderr(), "{line}");
-}
-
-/// Writes to stdout, whose reader may well stop early, as `head` does.
-fn print(text: impl std::fmt::Display) -> Result<()> {
-    match write!(io::stdout(), "{text}") {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        outcome => outcome.context("cannot write to stdout"),
     }
 }

@@ -4,8 +4,9 @@ use anyhow::Result;
 use mvn_codegen::Operand;
 use mvn_runtime::Role;
 
+use crate::call::Call;
 use crate::device::Device;
-use crate::job::{Call, Job};
+use crate::job::Job;
 use crate::options::Options;
 use crate::tensor::{Forms, Tensor, Tensors};
 

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use mvn_runtime::{DType, Layout, Norm, Role, Step};
 
-use crate::job::Call;
+use crate::call::Call;
 use crate::options::{Options, StepName};
 use crate::tensor::{Form, Forms};
 

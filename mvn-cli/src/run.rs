@@ -12,7 +12,7 @@ use crate::files::{Destination, Source};
 use crate::options::Options;
 use crate::passes::Passes;
 use crate::tensor::Forms;
-use crate::{check, random};
+use crate::{check, console, random};
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("source").required(true).args(["input", "random"])))]
@@ -32,7 +32,7 @@ pub struct Run {
     /// auto, cuda[:N], cpu, or sim for the simulator of an H100
     #[arg(long, default_value = "auto")]
     device: Choice,
-    /// Print the largest error against f64, and fail if it is past the bound
+    /// Print the largest error against f64, and fail if it exceeds the bound
     #[arg(long)]
     check: bool,
     #[command(flatten)]
@@ -74,8 +74,8 @@ impl Run {
         if let Some(destination) = destination.filter(|_| report.as_ref().is_none_or(check::Report::passes)) {
             destination.write(passes.results.keys().map(|result| (name(result), &tensors[result])).collect())?;
         }
-        notes.iter().for_each(crate::tell);
-        report.map_or(Ok(()), |report| crate::print(&report).and(report.verdict()))
+        notes.iter().for_each(console::tell);
+        report.map_or(Ok(()), |report| console::print(&report).and(report.verdict()))
     }
 
     fn inputs(&self, source: Option<&Source>) -> Result<Forms> {

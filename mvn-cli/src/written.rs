@@ -2,7 +2,7 @@
 
 use mvn_runtime::{DType, Layout, Norm, Step};
 
-use crate::job::Call;
+use crate::call::Call;
 use crate::options::Options;
 use crate::tensor::Forms;
 

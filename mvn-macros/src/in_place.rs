@@ -5,9 +5,9 @@ use proc_macro2::Span;
 use syn::{Error, Result};
 
 use crate::formula::Written;
-use crate::inputs::no_such;
 use crate::keys::Keys;
 use crate::parse::{Entry, Form, Value};
+use crate::suggest::no_such;
 
 pub struct Replacements(Vec<Replacement>);
 

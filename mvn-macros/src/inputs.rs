@@ -4,9 +4,10 @@ use mvn_codegen::{DType, Flaw};
 use syn::{Error, Result};
 
 use crate::formula::Written;
-use crate::keys::{Keys, nearest};
+use crate::keys::Keys;
 use crate::parse::{Entry, Form, Value};
 use crate::spell::SpelledLayout;
+use crate::suggest::no_such;
 use crate::tensors::{FLOATS, default_dtype, default_shape, type_and_shape};
 
 pub fn layout(keys: &Keys, written: &Written) -> Result<SpelledLayout> {
@@ -58,12 +59,6 @@ fn tensor(value: &Value) -> Result<(Option<DType>, Option<Vec<usize>>)> {
     let types: Vec<_> = floats.chain([("bool", DType::U8), ("u8", DType::U8)]).collect();
     let expected = "expected f16, bf16 or f32; bool or u8 for a mask; or `scalar` alone, for a number in each call";
     type_and_shape(value, "`scalar`", |name| name.choice(&types).map_err(|_| name.error(expected)))
-}
-
-/// The message for a name that is none of the formula's `known` inputs, or outputs.
-pub fn no_such<'a>(kind: &str, name: &str, known: impl Iterator<Item = &'a str>) -> String {
-    let known: Vec<_> = known.map(str::to_owned).collect();
-    format!("the formula has no {kind} `{name}`; {}", nearest(name, &known))
 }
 
 /// An error on the description of an input, or else where the formula first names it.

@@ -6,8 +6,8 @@ use mvn_codegen::Step;
 use syn::{Error, Ident, Result};
 
 use crate::formula::Written;
-use crate::inputs::no_such;
 use crate::parse::{Declaration, Entry, Form, Value};
+use crate::suggest::{nearest, no_such};
 
 #[rustfmt::skip]
 const SHARED: &[&str] = &[
@@ -145,14 +145,5 @@ fn option_advice(unknown: &str) -> Option<&'static str> {
         "dresidual" => Some("`dx` is the gradient of the residual too"),
         "dscale_strides" | "dbias_strides" => Some("that gradient is always dense"),
         _ => None,
-    }
-}
-
-/// The one of `known` that was probably meant, or else all of them.
-pub fn nearest(unknown: &str, known: &[String]) -> String {
-    let likeness = |known: &str| strsim::normalized_damerau_levenshtein(unknown, known);
-    match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).filter(|name| likeness(name) > 0.6) {
-        Some(name) => format!("did you mean `{name}`?"),
-        None => format!("choose among {}", known.join(", ")),
     }
 }

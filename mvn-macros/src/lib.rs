@@ -17,6 +17,7 @@ mod keys;
 mod options;
 mod parse;
 mod spell;
+mod suggest;
 mod tensors;
 mod validate;
 

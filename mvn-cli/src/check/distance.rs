@@ -5,9 +5,9 @@ use std::ops::{Add, Mul};
 
 use mvn_runtime::DType;
 
-use super::T_BACKWARD;
+use super::bounds::T_BACKWARD;
+use super::errors::Sample;
 use super::range::Range;
-use super::report::Sample;
 use super::steps::{round, ulp};
 use crate::tensor::Tensor;
 

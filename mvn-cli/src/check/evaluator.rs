@@ -4,13 +4,14 @@ use mvn_codegen::formula::Function;
 use mvn_codegen::graph::{Graph, Id, Node, Scope, Usage};
 use mvn_codegen::{Operand, PerOperand};
 
+use super::bounds::{T_BACKWARD, T_NARROW, T_WIDE};
 use super::distance::Terms;
-use super::range::{self, Range, TINIEST};
+use super::function::{self, larger_magnitude, ranges};
+use super::range::{Range, TINIEST};
 use super::set::Set;
 use super::steps::round;
 use super::value::Value;
 use super::walk::{Bundle, Counter, Walk};
-use super::{T_BACKWARD, T_NARROW, T_WIDE};
 use crate::job::Job;
 use crate::passes::Passes;
 use crate::tensor::{Tensor, Tensors};
@@ -194,12 +195,6 @@ pub fn is_plain(node: &Node) -> bool {
     !matches!(node, Node::Reduce(..) | Node::Given(..) | Node::Apply(Function::Normalize, _))
 }
 
-/// The larger magnitude of `largest`, which is one already, and `other`.
-pub fn larger_magnitude(largest: Range, other: Range) -> Range {
-    let other = range::exact(Function::Abs, &[other]);
-    range::exact(Function::Max, &[largest, other])
-}
-
 /// One lane of a bundle in a set.
 #[derive(Clone, Copy)]
 pub struct Element<'a> {
@@ -249,7 +244,7 @@ impl Element<'_> {
             Node::Apply(Function::Normalize, ref arguments) => Value::of(self.normalized(arguments)),
             Node::Apply(function, ref arguments) => {
                 let ranges = ranges(function, arguments, |argument| self.read(argument).range);
-                Value::of(range::computed(function, &ranges[..arguments.len()]))
+                Value::of(function::computed(function, &ranges[..arguments.len()]))
             }
             Node::Round(dtype, value) => match self.read(value) {
                 value if value.terms.is_some() => value,
@@ -281,23 +276,8 @@ impl Element<'_> {
         for (range, &statistic) in ranges.iter_mut().zip(arguments).skip(1) {
             *range = if has_variance { self.ideal(statistic) } else { self.computed(statistic).range };
         }
-        let z = range::exact(Function::Normalize, &ranges[..arguments.len()]);
+        let z = function::exact(Function::Normalize, &ranges[..arguments.len()]);
         let relative = if self.of.origin.is_some() { self.of.t } else { self.of.t - AFFINE_ROUNDING };
         z.widened(relative, if has_variance { self.of.t } else { TINIEST }).overflowed()
     }
-}
-
-/// The ranges of a function's arguments. Wherever a value lies, it equals itself and its square is not negative.
-pub fn ranges(function: Function, arguments: &[Id], range_of: impl Fn(Id) -> Range) -> [Range; 4] {
-    let mut ranges = [Range::default(); 4];
-    ranges.iter_mut().zip(arguments).for_each(|(range, &argument)| *range = range_of(argument));
-    if matches!(arguments, [a, b, ..] if a == b) && !ranges[0].is_open() {
-        let both = match function {
-            Function::Sub | Function::Select(_) => Range::point(ranges[0].value),
-            Function::Mul | Function::MulAdd => range::exact(Function::Abs, &ranges[..1]),
-            _ => ranges[0],
-        };
-        ranges[..2].fill(both);
-    }
-    ranges
 }

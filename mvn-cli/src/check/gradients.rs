@@ -7,8 +7,9 @@ use rayon::prelude::*;
 
 use super::distance::{Terms, tolerance};
 use super::evaluator::{Element, Evaluator, Lanes};
+use super::measure::Overflow;
 use super::report::Findings;
-use super::set::{Overflow, Set};
+use super::set::Set;
 
 struct Gradient<'a> {
     evaluator: &'a Evaluator<'a>,

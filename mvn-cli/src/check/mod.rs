@@ -4,9 +4,13 @@
 //! nothing for an element, so it takes no memory to speak of.
 
 mod accuracy;
+mod bounds;
 mod distance;
+mod errors;
 mod evaluator;
+mod function;
 mod gradients;
+mod measure;
 mod moments;
 mod outputs;
 mod range;
@@ -31,14 +35,6 @@ use crate::options::Options;
 use crate::passes::Passes;
 use crate::sets::Sets;
 use crate::tensor::Tensors;
-
-/// The bound's t for f32 results, and for narrower ones.
-const T_WIDE: f64 = 1.0 / (1 << 18) as f64;
-const T_NARROW: f64 = 1.0 / (1 << 12) as f64;
-/// The t of the values that a gradient's terms are made of, and the share of its terms' magnitudes that a sum may lose.
-const T_BACKWARD: f64 = 1.0 / (1 << 20) as f64;
-/// The least var + ε for which the bound holds.
-const LEAST_VARIANCE: f64 = 1.0 / (1u128 << 100) as f64;
 
 pub fn compare<'a>(options: &'a Options, passes: &Passes, tensors: &Tensors) -> Result<Report<'a>> {
     let problem = &passes.forward.problem;

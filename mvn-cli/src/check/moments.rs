@@ -2,10 +2,10 @@
 
 use mvn_runtime::DType;
 
+use super::bounds::{LEAST_VARIANCE, T_WIDE};
+use super::errors::Errors;
 use super::range::Range;
-use super::report::Errors;
 use super::steps::ulp;
-use super::{LEAST_VARIANCE, T_WIDE};
 use crate::tensor::Tensor;
 
 /// What is known of a set. Its mean is `pivot + offset`, which is finer than one f64.

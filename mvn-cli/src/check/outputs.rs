@@ -6,10 +6,13 @@ use mvn_codegen::graph::{Id, Node, Scope};
 use mvn_runtime::DType;
 use rayon::prelude::*;
 
-use super::evaluator::{Element, Evaluator, Lanes, is_plain, ranges};
-use super::range::{Range, is_decided};
-use super::report::{Errors, Findings};
-use super::set::{Overflow, Set};
+use super::errors::Errors;
+use super::evaluator::{Element, Evaluator, Lanes, is_plain};
+use super::function::{is_decided, ranges};
+use super::measure::Overflow;
+use super::range::Range;
+use super::report::Findings;
+use super::set::Set;
 use super::steps::{round, ulp};
 
 struct Output {

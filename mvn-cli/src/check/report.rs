@@ -8,67 +8,9 @@ use mvn_codegen::Operand;
 use rayon::prelude::*;
 
 use super::distance::Distance;
+use super::errors::Errors;
 use super::evaluator::{Evaluator, Lanes};
-use super::range::Range;
-use super::steps::round;
 use crate::options::Options;
-use crate::tensor::Tensor;
-
-/// A stored element beside its exact value.
-#[derive(Clone, Copy, Default)]
-pub struct Sample {
-    pub index: usize,
-    pub got: f64,
-    pub exact: f64,
-    /// The error, over the element's own bound if it has one.
-    pub share: f64,
-}
-
-impl Sample {
-    pub fn or_worse(self, other: Self) -> Self {
-        if other.share > self.share { other } else { self }
-    }
-
-    fn describe(self, name: &str) -> String {
-        format!("element {} of {name} is {:e}, and should be {:e}", self.index, self.got, self.exact)
-    }
-}
-
-/// The errors of one output.
-#[derive(Clone, Copy, Default)]
-pub struct Errors {
-    largest: f64,
-    worst: Sample,
-    /// The elements for which any result is allowed.
-    open: usize,
-}
-
-impl Errors {
-    /// Holds an element against its range. NaN and infinity must be matched, and overflow is right near the type's end.
-    pub fn add(&mut self, tensor: &Tensor, index: usize, allowed: Range) {
-        let (got, exact, dtype) = (tensor.get(index), allowed.value, tensor.form.dtype());
-        if allowed.is_open() {
-            return self.open += 1;
-        }
-        let bound = if got < exact { exact - allowed.low } else { allowed.high - exact };
-        let (error, share) = match (got - exact).abs() {
-            _ if got == exact || (got.is_nan() && exact.is_nan()) => (0.0, 0.0),
-            error if error.is_finite() => (error, error / bound),
-            _ if (round(dtype, allowed.low)..=round(dtype, allowed.high)).contains(&got) => (0.0, 0.0),
-            _ => (f64::INFINITY, f64::INFINITY),
-        };
-        self.merge(Self { largest: error, worst: Sample { index, got, exact, share }, open: 0 });
-    }
-
-    pub fn merge(&mut self, other: Self) {
-        let (largest, worst) = (self.largest.max(other.largest), self.worst.or_worse(other.worst));
-        *self = Self { largest, worst, open: self.open + other.open };
-    }
-
-    pub fn pass(&self) -> bool {
-        self.worst.share <= 1.0
-    }
-}
 
 #[derive(Default)]
 pub struct Findings {
@@ -134,10 +76,10 @@ impl Report<'_> {
     pub fn verdict(&self) -> Result<()> {
         let Findings { outputs, gradients, .. } = &self.findings;
         if let Some((&output, errors)) = outputs.iter().find(|(_, errors)| !errors.pass()) {
-            bail!("{}: that is past the bound", errors.worst.describe(self.options.name(output)));
+            bail!("{}: that exceeds the bound", errors.worst.describe(self.options.name(output)));
         }
         if let Some((&output, distance)) = gradients.iter().find(|(_, distance)| distance.share() > 1.0) {
-            bail!("{}: the L2 error is past the bound", distance.worst.describe(self.options.name(output)));
+            bail!("{}: the L2 error exceeds the bound", distance.worst.describe(self.options.name(output)));
         }
         Ok(())
     }

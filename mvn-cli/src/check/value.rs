@@ -4,7 +4,8 @@ use mvn_codegen::formula::Function;
 use mvn_codegen::graph::Id;
 
 use super::distance::Terms;
-use super::range::{self, Range};
+use super::function;
+use super::range::Range;
 
 #[derive(Clone, Copy, Default)]
 pub struct Value {
@@ -41,7 +42,7 @@ impl Value {
         for (position, terms) in gradients.iter().enumerate() {
             let Some(terms) = *terms else { continue };
             ranges[position] = Range::point(1.0);
-            total = total + terms * range::exact(function, &ranges[..arguments.len()]);
+            total = total + terms * function::exact(function, &ranges[..arguments.len()]);
             ranges[position] = Range::point(0.0);
         }
         Self::gradient(total.summing_to(function.exact(&at)))

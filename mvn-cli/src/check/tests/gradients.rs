@@ -1,7 +1,7 @@
 //! The gradients' bound: what it must refuse, and what it must allow.
 
 use super::Solved;
-use crate::check::T_BACKWARD;
+use crate::check::bounds::T_BACKWARD;
 
 const BLOCK: &str = "sum = h + g * x; y = silu(norm(sum) * w + b)";
 

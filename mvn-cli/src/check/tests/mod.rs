@@ -6,6 +6,7 @@ use clap::Parser;
 use mvn_codegen::Operand;
 use mvn_runtime::{Activation, DType};
 
+use super::bounds::{T_NARROW, T_WIDE};
 use super::steps::{round, ulp};
 use super::*;
 use crate::declared::{Declared, Shape};
