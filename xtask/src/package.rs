@@ -53,10 +53,11 @@ pub fn package(root: &Path) -> Result<()> {
     user.time_macro(&program)
 }
 
+/// The README's whole program.
 fn readme_example(root: &Path) -> Result<String> {
     let readme = fs::read_to_string(root.join("README.md"))?;
-    let example = readme.split("```rust\n").nth(1).and_then(|rest| rest.split("```").next());
-    Ok(example.context("the README has no example")?.to_owned())
+    let mut examples = readme.split("```rust\n").skip(1).filter_map(|rest| rest.split("```").next());
+    Ok(examples.find(|example| example.contains("fn main")).context("the README has no program")?.to_owned())
 }
 
 /// Packages the crates and unpacks them in `folder`. Gives the configuration that has cargo take them for the registry's.

@@ -1,4 +1,4 @@
-//! `cargo xtask test`: every test that needs no GPU.
+//! The tests of the Rust workspace, with those that need ptxas or ONNX's cases.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -12,6 +12,11 @@ use crate::command::{cargo, run};
 /// The wheel that has ptxas. This version knows sm_70 to sm_120.
 const WHEEL: &str = "nvidia-cuda-nvcc-cu12==12.9.86";
 
+/// ONNX's cases are not part of the repository.
+pub fn has_onnx_cases() -> bool {
+    env::var_os("MVN_ONNX_VECTORS").is_some()
+}
+
 pub fn test(root: &Path) -> Result<()> {
     let scratch = root.join("target/xtask");
     fs::create_dir_all(&scratch)?;
@@ -24,15 +29,14 @@ pub fn test(root: &Path) -> Result<()> {
     let unreferenced = unreferenced_snapshots(root, &fs::read_to_string(references)?)?;
     ensure!(unreferenced.is_empty(), "no test refers to these snapshots; delete them: {unreferenced:#?}");
 
-    // ONNX's cases are not part of the repository.
-    if env::var_os("MVN_ONNX_VECTORS").is_some() {
+    if has_onnx_cases() {
         run(cargo_test(root).args(["--test", "host", "--", "--ignored", "onnx"]))?;
     }
     run(cargo_test(root).args(["--test", "ptxas", "--", "--ignored"]).env("PTXAS", ptxas))
 }
 
 fn cargo_test(root: &Path) -> Command {
-    cargo(root, &["test", "--workspace"])
+    cargo(root, &["test", "--workspace", "--locked"])
 }
 
 /// The one that `PTXAS` names, or else the wheel's, which is fetched once.

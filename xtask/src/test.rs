@@ -1,0 +1,39 @@
+//! `cargo xtask test`: every test that needs no GPU.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+use crate::command::{cargo, command, run, run_beside};
+use crate::workspace;
+
+pub const PARTS: [&str; 3] = ["rust", "python", "candle"];
+
+/// Runs all of `parts`, even if one fails, and ends with a line for each.
+pub fn test(root: &Path, parts: &[&str]) -> Result<()> {
+    let wants = |part| parts.contains(&part);
+    let rust = wants("rust").then(|| workspace::test(root));
+
+    // Python's tests keep about one core busy, which leaves the others to build candle.
+    let python = || wants("python").then(|| run(&mut command("bash", root, &["bindings/python/test.sh"])));
+    let (candle, python) = if wants("candle") {
+        let (candle, python) = run_beside(&mut cargo(&root.join("bindings/candle"), &["test", "--locked"]), python);
+        (Some(candle), python)
+    } else {
+        (None, python())
+    };
+
+    let outcomes = [rust, python, candle];
+    for (part, outcome) in PARTS.iter().zip(&outcomes) {
+        match outcome {
+            Some(Ok(())) => println!("{part}: passed"),
+            Some(Err(error)) => println!("{part}: FAILED: {error:#}"),
+            None => {}
+        }
+    }
+    if wants("rust") && !workspace::has_onnx_cases() {
+        println!("ONNX's cases were skipped, since MVN_ONNX_VECTORS is not set; see docs/testing.md");
+    }
+    ensure!(outcomes.iter().flatten().all(Result::is_ok), "some tests failed");
+    Ok(())
+}
