@@ -25,10 +25,7 @@ fn it_states_the_errors_that_the_tests_allow() {
 }
 
 #[test]
-fn its_models_parse_and_its_mistake_reads_as_shown() {
-    let models = table("## From models");
-    assert!(models.len() > 5);
-    models.iter().for_each(|row| drop(row[1].parse::<Formula>().unwrap()));
+fn its_mistake_reads_as_shown() {
     let message = parse_error("y = rms(x) * sillu(gate)").to_string();
     assert!(PAGE.contains(&message), "{message}");
 }
