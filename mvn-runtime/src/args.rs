@@ -238,6 +238,14 @@ impl<B: Buffer> Args<B> {
         self
     }
 
+    /// Like [`set`](Self::set), for bindings whose operands are not constants. Each move would copy all the arguments.
+    #[doc(hidden)]
+    #[inline]
+    pub fn put(&mut self, operand: Operand, argument: Argument<B>) {
+        self.arguments[operand] = argument;
+        self.given = self.given | operand;
+    }
+
     #[inline]
     fn set_named(mut self, name: &str, argument: Argument<B>) -> Self {
         let operand;

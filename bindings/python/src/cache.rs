@@ -11,7 +11,7 @@ use pyo3::sync::PyOnceLock;
 
 use crate::context::Target;
 use crate::dlpack::Form;
-use crate::{error, layout};
+use crate::{error, layout, replay};
 
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 
@@ -27,8 +27,18 @@ pub struct Key {
 pub struct Entry {
     pub prepared: Prepared,
     pub problem: Problem,
+    /// As in its key.
+    context: Option<u64>,
     /// Whether it is portable, if that makes a difference. Other operations spare each call the question.
     portable: Option<bool>,
+}
+
+impl Entry {
+    /// Whether it was prepared for the target's context, and is as portable as calls must now be.
+    pub fn suits(&self, python: Python<'_>, target: Option<&Target>) -> PyResult<bool> {
+        Ok(self.context == target.map(|target| target.id)
+            && (self.portable.is_none() || self.portable == Some(is_portable(python)?)))
+    }
 }
 
 pub enum Prepared {
@@ -51,6 +61,7 @@ pub fn cached_operations() -> usize {
 /// Forgets them all.
 #[pyfunction]
 pub fn clear_cache() {
+    replay::forget_all();
     cache().clear();
 }
 
@@ -70,7 +81,7 @@ pub fn entry(
 ) -> PyResult<Arc<Entry>> {
     let kept = cache().get(&key).cloned();
     match kept {
-        Some(entry) if entry.portable.is_none() || entry.portable == Some(is_portable(python)?) => Ok(entry),
+        Some(entry) if entry.suits(python, target)? => Ok(entry),
         _ => prepare(python, key, formula, stated, target),
     }
 }
@@ -98,7 +109,7 @@ fn prepare(
         None => (Prepared::Cpu(key.norm.prepare(&Cpu, &layout).map_err(error)?), None),
         Some(target) => on_gpu(python, problem.clone(), target)?,
     };
-    let entry = Arc::new(Entry { prepared, problem, portable });
+    let entry = Arc::new(Entry { prepared, problem, context: key.context, portable });
     let _evicted = cache().push(key, entry.clone());
     Ok(entry)
 }

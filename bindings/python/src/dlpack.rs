@@ -1,20 +1,19 @@
 //! Reads a tensor through DLPack: out of a capsule, or with its library's table of C functions.
 
 use std::ffi::{c_int, c_void};
-use std::fmt;
 use std::mem::MaybeUninit;
+use std::{fmt, slice};
 
 use arrayvec::ArrayVec;
 use mvn_codegen::Operand;
-use mvn_runtime::DType;
+use mvn_runtime::{DType, Role};
 use pyo3::exceptions::PyTypeError;
 use pyo3::ffi::{PyObject, PyType_IsSubtype};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyType};
 
-use crate::error;
 use crate::name::{Access, Fit, Name};
+use crate::{error, storage};
 
 const MAX_RANK: usize = 8;
 
@@ -82,15 +81,18 @@ pub struct Memory<'py> {
     pub dtype: DType,
     pub device: Device,
     pub address: usize,
+    /// The bytes of the array that lie before the address, if this is a part of it.
+    pub offset: usize,
     pub bytes: usize,
-    _owner: Bound<'py, PyAny>,
+    pub owner: Bound<'py, PyAny>,
 }
 
 impl<'py> Memory<'py> {
     /// One of `count` equal parts.
     pub fn part(&self, name: Name<'py>, position: usize, count: usize) -> Self {
         let bytes = self.bytes / count;
-        Self { name, address: self.address + position * bytes, bytes, ..self.clone() }
+        let offset = position * bytes;
+        Self { name, address: self.address + offset, offset, bytes, ..self.clone() }
     }
 }
 
@@ -151,35 +153,47 @@ impl Exchange {
     }
 
     pub fn read<'py>(&self, name: Name<'py>, array: &Bound<'py, PyAny>) -> PyResult<(Form, Memory<'py>)> {
+        let (form, memory) = self.describe(name, array)?.read(name, array.clone())?;
+        storage::check(&memory)?;
+        Ok((form, memory))
+    }
+
+    /// Gives an array's address, and adds all else that DLPack says of it to `words`. This is quicker than `read`.
+    ///
+    /// `None` unless it has memory that is aligned to its elements.
+    pub fn glance(&self, array: &Bound<PyAny>, words: &mut Vec<u64>) -> Option<usize> {
+        let tensor = self.describe(Role::X.into(), array).ok()?;
+        let DLTensor { device_type, device_id, ndim, code, bits, lanes, .. } = tensor;
+        words.extend([device_type, device_id, ndim, code.into(), bits.into(), lanes.into()].map(|word| word as u64));
+        for values in [tensor.shape, tensor.strides] {
+            words.push(values.is_null().into());
+            if !values.is_null() {
+                // SAFETY: DLPack gives both arrays a value for each axis.
+                words.extend_from_slice(unsafe { slice::from_raw_parts(values.cast(), ndim as usize) });
+            }
+        }
+        (!tensor.data.is_null() && tensor.address().is_multiple_of(usize::from(bits) / 8)).then(|| tensor.address())
+    }
+
+    pub fn address(&self, array: &Bound<PyAny>) -> PyResult<usize> {
+        Ok(self.describe(Role::Y.into(), array)?.address())
+    }
+
+    /// The description holds until Python runs again.
+    #[inline]
+    fn describe(&self, name: Name, array: &Bound<PyAny>) -> PyResult<DLTensor> {
         let class = self.class.bind(array.py());
         // SAFETY: both are live classes. Unlike `isinstance`, this runs no Python, which could be slow or lie.
         if unsafe { PyType_IsSubtype(array.get_type_ptr(), class.as_type_ptr()) } == 0 {
             return Err(PyTypeError::new_err(format!("{name} is a {}; pass a {class}", array.get_type())));
         }
         let mut tensor = MaybeUninit::uninit();
-        // SAFETY: the array is of the table's class. Success fills the tensor, which holds until Python runs again.
-        let (form, memory) = match unsafe { (self.describe)(array.as_ptr(), tensor.as_mut_ptr()) } {
-            // SAFETY: as above.
-            0 => unsafe { tensor.assume_init_ref() }.read(name, array.clone())?,
-            _ => return Err(PyErr::fetch(array.py())),
-        };
-        if name.access != Access::Fresh && memory.bytes > 0 {
-            check_storage(array, &memory)?;
+        // SAFETY: the array is of the table's class.
+        match unsafe { (self.describe)(array.as_ptr(), tensor.as_mut_ptr()) } {
+            // SAFETY: success fills the tensor.
+            0 => Ok(unsafe { tensor.assume_init() }),
+            _ => Err(PyErr::fetch(array.py())),
         }
-        Ok((form, memory))
-    }
-}
-
-/// PyTorch lets a storage shrink under its tensors, as FSDP does to free a weight, and DLPack does not tell.
-fn check_storage(tensor: &Bound<'_, PyAny>, &Memory { name, dtype, bytes, .. }: &Memory) -> PyResult<()> {
-    let python = tensor.py();
-    let offset: usize = tensor.call_method0(intern!(python, "storage_offset"))?.extract()?;
-    let held = tensor.call_method0(intern!(python, "untyped_storage"))?.len()?;
-    match offset * dtype.bytes() + bytes {
-        needed if needed > held => Err(error(format!(
-            "{name} needs {needed} bytes, but its storage has {held}; pass a tensor that holds its values"
-        ))),
-        _ => Ok(()),
     }
 }
 
@@ -221,11 +235,15 @@ impl DLTensor {
         let is_dense = self.strides.is_null() || shape.contains(&0);
         let strides = if is_dense { dense_strides(&shape) } else { self.sizes(name, self.strides)? };
         let form = Form { operand: name.operand, fit: name.fit, dtype, shape, strides };
-        let (address, bytes) = (self.data.expose_provenance() + self.byte_offset as usize, form.bytes());
+        let (address, bytes) = (self.address(), form.bytes());
         if self.data.is_null() && bytes > 0 {
             return Err(error(format!("{name} has no memory; pass a tensor that holds its values")));
         }
-        Ok((form, Memory { name, dtype, device, address, bytes, _owner: owner }))
+        Ok((form, Memory { name, dtype, device, address, offset: 0, bytes, owner }))
+    }
+
+    fn address(&self) -> usize {
+        self.data.expose_provenance() + self.byte_offset as usize
     }
 
     fn dtype(&self, name: Name) -> PyResult<DType> {

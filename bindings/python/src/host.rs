@@ -1,10 +1,12 @@
 //! Runs a call on the CPU, whose slices must not overlap where Python's arrays may.
 
-use std::sync::{Mutex, OnceLock, PoisonError};
-use std::{process, ptr, slice};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, PoisonError};
+use std::{ptr, slice};
 
-use mvn_codegen::{Operands, Problem};
-use mvn_runtime::{Args, Flaw, HostBuffer, cpu};
+use mvn_codegen::Operands;
+use mvn_runtime::__private::Argument;
+use mvn_runtime::{Args, Flaw, HostBuffer, Input, Output, cpu};
 use pyo3::prelude::*;
 use rayon::ThreadPool;
 
@@ -13,11 +15,11 @@ use crate::error;
 use crate::launch::Call;
 use crate::name::Access;
 
-pub fn run(python: Python<'_>, prepared: &cpu::Prepared, problem: &Problem, call: &Call) -> PyResult<()> {
-    let (tensors, interleaved) = (&call.tensors.memory, interleaved_outputs(problem, call)?);
+pub fn run(python: Python<'_>, prepared: &cpu::Prepared, call: &Call, tensors: &[Memory]) -> PyResult<()> {
+    let interleaved = interleaved_outputs(call, tensors)?;
     let is_interleaved = |tensor: &Memory| interleaved.has(tensor.name.operand);
     // Each is computed apart, in words that suit any type's alignment, and then copied into its place.
-    let mut copies: Vec<_> = (call.tensors.forms.iter().zip(tensors).filter(|(_, tensor)| is_interleaved(tensor)))
+    let mut copies: Vec<_> = (call.forms.iter().zip(tensors).filter(|(_, tensor)| is_interleaved(tensor)))
         .map(|(form, tensor)| (form, tensor, vec![0u64; tensor.bytes.div_ceil(8)]))
         .collect();
 
@@ -29,15 +31,16 @@ pub fn run(python: Python<'_>, prepared: &cpu::Prepared, problem: &Problem, call
             None if bytes == 0 => ptr::dangling_mut(),
             None => ptr::with_exposed_provenance_mut::<u8>(address),
         };
-        args = if name.is_output() {
+        let argument = if name.is_output() {
             // SAFETY: the call keeps the memory alive. Whatever overlaps it is an input that gets no slice below.
-            args.output_bytes_of(name.text, dtype, unsafe { slice::from_raw_parts_mut(start, bytes) })
+            Argument::Tensor(dtype, unsafe { slice::from_raw_parts_mut(start, bytes) }.into_output())
         } else if let Some(output) = tensors.iter().filter(is_replacement).find(|output| overlap(output, tensor)) {
-            args.in_place(name.text, output.name.text)
+            Argument::ReplacedBy(output.name.operand)
         } else {
             // SAFETY: the call keeps the memory alive, and no output's slice overlaps it.
-            args.input_bytes_of(name.text, dtype, unsafe { slice::from_raw_parts(start, bytes) })
+            Argument::Tensor(dtype, unsafe { slice::from_raw_parts(start, bytes) }.into_input())
         };
+        args.put(name.operand, argument);
     }
     let pool = pool_after_fork();
     let run = || prepared.run(args);
@@ -55,8 +58,9 @@ fn overlap(a: &Memory, b: &Memory) -> bool {
 }
 
 /// Those that have another tensor in their gaps. It refuses the overlaps that a launch on a GPU refuses.
-fn interleaved_outputs(problem: &Problem, call: &Call) -> PyResult<Operands> {
-    let (tensors, sizes) = (&call.tensors.memory, problem.sizes(call.batch.unwrap_or(1), 1));
+fn interleaved_outputs(call: &Call, tensors: &[Memory]) -> PyResult<Operands> {
+    let problem = &call.entry.problem;
+    let sizes = problem.sizes(call.batch.unwrap_or(1), 1);
     let mut interleaved = Operands::default();
     for output in tensors.iter().filter(|tensor| tensor.name.is_output()) {
         let (written, refuse) = (output.name.operand, |flaw: Flaw| Err(error(format!("{} {flaw}", output.name))));
@@ -99,19 +103,30 @@ unsafe fn copy_elements(form: &Form, axis: usize, from: *const u8, to: *mut u8) 
 
 /// A forked child has none of the threads of its parent's pool, and would wait for them for ever.
 fn pool_after_fork() -> Option<&'static ThreadPool> {
-    static FIRST_USER: OnceLock<u32> = OnceLock::new();
     static POOL: Mutex<Option<(u32, Option<&ThreadPool>)>> = Mutex::new(None);
-    let id = process::id();
-    if id == *FIRST_USER.get_or_init(|| id) {
-        return None;
-    }
+    let forks = Some(forks_since_first_call()).filter(|&forks| forks > 0)?;
     let mut pool = POOL.lock().unwrap_or_else(PoisonError::into_inner);
-    if pool.is_none_or(|(owner, _)| owner != id) {
-        *pool = Some((id, cpu::threads::builder().build().ok().map(|pool| &*Box::leak(Box::new(pool)))));
+    if pool.is_none_or(|(owner, _)| owner != forks) {
+        *pool = Some((forks, cpu::threads::builder().build().ok().map(|pool| &*Box::leak(Box::new(pool)))));
     }
     let pool = pool.and_then(|(_, pool)| pool);
     if pool.is_none() {
         cpu::threads::work_alone();
     }
     pool
+}
+
+/// How many forks lie between this process and the one that first called. Asking for its id would take a system call.
+fn forks_since_first_call() -> u32 {
+    static FORKS: AtomicU32 = AtomicU32::new(0);
+    #[cfg(unix)]
+    {
+        extern "C" fn count() {
+            FORKS.fetch_add(1, Ordering::Relaxed);
+        }
+        static REGISTERED: std::sync::Once = std::sync::Once::new();
+        // SAFETY: the handler only adds to an atomic, and Python never unloads an extension.
+        REGISTERED.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(count)) });
+    }
+    FORKS.load(Ordering::Relaxed)
 }

@@ -1,50 +1,62 @@
 //! Hands a call's numbers and memory to an operation that is prepared for a GPU.
 
+use std::sync::Arc;
+
+use mvn_codegen::Operand;
+use mvn_runtime::__private::Argument;
 use mvn_runtime::cuda::{self, Raw, RawBuffer};
 use mvn_runtime::cudarc::driver::sys;
-use mvn_runtime::{Args, Buffer, DType, Formula};
+use mvn_runtime::{Args, Buffer, DType, Output};
 use pyo3::prelude::*;
 
-use crate::dlpack::Memory;
+use crate::cache::Entry;
+use crate::dlpack::{Form, Memory};
 use crate::error;
-use crate::name::Name;
-use crate::tensors::Tensors;
 
-/// All that a prepared operation leaves open.
-pub struct Call<'a> {
-    pub formula: Option<Formula>,
-    pub tensors: Tensors<'a>,
+/// A prepared operation with all that it leaves open, but for the memory.
+pub struct Call {
+    pub entry: Arc<Entry>,
+    pub forms: Vec<Form>,
+    pub scalars: Vec<(Operand, f32)>,
     pub epsilon: f32,
     pub alpha: Option<f32>,
     pub batch: Option<usize>,
 }
 
-impl Call<'_> {
+impl Call {
     /// With its numbers, and no buffers yet.
+    #[inline(always)]
     pub fn args<B: Buffer>(&self) -> Args<B> {
-        let args = self.formula.as_ref().map_or_else(Args::new, Args::of).epsilon(self.epsilon);
-        let args = self.tensors.scalars.iter().fold(args, |args, &(name, value)| args.scalar(name.text, value));
-        self.batch.into_iter().fold(self.alpha.into_iter().fold(args, Args::alpha), Args::batch)
+        let mut args = self.entry.problem.formula.as_ref().map_or_else(Args::new, Args::of).epsilon(self.epsilon);
+        if let Some(alpha) = self.alpha {
+            args = args.alpha(alpha);
+        }
+        if let Some(batch) = self.batch {
+            args = args.batch(batch);
+        }
+        self.scalars.iter().for_each(|&(operand, value)| args.put(operand, Argument::Scalar(value)));
+        args
     }
 }
 
-pub fn on_gpu(prepared: &cuda::Prepared, stream: usize, call: &Call, workspace: Option<&Memory>) -> PyResult<()> {
-    let raw = |tensor: &Memory| Raw::<u8>::new(tensor.address as u64, tensor.bytes);
-    let mut args = workspace.into_iter().map(raw).fold(call.args(), Args::workspace);
-    for tensor in &call.tensors.memory {
-        args = with_raw(args, tensor.name, tensor.dtype, raw(tensor));
+pub fn on_gpu<'a>(
+    prepared: &cuda::Prepared,
+    stream: usize,
+    call: &Call,
+    memory: impl Iterator<Item = &'a Memory<'a>>,
+) -> PyResult<()> {
+    let mut args = call.args();
+    for &Memory { name, dtype, address, bytes, .. } in memory {
+        args.put(name.operand, raw_argument(dtype, address as u64, bytes));
     }
     // SAFETY: the stream and the memory are the array library's, which orders later uses and frees on that stream.
     unsafe { prepared.launch_raw(stream as _, args) }.map_err(error)
 }
 
+/// It is the same whether it is read or written.
 #[inline]
-pub fn with_raw(args: Args<RawBuffer>, name: Name, dtype: DType, raw: Raw<u8>) -> Args<RawBuffer> {
-    if name.is_output() {
-        args.output_bytes_of(name.text, dtype, raw)
-    } else {
-        args.input_bytes_of(name.text, dtype, raw)
-    }
+pub fn raw_argument(dtype: DType, address: u64, bytes: usize) -> Argument<RawBuffer> {
+    Argument::Tensor(dtype, Raw::<u8>::new(address, bytes).into_output())
 }
 
 pub fn wait(stream: usize) -> PyResult<()> {

@@ -17,7 +17,9 @@ mod library;
 mod name;
 mod options;
 mod prepared;
-mod rows;
+mod replay;
+#[allow(unsafe_code)]
+mod storage;
 mod tensors;
 
 use pyo3::exceptions::PyRuntimeError;
@@ -34,6 +36,6 @@ mod _native {
     #[pymodule_export]
     use super::{
         Error, backward::Backward, cache::cached_operations, cache::clear_cache, cache::compiled_kernels,
-        formula::Formula, library::Library, prepared::Prepared, rows::Rows,
+        formula::Formula, library::Library, prepared::Prepared, replay::Replayer, replay::noted,
     };
 }

@@ -13,6 +13,7 @@ use crate::formula::Formula;
 use crate::launch::{self, Call};
 use crate::name::{Access, Name};
 use crate::options::{Options, parse_step};
+use crate::replay::tape::Tape;
 use crate::tensors::Tensors;
 use crate::{batch, error, host};
 
@@ -81,7 +82,7 @@ impl Library {
             for (text, value) in values {
                 let name = formula.name(text.cast::<PyString>()?.to_str()?, access)?;
                 if let Ok(number) = value.cast::<PyFloat>() {
-                    tensors.scalars.push((name, number.value() as f32));
+                    tensors.scalars.push((name.operand, number.value() as f32));
                 } else if value.is_exact_instance_of::<PyTuple>() {
                     let (dtype, shape): (PyBackedStr, Vec<usize>) = value.extract()?;
                     tensors.forms.push(Form::dense(name, dtype.parse().map_err(error)?, &shape)?);
@@ -96,23 +97,29 @@ impl Library {
 }
 
 impl Library {
-    pub fn view<'py>(&self, name: Name<'py>, array: &Bound<'py, PyAny>) -> PyResult<(Form, Memory<'py>)> {
+    pub fn exchange(&self) -> PyResult<&Exchange> {
+        match &self.export {
+            Export::Exchange(exchange) => Ok(exchange),
+            Export::Capsule(_) => Err(error("the library lacks DLPack's exchange API")),
+        }
+    }
+
+    fn view<'py>(&self, name: Name<'py>, array: &Bound<'py, PyAny>) -> PyResult<(Form, Memory<'py>)> {
         match &self.export {
             Export::Exchange(exchange) => exchange.read(name, array),
             Export::Capsule(export) => dlpack::read_capsule(name, export.bind(array.py()).call1((array,))?),
         }
     }
 
-    pub fn launch<'py>(&self, options: Options, mut tensors: Tensors<'py>, x: &Bound<'py, PyAny>) -> PyResult<()> {
-        let (python, device) = (x.py(), tensors.device()?);
-        let target = match device {
-            Device::Cpu => None,
-            Device::Cuda(ordinal) => {
-                let stream = self.stream.bind(python).call1((ordinal,))?.extract()?;
-                Some(Target::of(ordinal, stream).map_err(error)?)
-            }
-        };
+    /// `None` on the CPU.
+    pub fn target(&self, python: Python<'_>, device: Device) -> PyResult<Option<Target>> {
+        let Device::Cuda(ordinal) = device else { return Ok(None) };
+        let stream = self.stream.bind(python).call1((ordinal,))?.extract()?;
+        Target::of(ordinal, stream).map(Some).map_err(error)
+    }
 
+    fn launch<'py>(&self, options: Options, mut tensors: Tensors<'py>, x: &Bound<'py, PyAny>) -> PyResult<()> {
+        let target = self.target(x.py(), tensors.device()?)?;
         let whole = match options.formula {
             Some(_) => tensors.common_shape(options.has_groups()),
             None => tensors.forms[0].shape.clone(),
@@ -121,21 +128,30 @@ impl Library {
         let batch = batch::open(&mut forms, &whole, options.batch_axes(whole.len()));
         let Options { norm, formula, epsilon, alpha, .. } = options;
         let key = Key { norm, context: target.as_ref().map(|target| target.id), forms };
-        let entry = cache::entry(python, key, formula.as_ref(), &tensors.forms, target.as_ref())?;
+        let entry = cache::entry(x.py(), key, formula.as_ref(), &tensors.forms, target.as_ref())?;
         tensors.keep_used(&entry.problem.spec);
-        let call = Call { formula, tensors, epsilon, alpha, batch };
 
-        match &entry.prepared {
-            Prepared::Cpu(prepared) => host::run(python, prepared, &entry.problem, &call),
+        let Tensors { forms, memory, scalars } = tensors;
+        let call = Call { entry, forms, scalars, epsilon, alpha, batch };
+        self.start(&call, &memory, target, x)?;
+        Tape::note_launch(call, memory);
+        Ok(())
+    }
+
+    /// Runs the call on the CPU, or queues it on the target's stream. x is any array on its device.
+    pub fn start(&self, call: &Call, memory: &[Memory], target: Option<Target>, x: &Bound<PyAny>) -> PyResult<()> {
+        let python = x.py();
+        match &call.entry.prepared {
+            Prepared::Cpu(prepared) => host::run(python, prepared, call, memory),
             Prepared::Cuda(prepared) => {
-                let workspace = match prepared.workspace_bytes(batch, None).map_err(error)? {
+                let workspace = match prepared.workspace_bytes(call.batch, None).map_err(error)? {
                     0 => None,
                     bytes => {
                         Some(self.view(Role::Workspace.into(), &self.workspace.bind(python).call1((x, bytes))?)?.1)
                     }
                 };
                 let stream = target.as_ref().map_or(0, |target| target.stream);
-                launch::on_gpu(prepared, stream, &call, workspace.as_ref())?;
+                launch::on_gpu(prepared, stream, call, memory.iter().chain(&workspace))?;
                 launch::keep_if_captured(prepared, stream);
                 if self.waits { python.detach(|| launch::wait(stream)) } else { Ok(()) }
             }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use mvn_runtime::cuda::{self, Raw};
+use mvn_runtime::cuda;
 use mvn_runtime::{Args, DType, Role};
 use pyo3::prelude::*;
 
@@ -61,7 +61,7 @@ impl Prepared {
             let role: Role = role.parse().map_err(error)?;
             // The workspace is bytes. Any other role without a type is refused by the launch.
             let dtype = self.dtypes.get(&role).copied().unwrap_or(DType::U8);
-            PyResult::Ok(launch::with_raw(args, role.into(), dtype, Raw::new(address, bytes)))
+            PyResult::Ok(args.set(role.into(), launch::raw_argument(dtype, address, bytes)))
         })?;
         // SAFETY: the caller's promise, which is why the module is private.
         #[allow(unsafe_code)]

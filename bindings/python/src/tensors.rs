@@ -1,19 +1,19 @@
 //! The tensors and scalars of one call.
 
-use mvn_codegen::{Operands, Spec};
+use mvn_codegen::{Operand, Operands, Spec};
 use mvn_runtime::Role;
 use pyo3::PyResult;
 
 use crate::dlpack::{Device, Form, Memory, Sizes};
 use crate::error;
-use crate::name::{Fit, Name};
+use crate::name::Fit;
 
 /// Inputs come first. Where options spell the operation, x leads them.
 pub struct Tensors<'a> {
     /// Those of inputs that the step does not read may have no memory.
     pub forms: Vec<Form>,
     pub memory: Vec<Memory<'a>>,
-    pub scalars: Vec<(Name<'a>, f32)>,
+    pub scalars: Vec<(Operand, f32)>,
 }
 
 impl<'a> Tensors<'a> {
@@ -74,6 +74,6 @@ impl<'a> Tensors<'a> {
         let used: Operands = spec.tensors() | spec.scalars();
         self.forms.retain(|form| used.has(form.operand));
         self.memory.retain(|tensor| used.has(tensor.name.operand));
-        self.scalars.retain(|(name, _)| used.has(name.operand));
+        self.scalars.retain(|&(operand, _)| used.has(operand));
     }
 }

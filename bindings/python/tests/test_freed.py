@@ -22,9 +22,10 @@ def freed(tensor: Tensor, kept_bytes: int = 0) -> Tensor:
 def test_the_norms_raise(role: str, kept: float, device: str) -> None:
     shapes = {"x": (2, 64, 64), "scale": (64,), "bias": (64,)}
     tensors = {name: torch.ones(shape, device=device) for name, shape in shapes.items()}
-    tensors[role] = freed(tensors[role], int(kept * 2 * tensors[role].nbytes))
-    x, weight, bias = tensors.values()
+    x, weight, bias = (tensors | {role: freed(tensors[role], int(kept * 2 * tensors[role].nbytes))}).values()
     for norm, sets in (ours.layer_norm, (64,)), (ours.group_norm, 2):
+        # So that the next call could be replayed.
+        norm(tensors["x"], sets, tensors["scale"], tensors["bias"])
         with pytest.raises(mvnorm.Error, match=f"{role} needs .* bytes, but its storage has"):
             norm(x, sets, weight, bias)
 

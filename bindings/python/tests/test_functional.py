@@ -10,6 +10,7 @@ from exact import assert_near, assert_same_function, leaf
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import functional
+from torch.testing import assert_close
 
 import mvnorm.torch as ours
 
@@ -157,3 +158,23 @@ def test_tracers_see_the_operator() -> None:
     graph = torch.fx.experimental.proxy_tensor.make_fx(lambda x: ours.layer_norm(x, (8,)))(x)
     assert "mvnorm.normalize" in graph.code
     assert_near(graph(other), functional.layer_norm(other, (8,)))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_what_has_no_plain_rows_goes_to_pytorch() -> None:
+    nested = torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(3, 8)])
+    weight, bias = torch.randn(2, 8)
+    assert_close(*[module.layer_norm(nested, (8,), weight, bias).unbind() for module in (ours, functional)])
+    nine_axes = torch.randn([2] * 9)
+    assert torch.equal(ours.layer_norm(nine_axes, (2,)), functional.layer_norm(nine_axes, (2,)))
+    assert ours.layer_norm(torch.empty(3, 8, device="meta"), (8,)).is_meta
+    traced = torch.fx.symbolic_trace(lambda x: ours.layer_norm(x, x.shape[1:]))
+    assert "functional.layer_norm" in traced.code
+
+
+@pytest.mark.parametrize(
+    "arguments", [((4,),), ((3, 3, 8),), ((),), ((8,), torch.ones(1)), ((8,), None, torch.ones(3, 8))], ids=str
+)
+def test_shapes_that_do_not_fit_raise_pytorchs_error(arguments: tuple[Any, ...]) -> None:
+    with pytest.raises(RuntimeError, match="normalized_shape"):
+        ours.layer_norm(torch.ones(3, 8), *arguments)

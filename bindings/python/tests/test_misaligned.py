@@ -22,4 +22,5 @@ def test_a_misaligned_input_gives_the_same_results(role: str) -> None:
         return y, torch.autograd.grad(y, leaves, dy)
 
     tensors = {"x": torch.randn(3, 8), "weight": torch.randn(8), "bias": torch.randn(8), "dy": torch.randn(3, 8)}
-    assert_close(results(**tensors | {role: misaligned(tensors[role])}), results(**tensors), rtol=0, atol=0)
+    wanted = results(**tensors)
+    assert_close(results(**tensors | {role: misaligned(tensors[role])}), wanted, rtol=0, atol=0)

@@ -4,7 +4,6 @@ import copy
 import io
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import exact
 import pytest
@@ -17,7 +16,6 @@ from torch.overrides import TorchFunctionMode
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import mvnorm.torch as ours
-from mvnorm.torch import _plain
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
@@ -106,12 +104,6 @@ def test_a_function_mode_sees_the_operator() -> None:
     with torch.device("cpu"), Watcher():
         ours.layer_norm(torch.ones(2, 8), (8,))
     assert torch.ops.mvnorm.normalize in seen
-
-
-def test_a_default_device_keeps_the_short_cut() -> None:
-    x = torch.randn(2, 8)
-    with torch.device("cpu"), mock.patch.object(_plain, "forward", side_effect=AssertionError("the long way")):
-        assert_near(ours.layer_norm(x, (8,)), exact.normalize(x))
 
 
 def test_a_symbolic_trace() -> None:

@@ -1,11 +1,14 @@
 from collections.abc import Callable, Sequence
-from typing import Any, final
+from typing import Any, TypeVar, final
+
+_Result = TypeVar("_Result")
 
 class Error(RuntimeError): ...
 
 def cached_operations() -> int: ...
 def clear_cache() -> None: ...
 def compiled_kernels() -> int: ...
+def noted(function: Callable[..., _Result], /, *arguments: object) -> _Result: ...
 
 @final
 class Formula:
@@ -72,24 +75,15 @@ class Prepared:
     def launch(self, stream: int, buffers: dict[str, tuple[int, int]], *, epsilon: float) -> None: ...
 
 @final
-class Rows:
+class Replayer:
     def __new__(
         cls,
         library: Library,
-        classes: tuple[type, type],
-        float32: object,
+        tensor_classes: Sequence[type],
+        constant_classes: Sequence[type],
         empty_on_cpu: Callable[..., object],
         empty_on_gpu: Callable[..., object],
+        empty_beside: Callable[..., object],
         current_gpu: Callable[[], int],
-        has_kernels: Callable[[int], bool],
-    ) -> Rows: ...
-    def normalize(
-        self,
-        x: object,
-        sizes: tuple[int, ...],
-        parameters: tuple[object, object],
-        dtype: object,
-        options: tuple[object, ...],
-        has_gradients_on: bool,
-        /,
-    ) -> tuple[Any, Any] | None: ...
+    ) -> Replayer: ...
+    def call(self, function: Callable[..., _Result], arguments: tuple[object, ...], modes: int, /) -> _Result: ...

@@ -41,14 +41,6 @@ class Options(NamedTuple):
         return tuple([size for axis, size in enumerate(shape) if axis not in reduced])
 
 
-_UNFUSED = tuple(Options())[6:-1]
-
-
-def plain_options(axes: Sequence[int] | None, groups: int | None, mean: bool, eps: float, layout: Layout) -> Options:
-    """Those of a norm with nothing fused, in half the time that `Options` takes to fill in its defaults."""
-    return tuple.__new__(Options, (axes, groups, 1, mean, True, eps, *_UNFUSED, layout))
-
-
 def chosen_axes(axes: Axes, groups: int | None) -> tuple[int, ...] | None:
     """The last axis, unless axes or groups are given."""
     if axes is None:

@@ -5,7 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from mvnorm.torch import _dispatch, _evaluate, _layouts
+from mvnorm.torch._modes import is_transformed
 from mvnorm.torch._plain import MAX_EPS, is_plain, takes
+from mvnorm.torch._replay import replayed
 
 _NORM = "y = norm(x) * weight + bias"
 _WITH_STATISTICS = f"{_NORM}; level = mean(x); spread = var(x)"
@@ -50,7 +52,7 @@ def batch_norm(
         inputs |= {"old_mean": mean, "kept": 1 - momentum, "momentum": momentum}
         inputs |= {"old_var": var, "unbiased_momentum": unbiased_momentum}
         sets, updates = (axes, None, 1, eps, False), {"new_mean": mean, "new_var": var}
-        return _evaluate.directly(_WITH_UPDATES[mean.dtype], sets, *_evaluate.split(inputs), updates)[0]
+        return replayed(_evaluate.directly, _WITH_UPDATES[mean.dtype], sets, *_evaluate.split(inputs), updates)[0]
 
     # An operator that writes its arguments can have no gradient, and the runtime writes no misaligned tensor.
     y, level, spread = _evaluate.evaluate(_WITH_STATISTICS, inputs, axes=axes, eps=eps).values()
@@ -63,7 +65,7 @@ def _is_covered(
     x: Tensor, mean: Tensor | None, var: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> bool:
     """False for every mistake, which PyTorch then reports."""
-    if not is_plain(x) or x.dim() < 2 or not 0 < eps <= MAX_EPS or _dispatch.is_transformed():
+    if not is_plain(x) or x.dim() < 2 or not 0 < eps <= MAX_EPS or is_transformed():
         return False
     channels, others = x.shape[1], [tensor for tensor in (mean, var, weight, bias) if tensor is not None]
     return (

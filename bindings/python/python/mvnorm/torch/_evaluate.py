@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from mvnorm import _formulas
-from mvnorm._native import Error
+from mvnorm._native import Error, noted
 from mvnorm._options import Axes, chosen_axes
 from mvnorm.torch import _dispatch, _formula_gradients, _formula_ops, _formula_steps, _signature
 from mvnorm.torch._compile import stand_ins
+from mvnorm.torch._modes import is_transformed
+from mvnorm.torch._replay import Joined, replayed
 
 
 def evaluate(
@@ -30,13 +32,26 @@ def evaluate(
     A gradient through `amax`, `ceil_pow2` or a quantized output raises `mvnorm.Error` in the backward pass. A call
     with `out` raises at once if it needs a gradient.
     """
+    return replayed(_evaluate, formula, inputs, axes, groups, channel_axis, eps, batch_invariant, out)
+
+
+def _evaluate(
+    formula: str,
+    inputs: Mapping[str, Tensor | float],
+    axes: Axes,
+    groups: int | None,
+    channel_axis: int,
+    eps: float,
+    batch_invariant: bool,
+    out: Mapping[str, Tensor] | None,
+) -> dict[str, Tensor]:
     out = {} if out is None else out
     input_names, output_names = _formulas.check_names(formula, inputs, out)
     tensors, scalars = split({name: inputs[name] for name in input_names})
     for name, tensor in out.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} is a {type(tensor).__name__}; pass a tensor")
-    if _dispatch.is_transformed():
+    if is_transformed():
         raise Error("formulas do not work with forward-mode AD or torch.func; use the plain norms there")
     every = [*tensors.values(), *out.values()]
     is_recorded = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in every])
@@ -47,7 +62,7 @@ def evaluate(
     if _dispatch.is_direct(*every):
         outputs = directly(formula, sets, tensors, scalars, {name: out[name] for name in output_names if name in out})
         if out:
-            torch.autograd.graph.increment_version(list(out.values()))
+            noted(torch.autograd.graph.increment_version, tuple(out.values()))
         return {name: out.get(name, output) for name, output in zip(output_names, outputs, strict=True)}
 
     call = (formula, " ".join([*tensors, *scalars]), list(tensors.values()), [*scalars.values()])
@@ -90,22 +105,20 @@ def directly(
     is_recorded = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors.values()])
     fresh, saved = _formula_steps.forward(signature, tensors, scalars, given, is_recorded)
     outputs = tuple(map(fresh.get, signature.outputs))
-    return _record((signature, scalars, outputs, saved), *tensors.values()) if is_recorded else outputs
-
-
-class MvnormFormula(torch.autograd.Function):
-    """Joins a finished call to the graph, as `_dispatch.Mvnorm` does."""
-
-    @staticmethod
-    def forward(ctx: Any, call: Any, *tensors: Tensor) -> tuple[Tensor | None, ...]:
-        signature, scalars, outputs, saved = call
-        _formula_gradients.save(ctx, signature, tensors, scalars, outputs, saved)
+    if not is_recorded:
         return outputs
+    inputs = tuple(tensors.values())
+    return MvnormFormula.join(inputs, outputs, *_formula_gradients.kept(signature, inputs, scalars, outputs, saved))
 
+
+class MvnormFormula(Joined):
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
-        step = _formula_steps.backward if _dispatch.is_direct(*seeds) else _formula_ops.backward
-        return None, *_formula_gradients.gradients(ctx, step, seeds)
+        return replayed(_differentiate, ctx.saved_tensors, ctx.call, seeds)
 
 
-_record = super(torch.autograd.Function, MvnormFormula).apply
+def _differentiate(
+    kept: Sequence[Any], facts: _formula_gradients.Facts, seeds: Sequence[Tensor | None]
+) -> tuple[Tensor | None, ...]:
+    step = _formula_steps.backward if _dispatch.is_direct(*seeds) else _formula_ops.backward
+    return *_formula_gradients.gradients(kept, facts, step, seeds), None

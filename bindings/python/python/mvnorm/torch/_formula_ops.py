@@ -53,11 +53,13 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.output_count = count = len(signature.outputs)
     ctx.mark_non_differentiable(*output[count:])
     saved = output[-1] if saves and signature.derivation.saved_values else None
-    _formula_gradients.save(ctx, signature, list(tensors.values()), scalars, output[:count], saved)
+    kept, ctx.call = _formula_gradients.kept(signature, list(tensors.values()), scalars, output[:count], saved)
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*kept)
 
 
 def _differentiate(ctx: Any, seeds: Sequence[Tensor | None]) -> tuple[Any, ...]:
-    gradients = _formula_gradients.gradients(ctx, backward, seeds[: ctx.output_count])
+    gradients = _formula_gradients.gradients(ctx.saved_tensors, ctx.call, backward, seeds[: ctx.output_count])
     # PyTorch takes an empty list of numbers for one of tensors.
     return None, None, gradients, *[[] if needs == [] else None for needs in ctx.needs_input_grad[3:]]
 

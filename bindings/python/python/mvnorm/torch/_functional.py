@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mvnorm._options import Layout, plain_options
+from mvnorm._options import Layout, Options
 from mvnorm.torch._dispatch import OPERAND_TYPES
 from mvnorm.torch._plain import MAX_RANK, is_plain, over_groups, over_last_axes
+from mvnorm.torch._replay import replayed
 
 _DEFAULT_RMS_EPS = torch.finfo(torch.float32).eps
 _LAST_AXES = {count: tuple(range(-count, 0)) for count in range(1, MAX_RANK + 1)}
@@ -30,7 +31,7 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Like `torch.nn.functional.layer_norm`."""
-    y = try_layer_norm(input, normalized_shape, weight, bias, eps, "kept")
+    y = replayed(try_layer_norm, input, normalized_shape, weight, bias, eps, "kept")
     return functional.layer_norm(input, normalized_shape, weight, bias, eps) if y is None else y
 
 
@@ -38,7 +39,7 @@ def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
     """Like `torch.nn.functional.rms_norm`."""
-    y = try_rms_norm(input, normalized_shape, weight, eps, "kept")
+    y = replayed(try_rms_norm, input, normalized_shape, weight, eps, "kept")
     return functional.rms_norm(input, normalized_shape, weight, eps) if y is None else y
 
 
@@ -46,7 +47,7 @@ def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     """Like `torch.nn.functional.group_norm`."""
-    y = try_group_norm(input, num_groups, weight, bias, eps, "kept")
+    y = replayed(try_group_norm, input, num_groups, weight, bias, eps, "kept")
     return functional.group_norm(input, num_groups, weight, bias, eps) if y is None else y
 
 
@@ -62,7 +63,7 @@ def instance_norm(
 ) -> Tensor:
     """Like `torch.nn.functional.instance_norm`. Running statistics are left to PyTorch."""
     has_own_statistics = use_input_stats and running_mean is None and running_var is None
-    if has_own_statistics and (y := try_instance_norm(input, weight, bias, eps, "kept")) is not None:
+    if has_own_statistics and (y := replayed(try_instance_norm, input, weight, bias, eps, "kept")) is not None:
         return y
     return functional.instance_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
 
@@ -74,7 +75,7 @@ def try_layer_norm(
     # Beside one of `torch.fx`'s proxies, the shape may be one too.
     if type(x) not in OPERAND_TYPES or len(shape) not in _LAST_AXES:
         return None
-    options = plain_options(_LAST_AXES[len(shape)], None, True, eps, layout)
+    options = Options(_LAST_AXES[len(shape)], eps=eps, layout=layout)
     return over_last_axes(x, tuple(shape), weight, bias, _autocast_dtype("layer_norm", x), options)
 
 
@@ -83,7 +84,7 @@ def try_rms_norm(
 ) -> Tensor | None:
     if type(x) not in OPERAND_TYPES or len(shape) not in _LAST_AXES:
         return None
-    options = plain_options(_LAST_AXES[len(shape)], None, False, _DEFAULT_RMS_EPS if eps is None else eps, layout)
+    options = Options(_LAST_AXES[len(shape)], mean=False, eps=_DEFAULT_RMS_EPS if eps is None else eps, layout=layout)
     return over_last_axes(x, tuple(shape), weight, None, _autocast_dtype("rms_norm", x), options)
 
 

@@ -8,6 +8,8 @@ from torch import Tensor
 from mvnorm._native import Error
 from mvnorm._options import Axes, Options, check_fused, chosen_axes, results, wrong_dtype
 from mvnorm.torch import _dispatch, _steps
+from mvnorm.torch._modes import is_transformed
+from mvnorm.torch._replay import replayed
 
 
 def normalize(
@@ -46,7 +48,7 @@ def normalize(
     )  # fmt: skip
     if moments is not None and moments.shape != (wanted := (*options.sets(x.shape), 3)):
         raise Error(f"moments has shape {list(moments.shape)}; x's sets need {list(wanted)}")
-    outputs = _dispatch.forward(x, residual, scale, bias, out_scale, moments, out_dtype, sum_dtype, options)
+    outputs = replayed(_dispatch.forward, x, residual, scale, bias, out_scale, moments, out_dtype, sum_dtype, options)
     computes_scale = out_dtype is not None and out_dtype.itemsize == 1 and out_scale is None
     return results(outputs[0], None if residual is None else outputs[1], outputs[2] if computes_scale else None)
 
@@ -85,5 +87,5 @@ def _check_tensors(*tensors: object) -> None:
     for tensor in tensors:
         if tensor is not None and not isinstance(tensor, Tensor):
             raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
-    if _dispatch.is_transformed():
+    if is_transformed():
         raise Error("the fused forms do not work with forward-mode AD or torch.func; use the plain norms there")

@@ -10,6 +10,7 @@ from mvnorm._options import Layout
 from mvnorm.torch._batch_norm import batch_norm
 from mvnorm.torch._functional import try_group_norm, try_instance_norm, try_layer_norm, try_rms_norm
 from mvnorm.torch._plain import is_plain, steps_aside
+from mvnorm.torch._replay import replayed
 
 
 class KeepsChannelsLast:
@@ -24,7 +25,7 @@ class LayerNorm(nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
         if steps_aside(input):
             return super().forward(input)
-        y = try_layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps, "contiguous")
+        y = replayed(try_layer_norm, input, self.normalized_shape, self.weight, self.bias, self.eps, "contiguous")
         return super().forward(input) if y is None else y
 
 
@@ -34,7 +35,7 @@ class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         if steps_aside(x):
             return super().forward(x)
-        y = try_rms_norm(x, self.normalized_shape, self.weight, self.eps, "suggested")
+        y = replayed(try_rms_norm, x, self.normalized_shape, self.weight, self.eps, "suggested")
         return super().forward(x) if y is None else y
 
 
@@ -45,7 +46,7 @@ class GroupNorm(KeepsChannelsLast, nn.GroupNorm):
         layout: Layout = "kept"
         if self._has_exact_layout and is_plain(input):
             layout = "suggested" if input.is_cpu else "contiguous"
-        y = try_group_norm(input, self.num_groups, self.weight, self.bias, self.eps, layout)
+        y = replayed(try_group_norm, input, self.num_groups, self.weight, self.bias, self.eps, layout)
         return super().forward(input) if y is None else y
 
 
@@ -63,7 +64,7 @@ class _InstanceNorm(KeepsChannelsLast, nn.modules.instancenorm._InstanceNorm):
         y = None
         if not self.track_running_stats and self.running_mean is None:
             layout: Layout = "contiguous" if self._has_exact_layout else "kept"
-            y = try_instance_norm(input, self.weight, self.bias, self.eps, layout)
+            y = replayed(try_instance_norm, input, self.weight, self.bias, self.eps, layout)
         return super()._apply_instance_norm(input) if y is None else y
 
 

@@ -1,32 +1,18 @@
 """Norms with at most a weight and a bias. Each gives None for a call that mvn does not cover, a mistake included."""
 
 import torch
-from torch import Tensor, is_grad_enabled
-from torch._C._dynamo import guards
+from torch import Tensor
 from torch.jit import is_tracing
 
-from mvnorm import _native
-from mvnorm._options import Layout, Options, plain_options
-from mvnorm.torch import _steps
+from mvnorm._options import Layout, Options
 from mvnorm.torch._compile import stand_ins
-from mvnorm.torch._dispatch import OPERAND_TYPES, SHARDED_STEPS, forward, is_transformed, is_watched, record
+from mvnorm.torch._dispatch import OPERAND_TYPES, SHARDED_STEPS, forward
 from mvnorm.torch._gpus import has_kernels
-from mvnorm.torch._steps import PLAIN_TYPES
+from mvnorm.torch._modes import is_transformed
 
 MAX_RANK = 8
 _DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32})
 MAX_EPS = torch.finfo(torch.float32).max
-
-# A short cut for contiguous rows, where PyTorch's own call is cheapest. It allocates as Inductor's code does.
-_normalize_rows = _native.Rows(
-    _steps.LIBRARY,
-    PLAIN_TYPES,
-    torch.float32,
-    guards._empty_strided_cpu,
-    guards._empty_strided_cuda,
-    getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device),
-    has_kernels,
-).normalize
 
 
 def over_last_axes(
@@ -40,9 +26,6 @@ def over_last_axes(
     """The weight, the bias and the end of x's shape must be `sizes`."""
     if not 0 <= options.eps <= MAX_EPS or is_transformed():
         return None
-    if not is_watched() and (done := _normalize_rows(x, sizes, (weight, bias), dtype, options, is_grad_enabled())):
-        y, statistics = done
-        return y if statistics is None else record(x, None, weight, bias, (y, None, None, statistics, options))[0]
     fits = is_plain(x) and takes(x, weight, bias, sizes) and x.shape[-len(sizes) :] == sizes
     return forward(x, None, weight, bias, None, None, dtype, None, options)[0] if fits else None
 
@@ -68,7 +51,7 @@ def over_groups(
     # A formula would gather the sets that a DTensor cuts.
     if stand_ins.is_compiled() and type(x) not in SHARDED_STEPS:
         return stand_ins.group_norm(x, groups, weight, bias, eps, dtype, layout)
-    return forward(x, None, weight, bias, None, None, dtype, None, plain_options(None, groups, True, eps, layout))[0]
+    return forward(x, None, weight, bias, None, None, dtype, None, Options(groups=groups, eps=eps, layout=layout))[0]
 
 
 def steps_aside(x: Tensor) -> bool:

@@ -17,8 +17,8 @@ from torch._C import _is_tracing, _len_torch_dispatch_stack, _len_torch_function
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.compiler import is_compiling
 
-from mvnorm.torch._dispatch import has_only_a_default_device, is_transformed, is_watched
 from mvnorm.torch._eager import plans
+from mvnorm.torch._modes import has_only_a_default_device, is_transformed, is_watched
 
 _MAX_SHARED_PLANS = 256
 
