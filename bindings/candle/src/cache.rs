@@ -1,10 +1,10 @@
-//! The prepared operations that were used last.
+//! The values that were used last, such as prepared operations.
 
 use std::hash::Hash;
 use std::num::NonZeroUsize;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
-use candle_core::{Error, Result};
+use candle_core::Result;
 use lru::LruCache;
 
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(256).unwrap();
@@ -17,11 +17,11 @@ impl<K: Clone + Eq + Hash, P> Cache<K, P> {
     }
 
     /// Preparing may have to plan, so other threads do not wait for it.
-    pub fn get(&self, key: &K, prepare: impl FnOnce() -> std::result::Result<P, mvn_runtime::Error>) -> Result<Arc<P>> {
+    pub fn get(&self, key: &K, prepare: impl FnOnce() -> Result<P>) -> Result<Arc<P>> {
         if let Some(prepared) = self.lock().get(key) {
             return Ok(prepared.clone());
         }
-        let prepared = Arc::new(prepare().map_err(Error::wrap)?);
+        let prepared = Arc::new(prepare()?);
         self.lock().put(key.clone(), prepared.clone());
         Ok(prepared)
     }

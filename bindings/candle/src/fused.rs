@@ -1,146 +1,98 @@
-//! The operation that all layers are, and its gradients.
+//! The operation that all layers are.
 
-use candle_core::{DType, Error, Result, Storage, Tensor, bail};
-use mvn_runtime::Role;
+use arrayvec::ArrayVec;
+use candle_core::{Error, Result, Tensor, bail};
+use mvn_runtime::{Activation, DType};
 
-use crate::call::{Operation, Output, PerInput, PerOutput};
-use crate::graph::{Gradients, constant, node};
+use crate::dtype::{from_candle, is_float};
+use crate::evaluate::Operation;
+use crate::options::{Operands, Options};
+use crate::sets::Sets;
 use crate::shortcut::Shortcut;
-use crate::signature::{Form, Sets};
 
-/// An operation with its parameters.
+/// A layer's choices and its parameters.
 #[derive(Clone, Debug)]
 pub(crate) struct Fused {
-    operation: Operation,
-    shortcut: Shortcut,
+    pub sets: Sets,
+    pub epsilon: f64,
+    pub alpha: Option<f64>,
     pub weight: Option<Tensor>,
     pub bias: Option<Tensor>,
+    options: Options,
+    shortcut: Shortcut,
 }
 
 impl Fused {
     pub fn new(sets: Sets, mean: bool, weight: Option<Tensor>, bias: Option<Tensor>, epsilon: f64) -> Self {
-        let form = Form { sets, mean, scale_offset: 0, round_before_scale: false, activation: None };
-        Self { operation: Operation { form, epsilon, alpha: None }, shortcut: Shortcut::default(), weight, bias }
+        let options = Options { mean, ..Options::default() };
+        Self { sets, epsilon, alpha: None, weight, bias, options, shortcut: Shortcut::default() }
     }
 
-    pub fn operation(&self) -> &Operation {
-        &self.operation
+    pub fn options(&self) -> Options {
+        self.options
     }
 
-    pub fn operation_mut(&mut self) -> &mut Operation {
+    pub fn options_mut(&mut self) -> &mut Options {
         self.shortcut = Shortcut::default();
-        &mut self.operation
+        &mut self.options
     }
 
     pub fn shortcut(&self, x: &Tensor) -> Option<Tensor> {
-        self.shortcut.forward(&self.operation, x, self.weight.as_ref()?, self.bias.as_ref())
+        let weight = self.weight.as_ref().filter(|_| matches!(self.sets, Sets::Rows) && self.alpha.is_none())?;
+        self.shortcut.forward(self.options, self.epsilon, x, weight, self.bias.as_ref())
     }
 
-    /// y and, with a residual, the sum. In the graph, y comes from the sum, and the sum from x and the residual.
+    /// y and, with a residual, the sum.
     pub fn forward(&self, x: &Tensor, residual: Option<&Tensor>) -> Result<(Tensor, Option<Tensor>)> {
+        if x.rank() == 0 {
+            bail!("x is a scalar, and needs an axis to be normalized")
+        }
         let residual = residual.map(|residual| expanded(residual, x)).transpose()?;
-        let inputs = self.inputs(x, residual.as_ref());
-        let is_tracked = inputs.iter().any(|(_, input)| input.track_op());
-
-        let mut outputs = PerOutput::new();
-        outputs.push(Output::like(Role::Y, x));
-        outputs.extend(residual.as_ref().map(|residual| Output::like(Role::Sum, residual)));
-        if is_tracked {
-            outputs.extend(self.statistics().map(|(role, _)| Output { role, dtype: DType::F32, len: self.sets(x) }));
-        }
-        let mut results = self.operation.run(&inputs, &outputs)?.into_iter();
-        let mut next = || results.next().ok_or_else(|| Error::msg("a result is missing"));
-
-        let y = next()?;
-        let sum = residual.as_ref().map(|residual| sum_node(next()?, x, residual)).transpose()?;
-        if !is_tracked {
-            return Ok((constant(y, x.shape()), sum));
-        }
-        drop(inputs);
-        let statistics =
-            self.statistics().zip(results).map(|((_, role), result)| (role, constant(result, self.sets(x))));
-        let values = sum.as_ref().unwrap_or(x);
-        let saved = Saved {
-            norm: self.clone(),
-            x: x.clone(),
-            residual,
-            values: values.clone(),
-            statistics: statistics.collect(),
+        let operands = Operands {
+            x: float_type("x", x)?,
+            residual: residual.as_ref().map(|residual| float_type("residual", residual)).transpose()?,
+            has_scale: self.weight.as_ref().map(|weight| float_type("scale", weight)).transpose()?.is_some(),
+            has_bias: self.bias.as_ref().map(|bias| float_type("bias", bias)).transpose()?.is_some(),
         };
-        Ok((node(y, x.shape(), self.parents(values), move |dy| saved.backward(dy))?, sum))
+        let tensors = [Some(x), residual.as_ref(), self.weight.as_ref(), self.bias.as_ref()];
+        let mut inputs: ArrayVec<_, 5> = tensors.into_iter().filter(Option::is_some).collect();
+        let scalars = Vec::from_iter(self.alpha()?.map(|alpha| ("alpha".to_owned(), alpha)));
+        inputs.extend(scalars.iter().map(|_| None));
+
+        let text = (*self.options.formula(operands)?).clone();
+        let operation = Operation { text, sets: self.sets.clone(), epsilon: self.epsilon, scalars };
+        let mut outputs = operation.evaluate(&inputs)?;
+        let y = outputs.pop().ok_or_else(|| Error::msg("y is missing"))?;
+        if y.shape() != x.shape() {
+            bail!("the scale or the bias does not broadcast to x's shape {:?}, but to {:?}", x.shape(), y.shape())
+        }
+        Ok((y, outputs.pop()))
     }
 
-    fn inputs<'a>(&'a self, x: &'a Tensor, residual: Option<&'a Tensor>) -> PerInput<(Role, &'a Tensor)> {
-        let inputs = [Some(x), residual, self.weight.as_ref(), self.bias.as_ref()];
-        let roles = [Role::X, Role::Residual, Role::Scale, Role::Bias];
-        roles.into_iter().zip(inputs).filter_map(|(role, input)| Some((role, input?))).collect()
-    }
-
-    fn parents<'a>(&'a self, values: &'a Tensor) -> [Option<&'a Tensor>; 3] {
-        [Some(values), self.weight.as_ref(), self.bias.as_ref()]
-    }
-
-    /// What the forward step saves of each set: the role that writes it, and the role that reads it.
-    fn statistics(&self) -> impl Iterator<Item = (Role, Role)> {
-        let mean = self.operation.form.mean.then_some((Role::Mean, Role::GivenMean));
-        mean.into_iter().chain([(Role::Rstd, Role::GivenRstd)])
-    }
-
-    fn sets(&self, x: &Tensor) -> usize {
-        match (self.operation.form.sets, x.dims()) {
-            (Sets::Rows, dims) => dims.iter().rev().skip(1).product(),
-            (Sets::Groups { count, .. }, dims) => dims[0] * count.unwrap_or(self.channels(x)),
+    fn alpha(&self) -> Result<Option<f64>> {
+        match (self.alpha, self.options.activation.and_then(Activation::default_alpha)) {
+            (Some(_), None) => bail!("the layer has an alpha, but no activation that takes one; leave it out"),
+            (Some(alpha), _) if !(alpha as f32).is_finite() => bail!("alpha is {alpha}; use a number that is finite"),
+            (given, default) => Ok(given.or(default.map(f64::from))),
         }
     }
 
     /// The size of the channel axis of an x that has one.
     pub fn channels(&self, x: &Tensor) -> usize {
-        let is_second = matches!(self.operation.form.sets, Sets::Groups { channel_axis: 1, .. });
+        let is_second = matches!(self.sets, Sets::Groups { channel_axis: 1, .. });
         x.dims()[if is_second { 1 } else { x.rank() - 1 }]
     }
 }
 
-/// A view with x's shape, so that candle sums the gradient of a residual that is broadcast.
+/// A view with x's shape. With groups, a formula would lay a residual with one axis along the channels.
 fn expanded(residual: &Tensor, x: &Tensor) -> Result<Tensor> {
     if residual.shape() == x.shape() { Ok(residual.clone()) } else { residual.broadcast_as(x.shape()) }
 }
 
-fn sum_node(sum: Storage, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
-    let (x_dtype, residual_is_tracked) = (x.track_op().then(|| x.dtype()), residual.track_op());
-    node(sum, x.shape(), [Some(x), Some(residual), None], move |dsum| {
-        let dx = x_dtype.map(|dtype| dsum.to_dtype(dtype)).transpose()?;
-        Ok([dx, residual_is_tracked.then(|| dsum.clone()), None])
-    })
-}
-
-/// What the backward step needs of a forward call.
-struct Saved {
-    norm: Fused,
-    x: Tensor,
-    residual: Option<Tensor>,
-    /// What was normalized: x, or the sum.
-    values: Tensor,
-    statistics: Vec<(Role, Tensor)>,
-}
-
-impl Saved {
-    fn backward(&self, dy: &Tensor) -> Result<Gradients> {
-        let mut inputs = self.norm.inputs(&self.x, self.residual.as_ref());
-        inputs.push((Role::Dy, dy));
-        inputs.extend(self.statistics.iter().map(|(role, statistic)| (*role, statistic)));
-
-        let parents = self.norm.parents(&self.values);
-        let wanted = || parents.into_iter().enumerate().filter_map(|(at, parent)| Some((at, parent?)));
-        let wanted = || wanted().filter(|(_, parent)| parent.track_op());
-        let outputs: PerOutput<_> =
-            wanted().map(|(at, parent)| Output::like([Role::Dx, Role::Dscale, Role::Dbias][at], parent)).collect();
-
-        let mut gradients = Gradients::default();
-        for ((at, parent), result) in wanted().zip(self.norm.operation.run(&inputs, &outputs)?) {
-            // As a constant, it would make a second derivative silently wrong.
-            let refuse = |_: &Tensor| bail!("mvn-candle's norms have no second derivative");
-            gradients[at] = Some(node(result, parent.shape(), parents, refuse)?);
-        }
-        Ok(gradients)
+fn float_type(name: &str, tensor: &Tensor) -> Result<DType> {
+    let dtype = tensor.dtype();
+    match from_candle(dtype) {
+        Some(dtype) if is_float(dtype) => Ok(dtype),
+        _ => bail!("{name} is {}, and must be f16, bf16 or f32; convert it, or use candle-nn's layer", dtype.as_str()),
     }
 }

@@ -1,50 +1,129 @@
 //! Puts results that are already computed into candle's graph.
 //!
-//! A custom op has at most three inputs and one output, and a fused call has more of both. So the call comes first, and
-//! each result then passes through an op that only hands its storage over and knows its gradient.
+//! A custom op has at most three inputs and one output, and a formula has any number of both. So the call comes first,
+//! and each result then passes through a *node*: an op that only hands its storage over and knows its gradient.
+//! *Links*, which are nodes that hold no data, join several results to several inputs:
+//!
+//! ```text
+//! sum ─┐         ┌─ h
+//!      ├─ link ──┼─ x
+//! y ───┘         └─ link ─── gate, scale, shift
+//! ```
+//!
+//! candle comes to a link only after all that lead to it, so the first one runs the backward step once for all results.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use candle_core::op::BackpropOp;
 use candle_core::{CpuStorage, CudaStorage, CustomOp3, Layout, Result, Shape, Storage, Tensor, bail};
 
-/// One for each parent of a node.
-pub(crate) type Gradients = [Option<Tensor>; 3];
+use crate::relay::Relay;
+
+/// The contents of a dense tensor.
+pub(crate) type Computed = (Storage, Shape);
+
+/// From a node and its gradient, the gradient of each of its parents.
+type Backward = Box<dyn Fn(&Tensor, &Tensor) -> Result<Vec<Tensor>> + Send + Sync>;
 
 /// A tensor that has no gradient.
-pub(crate) fn constant(storage: Storage, shape: impl Into<Shape>) -> Tensor {
+pub(crate) fn constant((storage, shape): Computed) -> Tensor {
     Tensor::from_storage(storage, shape, BackpropOp::none(), false)
 }
 
-/// A tensor whose gradient `backward` passes on to each of the `parents` that is tracked.
-pub(crate) fn node(
-    storage: Storage,
-    shape: &Shape,
-    parents: [Option<&Tensor>; 3],
-    backward: impl Fn(&Tensor) -> Result<Gradients> + Send + Sync + 'static,
-) -> Result<Tensor> {
-    let Some(tracked) = parents.into_iter().flatten().find(|parent| parent.track_op()) else {
-        return Ok(constant(storage, shape));
+/// Makes tensors of `results`. From those, and the gradients that some of them get, `backward` gives each parent's.
+pub(crate) fn record(
+    results: Vec<Computed>,
+    parents: &[&Tensor],
+    backward: impl Fn(&[Tensor], Vec<Option<Tensor>>) -> Result<Vec<Computed>> + Send + Sync + 'static,
+) -> Result<Vec<Tensor>> {
+    // Detached, since a result that its own node held would never be freed.
+    let detached = Arc::new(OnceLock::<Vec<Tensor>>::new());
+    let held = detached.clone();
+    let step = move |own: &Tensor, gradients| {
+        // As a constant, a gradient would make a second derivative silently wrong.
+        let refuse = |_: &Tensor, _: &Tensor| bail!("mvn-candle's operations have no second derivative");
+        backward(held.wait(), gradients)?.into_iter().map(|gradient| node(gradient, &[own], Box::new(refuse))).collect()
     };
-    let [first, second, third] = parents.map(|parent| parent.unwrap_or(tracked));
-    first.apply_op3(second, third, Node { storage: Mutex::new(Some(storage)), shape: shape.clone(), backward })
+    let tensors = match <[Computed; 1]>::try_from(results) {
+        Ok([only]) => {
+            vec![node(only, parents, Box::new(move |own, gradient| step(own, vec![Some(gradient.clone())])))?]
+        }
+        Err(several) => joined(several, parents, step)?,
+    };
+    detached.get_or_init(|| tensors.iter().map(Tensor::detach).collect());
+    Ok(tensors)
 }
 
-struct Node<F> {
+/// Several results, whose gradients meet in one link.
+fn joined(
+    results: Vec<Computed>,
+    parents: &[&Tensor],
+    step: impl Fn(&Tensor, Vec<Option<Tensor>>) -> Result<Vec<Tensor>> + Send + Sync + 'static,
+) -> Result<Vec<Tensor>> {
+    let relay = Relay::new(results.len());
+    let link = link(&relay, parents, step)?;
+    let result_node = |(slot, result)| {
+        let (relay, parent) = (relay.clone(), link.clone());
+        node(result, &[&link], Box::new(move |_, gradient| Ok(vec![send(&relay, &parent, slot, gradient.clone())?])))
+    };
+    results.into_iter().enumerate().map(result_node).collect()
+}
+
+/// A node whose `backward` takes what was sent to it, in place of a gradient.
+fn link<T: Clone + Send + Sync + 'static>(
+    relay: &Relay<T>,
+    parents: &[&Tensor],
+    backward: impl Fn(&Tensor, Vec<Option<T>>) -> Result<Vec<Tensor>> + Send + Sync + 'static,
+) -> Result<Tensor> {
+    let (blank, relay) = (relay.blank(parents[0].device())?, relay.clone());
+    node(blank, parents, Box::new(move |own, tickets| backward(own, relay.receive(tickets)?)))
+}
+
+/// Gives what candle should take as the link's gradient. That owns the parcel, which thus ends with a pass that fails.
+fn send<T: Clone + Send + Sync + 'static>(relay: &Relay<T>, link: &Tensor, slot: usize, parcel: T) -> Result<Tensor> {
+    let (ticket, owner) = relay.send(slot, parcel, link.device())?;
+    let hold = move |_: &Tensor, _: &Tensor| {
+        let _ = &owner;
+        Ok(Vec::new())
+    };
+    node(ticket, &[link], Box::new(hold))
+}
+
+/// There is at least one parent, and all are tracked.
+fn node((storage, shape): Computed, parents: &[&Tensor], backward: Backward) -> Result<Tensor> {
+    if let [first, second, rest @ ..] = parents
+        && rest.len() > 1
+    {
+        let relay = Relay::<Vec<Tensor>>::new(1);
+        let third = link(&relay, rest, |_, sent| Ok(sent.into_iter().flatten().flatten().collect()))?;
+        let held = third.clone();
+        let pass_on = move |own: &Tensor, gradient: &Tensor| {
+            let mut gradients = backward(own, gradient)?;
+            let rest = gradients.split_off(2);
+            gradients.push(send(&relay, &held, 0, rest)?);
+            Ok(gradients)
+        };
+        return node((storage, shape), &[first, second, &third], Box::new(pass_on));
+    }
+    let [first, second, third] = std::array::from_fn(|at| *parents.get(at).unwrap_or(&parents[0]));
+    first.apply_op3(second, third, Node { storage: Mutex::new(Some(storage)), shape, backward })
+}
+
+struct Node {
     storage: Mutex<Option<Storage>>,
     shape: Shape,
-    backward: F,
+    backward: Backward,
 }
 
-impl<F> Node<F> {
+impl Node {
     fn take(&self) -> Option<Storage> {
         self.storage.lock().unwrap_or_else(PoisonError::into_inner).take()
     }
 }
 
-impl<F: Fn(&Tensor) -> Result<Gradients>> CustomOp3 for Node<F> {
+impl CustomOp3 for Node {
     fn name(&self) -> &'static str {
-        "mvn-norm"
+        "mvn"
     }
 
     fn cpu_fwd(
@@ -78,9 +157,10 @@ impl<F: Fn(&Tensor) -> Result<Gradients>> CustomOp3 for Node<F> {
         _: &Tensor,
         _: &Tensor,
         _: &Tensor,
-        _: &Tensor,
+        own: &Tensor,
         gradient: &Tensor,
     ) -> Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
-        Ok((self.backward)(gradient)?.into())
+        let mut gradients = (self.backward)(own, gradient)?.into_iter();
+        Ok((gradients.next(), gradients.next(), gradients.next()))
     }
 }

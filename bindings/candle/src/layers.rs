@@ -5,7 +5,7 @@ use candle_nn::{Init, LayerNormConfig, VarBuilder};
 use mvn_runtime::Activation;
 
 use crate::fused::Fused;
-use crate::signature::Sets;
+use crate::sets::Sets;
 
 /// Normalizes the last axis. The weight and the bias are broadcast against x, so [N, 1, D] gives adaLN.
 #[derive(Clone, Debug)]
@@ -46,12 +46,12 @@ impl LayerNorm {
 
     /// What is added to the variance.
     pub fn eps(&self) -> f64 {
-        self.fused.operation().epsilon
+        self.fused.epsilon
     }
 
     /// Whether the mean is subtracted.
     pub fn remove_mean(&self) -> bool {
-        self.fused.operation().form.mean
+        self.fused.options().mean
     }
 
     fn apply(&self, x: &Tensor, residual: Option<&Tensor>) -> Result<(Tensor, Option<Tensor>)> {
@@ -145,7 +145,7 @@ impl GroupNorm {
     /// Takes an x that is [N, …, C].
     #[must_use]
     pub fn with_channels_last(mut self) -> Self {
-        if let Sets::Groups { channel_axis, .. } = &mut self.fused.operation_mut().form.sets {
+        if let Sets::Groups { channel_axis, .. } = &mut self.fused.sets {
             *channel_axis = -1;
         }
         self
@@ -228,28 +228,28 @@ macro_rules! fused_forms {
             /// Applies an activation after the bias.
             #[must_use]
             pub fn with_activation(mut self, activation: Activation) -> Self {
-                self.$($field).+.operation_mut().form.activation = Some(activation);
+                self.$($field).+.options_mut().activation = Some(activation);
                 self
             }
 
             /// Sets the activation's α, which is by default its [`Activation::default_alpha`].
             #[must_use]
             pub fn with_alpha(mut self, alpha: f64) -> Self {
-                self.$($field).+.operation_mut().alpha = Some(alpha);
+                self.$($field).+.alpha = Some(alpha);
                 self
             }
 
             /// Adds a constant to the weight: 1 for Gemma and adaLN.
             #[must_use]
             pub fn with_scale_offset(mut self, offset: f64) -> Self {
-                self.$($field).+.operation_mut().form.scale_offset = (offset as f32).to_bits();
+                self.$($field).+.options_mut().scale_offset = (offset as f32).to_bits();
                 self
             }
 
             /// Rounds to x's type before the weight is applied, as candle-nn's composed layers do.
             #[must_use]
             pub fn with_round_before_scale(mut self) -> Self {
-                self.$($field).+.operation_mut().form.round_before_scale = true;
+                self.$($field).+.options_mut().round_before_scale = true;
                 self
             }
         }

@@ -1,7 +1,8 @@
-//! Stand-ins for candle-nn's normalization layers that are one fused operation each way, on the CPU and on CUDA.
+//! Normalization for candle that is one fused operation each way, on the CPU and on CUDA.
 //!
-//! They have candle-nn's constructors, take tensors with any strides, and give gradients. Types other than f16, bf16 and
-//! f32, Metal tensors and second derivatives are errors.
+//! A [`Formula`] is any normalization with the work around it. The layers stand in for candle-nn's, and have their
+//! constructors. Both take f16, bf16 and f32 with any strides, and give gradients. Metal tensors and second derivatives
+//! are errors.
 //!
 //! ```
 //! use candle_core::{Device, Module, Tensor};
@@ -22,13 +23,21 @@ mod cpu;
 #[cfg(feature = "cuda")]
 #[allow(unsafe_code)]
 mod cuda;
+mod dtype;
+mod evaluate;
+mod form;
+mod formula;
 mod fused;
 mod graph;
 mod layers;
+mod options;
+mod relay;
+mod sets;
 mod shortcut;
 mod signature;
 
 pub use candle_nn::LayerNormConfig;
+pub use formula::Formula;
 pub use layers::{GroupNorm, InstanceNorm, LayerNorm, RmsNorm};
 pub use layers::{group_norm, instance_norm, layer_norm, layer_norm_no_bias, rms_norm};
 pub use mvn_runtime::Activation;

@@ -3,19 +3,21 @@
 use std::sync::{Arc, OnceLock};
 
 use bytemuck::zeroed_vec;
-use candle_core::{DType, Storage, StorageRef, Tensor, WithDType};
+use candle_core::{DType, Error, Storage, StorageRef, Tensor, WithDType};
 use mvn_runtime::cpu::Prepared;
 use mvn_runtime::half::{bf16, f16};
-use mvn_runtime::{Args, Element, Role};
+use mvn_runtime::{ANY, Args, Cpu, Element, Layout, Norm};
 
-use crate::call::{Operation, Output, PerInput};
+use crate::cache::Cache;
+use crate::dtype::from_candle;
+use crate::form::MAX_RANK;
 use crate::graph::constant;
-use crate::signature::{MAX_RANK, Sets, Signature};
+use crate::options::Options;
 
 /// Up to these bytes, a copy is the quickest new vector: glibc's cache for each thread does not serve zeroed memory.
 const SMALL: usize = 1024;
 
-/// A layer's own hold on the one operation that serves every such call. A change of the layer's form resets it.
+/// A layer's own hold on the one operation that serves every such call. A change of the layer's options resets it.
 #[derive(Clone, Default)]
 pub(crate) struct Shortcut(OnceLock<Option<Arc<Prepared>>>);
 
@@ -27,42 +29,51 @@ impl std::fmt::Debug for Shortcut {
 
 impl Shortcut {
     /// y, unless the call is of another kind or has a mistake, which the usual way then names.
-    pub fn forward(&self, operation: &Operation, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Option<Tensor> {
-        let (len, leading) = x.dims().split_last()?;
-        let is_dense = x.is_contiguous() && x.dtype() == weight.dtype() && weight.dims() == [*len];
-        if !is_dense || x.track_op() || !x.device().is_cpu() || leading.len() >= MAX_RANK {
+    pub fn forward(
+        &self,
+        options: Options,
+        epsilon: f64,
+        x: &Tensor,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+    ) -> Option<Tensor> {
+        let (&len, leading) = x.dims().split_last()?;
+        let is_dense = x.is_contiguous() && x.dtype() == weight.dtype() && weight.dims().last() == Some(&len);
+        let ranks = weight.rank().max(bias.map_or(0, Tensor::rank))..=MAX_RANK;
+        if !is_dense || x.track_op() || !x.device().is_cpu() || !ranks.contains(&x.rank()) {
             return None;
         }
-        let prepared = self.0.get_or_init(|| prepare(operation, x, weight, bias)).as_deref()?;
+        let prepared = self.0.get_or_init(|| prepare(options, len, weight, bias)).as_deref()?;
         let rows = leading.iter().product();
         let run = match x.dtype() {
             DType::F16 => run::<f16>,
             DType::BF16 => run::<bf16>,
             _ => run::<f32>,
         };
-        run(prepared, operation, rows, x, weight, bias)
+        run(prepared, epsilon, rows, x, weight, bias)
     }
 }
 
 /// `None` if the layer itself is of another kind.
-fn prepare(operation: &Operation, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Option<Arc<Prepared>> {
-    let is_fixed_row = |row: &Tensor| row.rank() == 1 && row.dtype() == x.dtype() && !row.track_op();
-    if operation.form.sets != Sets::Rows
-        || operation.alpha.is_some()
-        || !is_fixed_row(weight)
-        || !bias.is_none_or(is_fixed_row)
-    {
-        return None;
-    }
-    let inputs: PerInput<_> =
-        [(Role::X, x), (Role::Scale, weight)].into_iter().chain(bias.map(|bias| (Role::Bias, bias))).collect();
-    let (signature, _) = Signature::of(operation.form, &inputs, &[Output::like(Role::Y, x)]).ok()?;
-    crate::cpu::prepared(&signature).ok()
+fn prepare(options: Options, len: usize, weight: &Tensor, bias: Option<&Tensor>) -> Option<Arc<Prepared>> {
+    // adaLN makes a layer for each call.
+    static PREPARED: Cache<(Options, mvn_runtime::DType, usize, bool), Prepared> = Cache::new();
+
+    let is_row = |row: &Tensor| row.is_contiguous() && row.dims().last() == Some(&len) && row.elem_count() == len;
+    let is_fixed_row = |row: &Tensor| is_row(row) && row.dtype() == weight.dtype() && !row.track_op();
+    let dtype = from_candle(weight.dtype()).filter(|_| is_fixed_row(weight) && bias.is_none_or(is_fixed_row))?;
+    let prepare = || {
+        let layout = Layout::new(dtype, &[ANY, len]).scale(dtype, &[len]);
+        let norm = Norm::layer().mean(options.mean).scale_offset(f32::from_bits(options.scale_offset));
+        let norm = norm.round_before_scale(options.round_before_scale).activation(options.activation);
+        norm.prepare(&Cpu, &if bias.is_some() { layout.bias(dtype, &[len]) } else { layout }).map_err(Error::wrap)
+    };
+    PREPARED.get(&(options, dtype, len, bias.is_some()), prepare).ok()
 }
 
 fn run<T: Element + WithDType>(
     prepared: &Prepared,
-    operation: &Operation,
+    epsilon: f64,
     rows: usize,
     x: &Tensor,
     weight: &Tensor,
@@ -72,13 +83,13 @@ fn run<T: Element + WithDType>(
     let (values, scale) = (locks.0.get::<T>()?.get(..x.elem_count())?, locks.1.get::<T>()?);
     let mut y = if size_of_val(values) <= SMALL { values.to_vec() } else { zeroed_vec(values.len()) };
     // `Args` is large, and is built in place only if no branch comes between its setters.
-    let args = || Args::new().batch(rows).epsilon(operation.epsilon as f32).x(values).scale(scale);
+    let args = || Args::new().batch(rows).epsilon(epsilon as f32).x(values).scale(scale);
     let outcome = match &locks.2 {
         Some(bias) => bias.get::<T>().map(|bias| prepared.run(args().bias(bias).y(&mut y)))?,
         None => prepared.run(args().y(&mut y)),
     };
     outcome.ok()?;
-    Some(constant(Storage::Cpu(T::to_cpu_storage_owned(y)), x.shape()))
+    Some(constant((Storage::Cpu(T::to_cpu_storage_owned(y)), x.shape().clone())))
 }
 
 /// A tensor's storage, and where the tensor starts in it.

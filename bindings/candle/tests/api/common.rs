@@ -3,6 +3,7 @@
 use candle_core::{DType, Device, Result, Tensor, Var};
 
 pub const EPS: f64 = 1e-5;
+pub const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
 pub fn on_each_device(test: impl Fn(&Device) -> Result<()>) -> Result<()> {
     test(&Device::Cpu)?;
@@ -13,6 +14,12 @@ pub fn on_each_device(test: impl Fn(&Device) -> Result<()>) -> Result<()> {
 pub fn values(shape: &[usize], seed: usize, device: &Device) -> Result<Tensor> {
     let value = |at: usize| (((at + 1) * (at + 7 * seed + 1)) as f64).sin() as f32 * 2.0 + 0.5;
     Tensor::from_vec((0..shape.iter().product()).map(value).collect(), shape, device)
+}
+
+#[track_caller]
+pub fn assert_refused<T: std::fmt::Debug>(result: Result<T>, cause: &str) {
+    let message = result.unwrap_err().to_string();
+    assert!(message.contains(cause), "`{message}` does not say `{cause}`");
 }
 
 pub fn agree<const N: usize>(
@@ -36,6 +43,7 @@ pub fn agree_in<const N: usize>(
     on_each_device(|device| {
         let inputs = moved(&|input| input.to_device(device))?;
         let check = |what: &str, actual: &Tensor, expected: &Tensor| -> Result<()> {
+            assert_eq!(actual.dims(), expected.dims(), "the shape of {what}");
             let error = relative_error(actual, expected)?;
             assert!(error <= bound(dtypes[0]), "{what} is off by {error:e} for {dtypes:?} {shapes:?} on {device:?}");
             Ok(())

@@ -1,10 +1,10 @@
-//! Loading, freezing, empty batches and mistakes.
+//! Layers: loading, freezing, empty batches and mistakes.
 
 use candle_core::{DType, Device, Module, Result, Tensor, Var};
 use candle_nn::{VarBuilder, VarMap};
 use mvn_candle::{GroupNorm, InstanceNorm, LayerNorm, RmsNorm};
 
-use crate::common::{EPS, on_each_device, values};
+use crate::common::{EPS, assert_refused, on_each_device, values};
 
 #[test]
 fn loaders_make_the_variables_that_candles_do() -> Result<()> {
@@ -82,19 +82,18 @@ fn an_empty_batch_gives_an_empty_result() -> Result<()> {
     })
 }
 
-#[track_caller]
-fn assert_refused<T: std::fmt::Debug>(result: Result<T>, cause: &str) {
-    let message = result.unwrap_err().to_string();
-    assert!(message.contains(cause), "`{message}` does not say `{cause}`");
-}
-
 #[test]
 fn mistakes_name_their_cause() -> Result<()> {
     on_each_device(|device| {
         let (x, weight) = (values(&[2, 4, 8], 0, device)?, values(&[8], 1, device)?);
         let norm = RmsNorm::new(weight.clone(), EPS);
         assert_refused(norm.forward(&x.to_dtype(DType::F64)?), "x is f64");
+        assert_refused(norm.forward(&x.to_dtype(DType::U8)?), "x is u8");
         assert_refused(norm.forward(&x.t()?), "scale");
+        assert_refused(norm.forward(&x.narrow(2, 0, 1)?), "x's shape [2, 4, 1]");
+        assert_refused(RmsNorm::new(weight.unsqueeze(0)?, EPS).forward(&weight), "x's shape [8]");
+        assert_refused(norm.clone().with_scale_offset(f64::NAN).forward(&x), "scale_offset is NaN");
+        assert_refused(InstanceNorm::new_no_affine(4, EPS).with_scale_offset(1.0).forward(&x), "needs a scale");
         assert_refused(norm.forward(&values(&[], 0, device)?), "scalar");
         assert_refused(norm.forward(&values(&[1; 9], 0, device)?), "9 axes");
         assert_refused(norm.forward_residual(&x, &x.t()?), "broadcast");

@@ -4,9 +4,7 @@ use candle_core::{D, DType, Module, Result, Tensor};
 use candle_nn::ops::{layer_norm_slow, leaky_relu, rms_norm_slow};
 use mvn_candle::{Activation, GroupNorm, InstanceNorm, LayerNorm, RmsNorm};
 
-use crate::common::{EPS, agree, agree_in, on_each_device, values};
-
-const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
+use crate::common::{EPS, FLOATS, agree, agree_in, on_each_device, values};
 
 fn layer([x, weight, bias]: [&Tensor; 3]) -> Result<Tensor> {
     LayerNorm::new(weight.clone(), bias.clone(), EPS).forward(x)
@@ -139,6 +137,7 @@ fn activations() -> Result<()> {
         (Activation::Sigmoid, None, candle_nn::ops::sigmoid),
         (Activation::Tanh, None, Tensor::tanh),
     ];
+    assert_eq!(table.map(|(activation, ..)| activation), Activation::ALL);
     for (activation, alpha, composed) in table {
         let fused = |[x, weight, bias]: [&Tensor; 3]| {
             let norm = LayerNorm::new(weight.clone(), bias.clone(), EPS).with_activation(activation);
@@ -188,6 +187,15 @@ fn adaptive_layer_norm() -> Result<()> {
             |[x, both]| composed_layer([x, &(both.narrow(2, 0, 32)? + 1.0)?, &both.narrow(2, 32, 32)?]),
         )
     })
+}
+
+#[test]
+fn a_negative_scale_offset() -> Result<()> {
+    agree(
+        [&[2, 3, 16], &[1, 1, 16]],
+        |[x, weight]| RmsNorm::new(weight.clone(), EPS).with_scale_offset(-0.25).forward(x),
+        |[x, weight]| rms_norm_slow(x, &(weight - 0.25)?, EPS as f32),
+    )
 }
 
 #[test]

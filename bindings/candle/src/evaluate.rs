@@ -1,0 +1,111 @@
+//! A formula's two steps on candle's tensors.
+
+use candle_core::{DType, Device, Error, Result, Tensor, bail};
+
+use crate::call::{Call, Input};
+use crate::dtype::{from_candle, is_float};
+use crate::form::{Batch, Form};
+use crate::graph::{self, Computed, constant};
+use crate::sets::Sets;
+use crate::signature::Signature;
+
+/// All of a call but its tensors.
+#[derive(Clone, Debug)]
+pub(crate) struct Operation {
+    pub text: mvn_runtime::Formula,
+    pub sets: Sets,
+    pub epsilon: f64,
+    pub scalars: Vec<(String, f64)>,
+}
+
+impl Operation {
+    /// The outputs, in the order of the text. `inputs` has a tensor for each of the text's inputs that is no scalar.
+    pub fn evaluate(&self, inputs: &[Option<&Tensor>]) -> Result<Vec<Tensor>> {
+        let named = || self.text.inputs().zip(inputs).filter_map(|(name, input)| Some((name, (*input)?)));
+        let mut forms = Vec::with_capacity(inputs.len());
+        for (name, input) in self.text.inputs().zip(inputs) {
+            forms.push(input.map(|tensor| Form::of(name, tensor)).transpose()?);
+        }
+        let batch = Batch::take(&mut forms, &self.sets);
+        let parents: Vec<_> = inputs.iter().flatten().copied().filter(|input| needs_gradient(input)).collect();
+        let (text, sets, is_saved) = (self.text.clone(), self.sets.clone(), !parents.is_empty());
+        let signature = Signature { text, sets, inputs: forms, is_saved, gradients: Vec::new() };
+
+        let mut results = self.run(&signature, &batch, named())?;
+        if parents.is_empty() {
+            return Ok(results.into_iter().map(constant).collect());
+        }
+        let saved = results.drain(self.text.outputs().count()..).next().map(constant);
+        let inputs = inputs.iter().map(|input| input.cloned()).collect();
+        let forward = Forward { operation: self.clone(), signature, batch, inputs, saved };
+        graph::record(results, &parents, move |outputs, gradients| forward.backward(outputs, gradients))
+    }
+
+    fn run<'a>(
+        &self,
+        signature: &Signature,
+        batch: &Batch,
+        tensors: impl Iterator<Item = (&'a str, &'a Tensor)>,
+    ) -> Result<Vec<Computed>> {
+        let (mut device, mut inputs) = (None, Vec::with_capacity(signature.inputs.len()));
+        for (name, tensor) in tensors {
+            let first = *device.get_or_insert(tensor.device());
+            if !tensor.device().same_device(first) {
+                let (lhs, rhs) = (first.location(), tensor.device().location());
+                return Err(Error::DeviceMismatchBinaryOp { lhs, rhs, op: "mvn" }.bt());
+            }
+            inputs.push(Input::of(name, tensor)?);
+        }
+        let call = Call { signature, batch, epsilon: self.epsilon, scalars: &self.scalars, inputs: &inputs };
+        match device {
+            None | Some(Device::Cpu) => crate::cpu::run(&call),
+            #[cfg(feature = "cuda")]
+            Some(Device::Cuda(device)) => crate::cuda::run(&call, device),
+            Some(other) => {
+                bail!("mvn-candle runs on the CPU and, with its `cuda` feature, on CUDA; not on {:?}", other.location())
+            }
+        }
+    }
+}
+
+/// A mask that a comparison made is tracked too.
+fn needs_gradient(input: &Tensor) -> bool {
+    input.track_op() && input.dtype() != DType::U8
+}
+
+/// What the backward step needs of a forward call, besides its outputs.
+struct Forward {
+    operation: Operation,
+    signature: Signature,
+    batch: Batch,
+    inputs: Vec<Option<Tensor>>,
+    /// The statistics of the sets.
+    saved: Option<Tensor>,
+}
+
+impl Forward {
+    /// From the gradients of some `outputs`, those of the inputs that need one.
+    fn backward(&self, outputs: &[Tensor], given: Vec<Option<Tensor>>) -> Result<Vec<Computed>> {
+        let text = &self.operation.text;
+        // The runtime reads no fp8. In f32, such a gradient gets as far as the rule that says why there is none.
+        let readable =
+            |given: Tensor| if has_float_type(&given) { given.contiguous() } else { given.to_dtype(DType::F32) };
+        let given = given.into_iter().map(|given| given.map(readable).transpose()).collect::<Result<Vec<_>>>()?;
+
+        let wanted = self.inputs.iter().map(|input| input.as_ref().filter(|input| needs_gradient(input)));
+        let gradients = wanted.chain(given.iter().map(Option::as_ref)).map(|tensor| from_candle(tensor?.dtype()));
+        let signature = Signature { gradients: gradients.collect(), ..self.signature.clone() };
+
+        // The step reads what is cheapest among the forward step's tensors, and ignores the rest.
+        let gradient_names: Vec<_> = text.outputs().map(|name| format!("d{name}")).collect();
+        let tensors = (text.inputs().zip(self.inputs.iter().map(Option::as_ref)))
+            .chain(text.outputs().zip(outputs.iter().map(|output| Some(output).filter(|it| has_float_type(it)))))
+            .chain(gradient_names.iter().map(String::as_str).zip(given.iter().map(Option::as_ref)))
+            .chain([("saved", self.saved.as_ref())]);
+        self.operation.run(&signature, &self.batch, tensors.filter_map(|(name, tensor)| Some((name, tensor?))))
+    }
+}
+
+fn has_float_type(tensor: &Tensor) -> bool {
+    from_candle(tensor.dtype()).is_some_and(is_float)
+}
