@@ -135,4 +135,6 @@ def peer(case: Case) -> Bind:
 
 
 def exact(case: Case) -> Bind:
+    if not hasattr(_native, "Prepared"):
+        raise RuntimeError("a wheel lacks the exact kernels; uninstall it, and run bindings/python/build-in-place.sh")
     return partial(bind, prepared, case)

@@ -1,6 +1,4 @@
-//! A layout from a call's tensors, or from Python's description of them.
-
-use std::collections::BTreeMap;
+//! A layout from a call's tensors.
 
 use mvn_codegen::{Operand, Problem};
 use mvn_runtime::{ANY, DType, Formula, Layout, Norm, Role};
@@ -10,32 +8,6 @@ use crate::dlpack::{Form, dense_strides};
 use crate::error;
 use crate::formula::gradient_of;
 use crate::name::Fit;
-
-/// Type, shape and strides by role. Only x, scale, bias, residual, dy and dsum have a shape of their own.
-pub type Tensors = BTreeMap<String, (String, Option<Vec<usize>>, Option<Vec<usize>>)>;
-
-pub fn layout(tensors: &Tensors) -> PyResult<Layout> {
-    let Some((dtype, Some(x), _)) = tensors.get(Role::X.name()) else {
-        return Err(error("the tensors have no x with a shape; add one"));
-    };
-    tensors.iter().try_fold(Layout::new(dtype.parse().map_err(error)?, x), |layout, (role, (dtype, shape, strides))| {
-        let (role, dtype) = (role.parse().map_err(error)?, dtype.parse().map_err(error)?);
-        if let (Some(shape), Some(model)) = (shape, shaped_like(role))
-            && let Some((_, wanted, _)) = tensors.get(model.name())
-            && let wanted = wanted.as_ref().unwrap_or(x)
-            && shape != wanted
-        {
-            return Err(error(format!("{role} has shape {shape:?}; give it {model}'s, {wanted:?}")));
-        }
-        let layout = add(layout, role, dtype, shape.as_ref().unwrap_or(x))?;
-        let is_dense = !role.is_elementwise() || matches!(role, Role::Dscale | Role::Dbias);
-        Ok(match strides {
-            Some(_) if is_dense => return Err(error(format!("{role} is dense; give it no strides"))),
-            Some(strides) => layout.strides(role, strides),
-            None => layout,
-        })
-    })
-}
 
 pub fn of_forms(formula: Option<&Formula>, forms: &[Form]) -> PyResult<Layout> {
     let start = match (formula, forms.first()) {
@@ -93,17 +65,7 @@ fn check_form(problem: &Problem, form: &Form) -> PyResult<()> {
     Err(error(format!("{given}, but the formula gives {dtype} of shape {shape:?}; pass that")))
 }
 
-/// The input whose shape an output has.
-fn shaped_like(output: Role) -> Option<Role> {
-    match output {
-        Role::Y | Role::Sum | Role::Dx => Some(Role::X),
-        Role::Dscale => Some(Role::Scale),
-        Role::Dbias => Some(Role::Bias),
-        _ => None,
-    }
-}
-
-fn add(layout: Layout, role: Role, dtype: DType, shape: &[usize]) -> PyResult<Layout> {
+pub fn add(layout: Layout, role: Role, dtype: DType, shape: &[usize]) -> PyResult<Layout> {
     Ok(match role {
         Role::X => layout,
         Role::Scale => layout.scale(dtype, shape),

@@ -2,6 +2,8 @@
 
 mod backward;
 mod batch;
+#[cfg(feature = "bench")]
+mod bench;
 mod cache;
 #[allow(unsafe_code)]
 mod context;
@@ -16,7 +18,6 @@ mod layout;
 mod library;
 mod name;
 mod options;
-mod prepared;
 mod replay;
 #[allow(unsafe_code)]
 mod storage;
@@ -33,9 +34,12 @@ fn error(cause: impl ToString) -> PyErr {
 
 #[pymodule]
 mod _native {
+    #[cfg(feature = "bench")]
+    #[pymodule_export]
+    use super::bench::Prepared;
     #[pymodule_export]
     use super::{
         Error, backward::Backward, cache::cached_operations, cache::clear_cache, cache::compiled_kernels,
-        formula::Formula, library::Library, prepared::Prepared, replay::Replayer, replay::noted,
+        formula::Formula, library::Library, replay::Replayer, replay::noted,
     };
 }

@@ -57,6 +57,7 @@ class Library:
         /,
     ) -> None: ...
 
+# Only in a build with the feature `bench`.
 @final
 class Prepared:
     def __new__(

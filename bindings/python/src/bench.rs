@@ -1,14 +1,51 @@
-//! An operation that is compiled for one GPU and launched on raw pointers, as the benchmark's exact kernels are.
+//! For the benchmark alone: kernels for one exact shape, launched on raw pointers. Nothing checks those pointers, so
+//! only a build with the feature `bench` has this.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use mvn_runtime::cuda;
-use mvn_runtime::{Args, DType, Role};
+use mvn_runtime::{Args, DType, Layout, Role};
 use pyo3::prelude::*;
 
-use crate::layout::{Tensors, layout};
+use crate::layout::add;
 use crate::options::{over_sets, parse_activation, parse_step};
 use crate::{error, launch};
+
+/// Type, shape and strides by role. Only x, scale, bias, residual, dy and dsum have a shape of their own.
+type Tensors = BTreeMap<String, (String, Option<Vec<usize>>, Option<Vec<usize>>)>;
+
+fn layout(tensors: &Tensors) -> PyResult<Layout> {
+    let Some((dtype, Some(x), _)) = tensors.get(Role::X.name()) else {
+        return Err(error("the tensors have no x with a shape; add one"));
+    };
+    tensors.iter().try_fold(Layout::new(dtype.parse().map_err(error)?, x), |layout, (role, (dtype, shape, strides))| {
+        let (role, dtype) = (role.parse().map_err(error)?, dtype.parse().map_err(error)?);
+        if let (Some(shape), Some(model)) = (shape, shaped_like(role))
+            && let Some((_, wanted, _)) = tensors.get(model.name())
+            && let wanted = wanted.as_ref().unwrap_or(x)
+            && shape != wanted
+        {
+            return Err(error(format!("{role} has shape {shape:?}; give it {model}'s, {wanted:?}")));
+        }
+        let layout = add(layout, role, dtype, shape.as_ref().unwrap_or(x))?;
+        let is_dense = !role.is_elementwise() || matches!(role, Role::Dscale | Role::Dbias);
+        Ok(match strides {
+            Some(_) if is_dense => return Err(error(format!("{role} is dense; give it no strides"))),
+            Some(strides) => layout.strides(role, strides),
+            None => layout,
+        })
+    })
+}
+
+/// The input whose shape an output has.
+fn shaped_like(output: Role) -> Option<Role> {
+    match output {
+        Role::Y | Role::Sum | Role::Dx => Some(Role::X),
+        Role::Dscale => Some(Role::Scale),
+        Role::Dbias => Some(Role::Bias),
+        _ => None,
+    }
+}
 
 /// An operation with its kernels compiled. Keep it for as long as a CUDA graph that holds one of its launches.
 ///
@@ -63,7 +100,7 @@ impl Prepared {
             let dtype = self.dtypes.get(&role).copied().unwrap_or(DType::U8);
             PyResult::Ok(args.set(role.into(), launch::raw_argument(dtype, address, bytes)))
         })?;
-        // SAFETY: the caller's promise, which is why the module is private.
+        // SAFETY: the caller's promise.
         #[allow(unsafe_code)]
         unsafe { self.prepared.launch_raw(stream as _, args) }.map_err(error)
     }
