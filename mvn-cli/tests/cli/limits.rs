@@ -24,11 +24,12 @@ fn bench_needs_no_more_than_the_oldest_driver() {
 #[test]
 fn fewer_threads_do_the_work_where_not_all_can_start() {
     let (folder, line) = (Folder::new(), "run --random 400,4000 --backward --scale --device cpu");
+    let expected = folder.ok(line).stdout;
     // No system grants the second a stack, so it stands for any refusal of a thread.
     for setting in ["ulimit -v 1000000; export RAYON_NUM_THREADS=128", "export RUST_MIN_STACK=1000000000000000000"] {
         let output = after(setting, line, &folder).output().unwrap();
         assert!(output.status.success(), "{setting}: {output:?}");
-        assert_eq!(output.stdout, folder.ok(line).stdout.as_bytes());
+        assert_eq!(output.stdout, expected.as_bytes());
     }
 }
 
