@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 
@@ -198,6 +199,49 @@ def strides_that_follow_the_rows_share_kernels() -> None:
     assert kernels(2) > 0
     # Column-major scales are aligned in one of four ways.
     assert max(map(kernels, range(3, 200))) <= 4
+
+
+def a_replay_follows_the_stream_the_device_and_the_switch() -> None:
+    import torch
+
+    # Makes PyTorch's tensors claim to be on GPU 0, by wrapping the sixth word of its table of DLPack functions.
+    capsule, kind = torch.Tensor.__dlpack_c_exchange_api__, ctypes.PYFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 2)
+    address = ctypes.pythonapi.PyCapsule_GetPointer(ctypes.py_object(capsule), name := b"dlpack_exchange_api")
+    table = (ctypes.c_void_p * 6).from_buffer_copy(ctypes.string_at(address, 48))
+    describe = kind(table[5])
+
+    @kind
+    def describe_as_on_gpu(array: int, tensor: int) -> int:
+        status = describe(array, tensor)
+        (ctypes.c_int * 2).from_address(tensor + 8)[:] = CUDA, 0
+        return status
+
+    table[5] = ctypes.cast(describe_as_on_gpu, ctypes.c_void_p)
+    ctypes.pythonapi.PyCapsule_New.restype = ctypes.py_object
+    torch.Tensor.__dlpack_c_exchange_api__ = ctypes.pythonapi.PyCapsule_New(table, name, None)
+    stream = torch._C._cuda_getCurrentRawStream = mock.Mock(return_value=0)
+    gpu = torch._C._cuda_getDevice = mock.Mock(return_value=0)
+    guards = torch._C._dynamo.guards
+    on_current_gpu = guards._empty_strided_cuda = mock.Mock(wraps=guards._empty_strided_cpu)
+    from mvnorm.torch import _steps, layer_norm
+
+    _steps.LIBRARY = first_calls = mock.Mock(wraps=_steps.LIBRARY)
+    seen, x = (ctypes.c_size_t * 4).in_dll(DRIVER, "LAUNCHED"), torch.empty(4, COOPERATIVE, dtype=torch.float16)
+
+    def twice() -> tuple[object, ...]:
+        first_calls.reset_mock()
+        for _ in range(2):
+            seen[:] = [0] * 4
+            assert layer_norm(x, x.shape[1:]).shape == x.shape
+        return Launched(*seen).context, Launched(*seen).cooperative, first_calls.run.call_count
+
+    assert (twice(), twice(), on_current_gpu.call_count) == ((primary(0), 1, 1), (primary(0), 1, 0), 3)
+    gpu.return_value = 1
+    assert (twice(), on_current_gpu.call_count) == ((primary(0), 1, 0), 3)
+    mvnorm.set_portable(True)
+    assert twice() == (primary(0), 0, 1)
+    stream.return_value = new_context(0, 0)
+    assert twice() == (stream(), 0, 1)
 
 
 if __name__ == "__main__":

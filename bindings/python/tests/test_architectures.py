@@ -63,6 +63,8 @@ def test_every_norm_is_swapped(name: str) -> None:
     for actual, wanted in zip(outcome(architecture, patched), outcome(architecture, original), strict=True):
         assert_near(actual, wanted, 1e-4)
 
+    assert report.fell_back == {}
+
     def measured(model: nn.Module) -> set[str]:
         with Statistics(model, report.swapped) as statistics:
             architecture.run(model)

@@ -157,3 +157,23 @@ def test_patch_takes_it_only_when_asked() -> None:
     assert not pytorch_normalizes(pickle.loads(pickle.dumps(model))[0], x)
     ours.unpatch(model)
     assert type(model[0]) is nn.BatchNorm2d
+
+
+class Activated(nn.BatchNorm2d):
+    """As timm's BatchNormAct2d is."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x).relu_()
+
+
+def test_patch_takes_one_with_code_of_its_own(device: str) -> None:
+    original, x = Activated(6).to(device), torch.randn(SHAPE, device=device, requires_grad=True)
+    patched = copy.deepcopy(original)
+    assert "only with batch_norm=True" in ours.patch(patched).left[""]
+    report = ours.patch(patched, batch_norm=True)
+    for _ in range(2):
+        assert_same_function(lambda: patched(x), lambda: original(x), [x])
+    torch.testing.assert_close(patched.state_dict(), original.state_dict())
+    assert not pytorch_normalizes(copy.deepcopy(patched), x) and not report.fell_back
+    assert torch.equal(patched.eval()(x), Activated.forward(patched, x))
+    assert "applies its running statistics" in report.fell_back[""]

@@ -29,6 +29,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the limits are Li
         "a_capture_keeps_its_kernels_and_nothing_for_each_size",
         "the_first_call_of_a_row_norm_compiles_one_kernel",
         "strides_that_follow_the_rows_share_kernels",
+        "a_replay_follows_the_stream_the_device_and_the_switch",
     ],
 )
 def test_on_the_stand_in(stand_in: Callable[..., str], check: str) -> None:

@@ -11,6 +11,7 @@ from tiny_models import perturbed
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
+from transformers.models.esm.modeling_esmfold import EsmFoldLayerNorm
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
@@ -157,7 +158,7 @@ def test_a_subclass_keeps_its_own_meaning(kind: type[nn.Module]) -> None:
         (lambda: nn.LocalResponseNorm(2), "computes no norm"),
         (lambda: Unbiased(8), "unbiased variance"),
         (AdaptiveNorm, "layers of its own"),
-        (lambda: nn.SyncBatchNorm(8), "BatchNorm with code of its own"),
+        (lambda: nn.SyncBatchNorm(8), "shares its statistics between ranks"),
         (lambda: nn.BatchNorm1d(8), "only with batch_norm=True"),
         (lambda: nn.InstanceNorm1d(8, track_running_stats=True), "running statistics"),
         (lambda: with_attribute("forward", torch.tanh), "replaced on the instance"),
@@ -193,6 +194,35 @@ def test_the_report_reads_well() -> None:
         "  left 1: BatchNorm1d is swapped only with batch_norm=True",
         "  left 3: RMSNorm is already mvn's",
     ]
+
+
+def test_the_report_learns_of_calls_that_fall_back(caplog: pytest.LogCaptureFixture) -> None:
+    norms = [nn.LayerNorm(8), nn.RMSNorm(8), nn.GroupNorm(2, 8), nn.InstanceNorm1d(8), nn.BatchNorm1d(8)]
+    model, x = nn.Sequential(*norms, ChannelsFirst(8)), torch.randn(2, 8, 8)
+    report = patch(model, batch_norm=True)
+    model(x)
+    for mistaken in model[0], model[-1]:
+        with pytest.raises(RuntimeError):
+            mistaken(x[:, :3, :3])
+    assert report.fell_back == {}
+
+    with caplog.at_level("INFO", "mvnorm"):
+        for _ in range(2):
+            model.double()(x.double())
+    assert list(report.fell_back) == list(report.swapped)
+    assert [record.name for record in caplog.records].count("mvnorm") == len(model)
+    assert all("float64" in note or "f64" in note for note in report.fell_back.values())
+    model.float().eval()(x)
+    assert "applies its running statistics" in report.fell_back["4"]
+
+
+def test_a_module_is_tried_in_its_own_type() -> None:
+    model = nn.Sequential(EsmFoldLayerNorm(8).bfloat16(), EsmFoldLayerNorm(8))
+    report = patch(model)
+    assert str(report).startswith("swapped 2 (1 fell back), left 0\n")
+    assert "fell back 0: EsmFoldLayerNorm in bfloat16 cannot be traced" in str(report)
+    assert pytorch_normalizes(model[0], torch.randn(3, 8).bfloat16())
+    assert not pytorch_normalizes(model.float(), torch.randn(3, 8))
 
 
 @pytest.mark.parametrize("make", KNOWN)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from mvnorm.torch import patch
+from mvnorm.torch import _plain, patch
 from mvnorm.torch._eager import calls, capture, plans
 
 SETTINGS = {"gain": 1.0}
@@ -138,11 +138,12 @@ def test_images(make: Callable[[], nn.Module], layout: torch.memory_format, trac
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 8), (2, 1, 8)], ids=str)
-def test_plain_rows_take_the_short_cut(shape: tuple[int, ...], device: str) -> None:
-    (patched, original), x = pair(perturbed(Rows(8)).to(device)), leaf(*shape, device=device)
-    with mock.patch.object(calls, "directly", None):
-        assert patched(x).grad_fn.name() == "MvnormBackward"
-        assert_same_function(lambda: patched(x).add_(1), lambda: original(x).add_(1), [x])
+@pytest.mark.parametrize("make", [lambda: Rows(8), Gated], ids=["rows", "gated"])
+def test_a_second_call_is_only_a_replay(make: Callable[[], nn.Module], shape: tuple[int, ...], device: str) -> None:
+    (patched, original), x = pair(perturbed(make()).to(device)), leaf(*shape, device=device)
+    assert patched(x).grad_fn.name().startswith("Mvnorm")
+    with mock.patch.object(_plain, "forward", None), mock.patch.object(calls, "directly", None):
+        assert_same_function(lambda: patched(x), lambda: original(x), [x])
 
 
 def test_modes_and_transforms() -> None:

@@ -10,9 +10,11 @@ import pytest
 import torch
 from exact import assert_near, assert_same_function, leaf
 from released_model import SHAPE, Norms
+from tiny_models import perturbed
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import mvnorm.torch as ours
@@ -73,6 +75,27 @@ def test_a_traced_fused_form(trace: Tracer, with_gradients: bool, options: dict[
         traced = trace(block(ours.normalize), leaf(*SHAPE, device=device))
     x = leaf(*SHAPE, device=device)
     assert_same_function(lambda: traced(x), lambda: block(exact.normalize)(x), [x])
+
+
+@pytest.mark.parametrize("name", ["make_fx", "make_fx before dispatch", "strict export"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_hugging_faces_norms_are_recorded_as_operators(name: str, dtype: torch.dtype) -> None:
+    original = perturbed(nn.Sequential(LlamaRMSNorm(6, eps=0.3), GemmaRMSNorm(6, eps=0.3)))
+    model, (x, other) = patched(original).to(dtype), torch.randn(2, 5, 6, dtype=dtype)
+    traced: Any = TRACERS[name](model, other)
+    assert traced.code.count("mvnorm.normalize") == 2
+    assert torch.equal(traced(x), model(x))
+    assert_near(traced(x), original.to(dtype)(x))
+
+
+class Moody(LlamaRMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) if len(x) < 10 else x
+
+
+def test_an_export_keeps_a_branch_on_a_size() -> None:
+    x = torch.randn(12, 6)
+    assert torch.equal(TRACERS["strict export"](patched(nn.Sequential(Moody(6))), x)(x), x)
 
 
 @each_tracer

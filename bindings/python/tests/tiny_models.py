@@ -142,6 +142,7 @@ ARCHITECTURES = {
         "swin_tiny_patch4_window7_224", "LayerNorm", img_size=32, embed_dim=12, depths=(1, 1), num_heads=(2, 2)
     ),
     "timm's BiT": timm("resnetv2_50d_gn", "GroupNormAct", layers=(1,), channels=(256,)),
+    "timm's EfficientNet": timm("test_efficientnet", "BatchNormAct2d"),
     "torchvision's ResNet": torchvision(
         "BatchNorm2d", lambda models: nn.Sequential(*list(models.resnet18().children())[:6])
     ),

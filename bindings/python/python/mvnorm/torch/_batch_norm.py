@@ -9,6 +9,8 @@ from mvnorm.torch._modes import is_transformed
 from mvnorm.torch._plain import MAX_EPS, is_plain, takes
 from mvnorm.torch._replay import replayed
 
+APPLIES_STATISTICS = "applies its running statistics, and so reduces nothing"
+
 _NORM = "y = norm(x) * weight + bias"
 _WITH_STATISTICS = f"{_NORM}; level = mean(x); spread = var(x)"
 # For each type of the running statistics, which these outputs replace.
@@ -31,8 +33,24 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Like `torch.nn.functional.batch_norm`. Outside training nothing is reduced, and the call is left to PyTorch."""
-    if not training or not _is_covered(input, running_mean, running_var, weight, bias, eps):
+    y = try_batch_norm(input, running_mean, running_var, weight, bias, momentum, eps) if training else None
+    if y is None:
         return functional.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    return y
+
+
+def try_batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    momentum: float,
+    eps: float,
+) -> Tensor | None:
+    """In training. It gives None for a call that is PyTorch's."""
+    if not _is_covered(input, running_mean, running_var, weight, bias, eps):
+        return None
     x = input.contiguous(memory_format=_layouts.memory_format(input, "suggested"))
     axes, per_set = (0, *range(2, x.dim())), (1, x.shape[1], *[1] * (x.dim() - 2))
     # With numbers for absent parameters the backward step never reads y, which models go on to change in place.

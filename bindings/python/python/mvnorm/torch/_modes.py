@@ -1,5 +1,8 @@
 """Which of PyTorch's tracers, transforms and modes are at work on this thread."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch._C import (
     _are_functorch_transforms_active,
@@ -36,3 +39,14 @@ def is_watched() -> bool:
 def has_only_a_default_device() -> bool:
     """`torch.set_default_device` is a function mode that whole programs run under, and that watches nothing."""
     return _len_torch_function_stack() == 1 and type(torch._C._get_function_stack_at(0)) is DeviceContext
+
+
+@contextmanager
+def without_function_modes() -> Iterator[None]:
+    """Such as a default device."""
+    modes = [torch._C._pop_torch_function_stack() for _ in range(_len_torch_function_stack())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)

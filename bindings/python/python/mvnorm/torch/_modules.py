@@ -5,12 +5,22 @@ Pickled models name this module and its classes.
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from mvnorm._options import Layout
-from mvnorm.torch._batch_norm import batch_norm
+from mvnorm.torch import _fallbacks
+from mvnorm.torch._batch_norm import APPLIES_STATISTICS, try_batch_norm
 from mvnorm.torch._functional import try_group_norm, try_instance_norm, try_layer_norm, try_rms_norm
+from mvnorm.torch._modes import is_transformed, is_watched
 from mvnorm.torch._plain import is_plain, steps_aside
 from mvnorm.torch._replay import replayed
+
+
+def _fell_back(module: nn.Module, x: Tensor, y: Tensor, reason: str | None = None) -> Tensor:
+    """Notes that PyTorch computed y, unless a tracer was the cause."""
+    if not (is_watched() or is_transformed()) and isinstance(x, Tensor):
+        _fallbacks.note(module, reason or _fallbacks.uncovered(x))
+    return y
 
 
 class KeepsChannelsLast:
@@ -26,7 +36,7 @@ class LayerNorm(nn.LayerNorm):
         if steps_aside(input):
             return super().forward(input)
         y = replayed(try_layer_norm, input, self.normalized_shape, self.weight, self.bias, self.eps, "contiguous")
-        return super().forward(input) if y is None else y
+        return _fell_back(self, input, super().forward(input)) if y is None else y
 
 
 class RMSNorm(nn.RMSNorm):
@@ -36,7 +46,7 @@ class RMSNorm(nn.RMSNorm):
         if steps_aside(x):
             return super().forward(x)
         y = replayed(try_rms_norm, x, self.normalized_shape, self.weight, self.eps, "suggested")
-        return super().forward(x) if y is None else y
+        return _fell_back(self, x, super().forward(x)) if y is None else y
 
 
 class GroupNorm(KeepsChannelsLast, nn.GroupNorm):
@@ -47,7 +57,7 @@ class GroupNorm(KeepsChannelsLast, nn.GroupNorm):
         if self._has_exact_layout and is_plain(input):
             layout = "suggested" if input.is_cpu else "contiguous"
         y = replayed(try_group_norm, input, self.num_groups, self.weight, self.bias, self.eps, layout)
-        return super().forward(input) if y is None else y
+        return _fell_back(self, input, super().forward(input)) if y is None else y
 
 
 class _InstanceNorm(KeepsChannelsLast, nn.modules.instancenorm._InstanceNorm):
@@ -65,7 +75,7 @@ class _InstanceNorm(KeepsChannelsLast, nn.modules.instancenorm._InstanceNorm):
         if not self.track_running_stats and self.running_mean is None:
             layout: Layout = "contiguous" if self._has_exact_layout else "kept"
             y = replayed(try_instance_norm, input, self.weight, self.bias, self.eps, layout)
-        return super()._apply_instance_norm(input) if y is None else y
+        return _fell_back(self, input, super()._apply_instance_norm(input)) if y is None else y
 
 
 class InstanceNorm1d(_InstanceNorm, nn.InstanceNorm1d):
@@ -85,8 +95,10 @@ class _BatchNorm(nn.modules.batchnorm._BatchNorm):
         if isinstance(input, torch.fx.Proxy):
             # A symbolic trace keeps PyTorch's module whole too, or it would lose the count of batches.
             return input.tracer.create_proxy("call_module", input.tracer.path_of_module(self), (input,), {})
-        if steps_aside(input) or not (self.training or (self.running_mean is None and self.running_var is None)):
+        if steps_aside(input):
             return super().forward(input)
+        if not (self.training or (self.running_mean is None and self.running_var is None)):
+            return _fell_back(self, input, super().forward(input), APPLIES_STATISTICS)
         self._check_input_dim(input)
         tracks, momentum = self.training and self.track_running_stats, self.momentum or 0.0
         if tracks and self.num_batches_tracked is not None:
@@ -94,7 +106,10 @@ class _BatchNorm(nn.modules.batchnorm._BatchNorm):
             if self.momentum is None:
                 momentum = 1 / float(self.num_batches_tracked)
         mean, var = (self.running_mean, self.running_var) if tracks else (None, None)
-        return batch_norm(input, mean, var, self.weight, self.bias, True, momentum, self.eps)
+        if (y := try_batch_norm(input, mean, var, self.weight, self.bias, momentum, self.eps)) is not None:
+            return y
+        y = functional.batch_norm(input, mean, var, self.weight, self.bias, True, momentum, self.eps)
+        return _fell_back(self, input, y)
 
 
 class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from types import FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import parametrize
 
-from mvnorm.torch import _dispatch, _modules
-from mvnorm.torch._eager import Traced, trial
+from mvnorm.torch import _dispatch, _fallbacks, _modules
+from mvnorm.torch._eager import Traced, plans, trial
 
 _STAND_INS: dict[type[nn.Module], type[nn.Module]] = {
     nn.LayerNorm: _modules.LayerNorm,
@@ -41,10 +43,13 @@ class PatchReport:
     """The class that each swapped module had."""
     left: dict[str, str] = field(default_factory=dict)
     """For each norm that was left as it was, its class and the reason."""
+    fell_back: dict[str, str] = field(default_factory=dict)
+    """The same for each swapped module that has left a call to its own code. Later calls add to it."""
 
     def __str__(self) -> str:
-        lines = [f"swapped {len(self.swapped)}, left {len(self.left)}"]
-        for verb, notes in ("swapped", self.swapped), ("left", self.left):
+        aside = f" ({len(self.fell_back)} fell back)" if self.fell_back else ""
+        lines = [f"swapped {len(self.swapped)}{aside}, left {len(self.left)}"]
+        for verb, notes in ("swapped", self.swapped), ("fell back", self.fell_back), ("left", self.left):
             for note in dict.fromkeys(notes.values()):
                 first, *others = (name or "the model" for name in notes if notes[name] == note)
                 lines.append(f"  {verb} {first}{f' and {len(others)} more' if others else ''}: {note}")
@@ -63,6 +68,8 @@ def patch(
     `select(name, module)` is asked of each norm, and those that it refuses are left. With `exact_layouts`, GroupNorm
     and InstanceNorm lay out their results as PyTorch's do, and do not keep channels_last where those drop it.
     BatchNorm is swapped only with `batch_norm`.
+
+    A swapped module still runs its own code for a call that mvn does not cover. The report then gains a note.
     """
     report, trials = PatchReport(), _Trials()
 
@@ -78,16 +85,20 @@ def patch(
 
     for name, module in _selected("patch", model, is_a_norm, select, report):
         kind, ours = _class_name(module), _stand_in(module)
-        obstacle = _obstacle(module) or (trials.obstacle(module) if ours is Traced else None)
-        if obstacle:
+        is_unwanted = isinstance(module, _BatchNorm) and not batch_norm
+        obstacle = _obstacle(module) or ("is swapped only with batch_norm=True" if is_unwanted else None)
+        if obstacle := obstacle or (trials.obstacle(module) if ours is Traced else None):
             report.left[name] = f"{kind} {obstacle}"
-        elif issubclass(ours, _modules._BatchNorm) and not batch_norm:
-            report.left[name] = f"{kind} is swapped only with batch_norm=True"
         else:
+            doubt = trials.in_its_own_type(module) if ours is Traced else None
             _set_class(module, _swapped_class(ours, type(module)))
             if exact_layouts and isinstance(module, _modules.KeepsChannelsLast):
                 module._has_exact_layout = True
             report.swapped[name] = kind
+            plans.forget(module)
+            _fallbacks.list_in(report.fell_back, name, module)
+            if doubt:
+                _fallbacks.note(module, doubt)
     return report
 
 
@@ -176,15 +187,22 @@ class _Trials:
         self._found: dict[object, str | None] = {}
 
     def obstacle(self, module: nn.Module) -> str | None:
-        if isinstance(module, nn.modules.batchnorm._BatchNorm):
-            return "is a BatchNorm with code of its own"
+        """A module that works in f32 alone has none, since a model may be cast after it is patched."""
         if _has_layers(module):
-            return "has layers of its own"
+            return "has layers of its own beside its norm"
+        return self.in_its_own_type(module) and self._in_type(module, torch.float32)
+
+    def in_its_own_type(self, module: nn.Module) -> str | None:
+        dtype = next((it.dtype for it in module.parameters() if it.is_floating_point()), torch.float32)
+        obstacle = self._in_type(module, dtype)
+        return obstacle and f"in {str(dtype).removeprefix('torch.')} {obstacle}"
+
+    def _in_type(self, module: nn.Module, dtype: torch.dtype) -> str | None:
         settings = [item for item in vars(module).items() if isinstance(item[1], (int, float, str, type(None)))]
         shapes = [tensor.shape for tensor in module.parameters()]
-        kind = *map(type, module.modules()), *settings, *shapes
+        kind = *map(type, module.modules()), *settings, *shapes, dtype
         if kind not in self._found:
-            self._found[kind] = trial.obstacle(module, _swapped_class(Traced, type(module)))
+            self._found[kind] = trial.obstacle(module, _swapped_class(Traced, type(module)), dtype)
         return self._found[kind]
 
 
@@ -193,6 +211,8 @@ def _obstacle(module: nn.Module) -> str | None:
         return "is already mvn's"
     if isinstance(module, nn.modules.instancenorm._InstanceNorm) and module.track_running_stats:
         return "keeps running statistics"
+    if isinstance(module, nn.SyncBatchNorm):
+        return "shares its statistics between ranks, which mvn's BatchNorm does not"
     if any(name in vars(module) and not _leads_to_its_class(module, name) for name in _REPLACED_METHODS):
         return "has had its forward replaced on the instance"
     if parametrize.is_parametrized(module):

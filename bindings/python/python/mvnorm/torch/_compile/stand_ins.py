@@ -17,7 +17,7 @@ _TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32"}
 
 
 def is_compiled() -> bool:
-    return torch.compiler.is_dynamo_compiling() and not _is_exporting()
+    return torch.compiler.is_dynamo_compiling() and not is_exporting()
 
 
 def steps_aside(x: Tensor) -> bool:
@@ -28,7 +28,7 @@ def steps_aside(x: Tensor) -> bool:
     return all([holds(size > 1) or holds(size == 1) for size in x.shape])
 
 
-def _is_exporting() -> bool:
+def is_exporting() -> bool:
     """Traced by PyTorch 2.11, the question would always be answered with yes."""
     return torch.compiler.is_exporting()
 
@@ -39,7 +39,7 @@ def use_direct_launches() -> bool:
 
 
 # Dynamo calls these, and does not trace them.
-vars(_is_exporting)["_dynamo_marked_constant"] = vars(use_direct_launches)["_dynamo_marked_constant"] = True
+vars(is_exporting)["_dynamo_marked_constant"] = vars(use_direct_launches)["_dynamo_marked_constant"] = True
 
 
 def group_norm(x: Tensor, groups: int, *others: Any) -> Tensor:

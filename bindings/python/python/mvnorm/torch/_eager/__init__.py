@@ -5,7 +5,7 @@ a call  →  a plan whose guards hold, or else a trace  →  the graph with form
            plans                       capture           the backend's pass          calls
 ```
 
-`trial` tells `patch` whether a module is worth swapping.
+`trial` tells `patch` whether a module is worth swapping, and `exporting` serves `torch.export`.
 """
 
 from collections import deque
@@ -13,12 +13,12 @@ from functools import wraps
 from typing import Any
 
 from torch import nn
-from torch._C import _is_tracing, _len_torch_dispatch_stack, _len_torch_function_stack
+from torch._C import _is_tracing
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from mvnorm.torch._eager import plans
-from mvnorm.torch._modes import has_only_a_default_device, is_transformed, is_watched
+from mvnorm.torch._eager import exporting, plans
+from mvnorm.torch._modes import is_transformed, is_watched
 
 _MAX_SHARED_PLANS = 256
 
@@ -36,18 +36,16 @@ class Traced(nn.Module):
 
         @wraps(super(Traced, cls).forward, updated=())
         def forward(self: Traced, /, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or _is_traced_by_another():
-                return super(Traced, self).forward(*args, **kwargs)
+            if is_watched() or is_transformed() or get_eval_frame_callback() is not None:
+                if is_dynamo_compiling() and (y := exporting.try_plain_norm(self, args, kwargs)) is not None:
+                    return y
+                if not _sees_operators():
+                    return super(Traced, self).forward(*args, **kwargs)
             return plans.run(super(Traced, cls).forward, self, args, kwargs)
 
         cls._shared_plans, cls.forward = deque(maxlen=_MAX_SHARED_PLANS), forward
 
 
-def _is_traced_by_another() -> bool:
-    """A tracer or a transform gets the module's own code. A dispatch mode alone gets mvn's operators."""
-    if get_eval_frame_callback() is not None or is_transformed():
-        return True
-    if not is_watched():
-        return False
-    has_function_mode = _len_torch_function_stack() > 0 and not has_only_a_default_device()
-    return has_function_mode or _is_tracing() or not _len_torch_dispatch_stack()
+def _sees_operators() -> bool:
+    """Whether all that watches is modes, which get mvn's operators. `make_fx` is such, unless its tensors are fake."""
+    return not (is_compiling() or _is_tracing() or is_transformed() or get_eval_frame_callback() is not None)

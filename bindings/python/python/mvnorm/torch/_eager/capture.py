@@ -11,15 +11,16 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from pathlib import Path
-from types import CodeType
-from typing import Any
+from types import CodeType, SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, _dynamo, fx, nn
 
 from mvnorm.torch._compile.formulas import use_formulas
-from mvnorm.torch._eager.calls import call_directly, keeps_shards
-from mvnorm.torch._eager.plans import Call, Plan, Untraceable, own_code
+from mvnorm.torch._compile.report import Note
+from mvnorm.torch._eager.calls import call_directly, keeps_shards, lone_rows, use_batch_norms
+from mvnorm.torch._eager.plans import Call, PlainNorm, Plan, Untraceable, own_code
 from mvnorm.torch._match.calls import example
 from mvnorm.torch._match.recorder import tensors_in
 
@@ -29,15 +30,21 @@ _SETTINGS = {
     "record_runtime_overhead": False,
     # A module that counts its calls would be traced at each.
     "side_effect_replay_policy": "error",
+    # `torch.export`, inside which a module may be traced, changes these.
+    "specialize_int": False,
+    "install_free_tensors": False,
+    "replay_side_effects": True,
     # These three save time by assuming that a module does not change.
     "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
     "use_recursive_dict_tags_for_guards": False,
 }
 # Dynamo answers these for a compiled program, or once and with no guard.
-_UNGUARDED = {"is_compiling", "is_dynamo_compiling", "is_initialized", "get_rank", "get_world_size"}
+_UNGUARDED = {"is_compiling", "is_dynamo_compiling", "is_exporting", "is_initialized", "get_rank", "get_world_size"}
 # Code that names one of these could tell a DTensor from its plain twin.
 _ASKS_FOR_TYPES = {"isinstance", "type", "hasattr", "getattr", "__class__"}
+# Code that names one of these could compute something else for another tensor of the same type and rank.
+_ASKS_FOR_SIZES = {"shape", "size", "numel", "nelement", "len", "stride", "is_contiguous", "requires_grad"}
 
 
 def _call(forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -85,14 +92,48 @@ def _capture(forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ..
         raise Untraceable(f"asks {min(asked)}, whose answer a trace cannot hold")
 
     graph = captured.backend_input and captured.backend_input.graph_module
-    notes = use_formulas(_without_telemetry(graph), _NoCompiler(), takes_all=True, is_exact=True) if graph else []
+    notes = _rewrite(graph) if graph else []
     guards = frame.build_guards(_call.__code__)
-    holds = guards.guard_manager.check
+    holds = guards.guard_manager.root.check
     assumed = [*frame.traced_code, *(it for ref in guards._weakrefs.values() if _is_code_or_class(it := ref()))]
     if not any(note.is_taken for note in notes):
         return Plan(holds, own_code, notes[0].text if notes else "computes no norm that mvn recognizes", False, assumed)
     run = captured.forward_callable(compiled_fn=call_directly(graph), extra_globals=globals())
-    return Plan(holds, run, None, keeps_shards(graph) and names.isdisjoint(_ASKS_FOR_TYPES), assumed)
+    _read_sizes_directly(run)
+    is_plain = keeps_shards(graph) and names.isdisjoint(_ASKS_FOR_TYPES)
+    whole = None
+    if is_plain and names.isdisjoint(_ASKS_FOR_SIZES) and (node := lone_rows(graph)):
+        # With a graph that returns its inputs, this tells where they come from, and what becomes of the result.
+        probe = captured.forward_callable(compiled_fn=lambda *inputs: [_Inputs(inputs)], extra_globals=globals())
+        whole = _as_a_whole(node, probe(forward, module, args, kwargs), module, args)
+    return Plan(holds, run, None, is_plain, assumed, whole)
+
+
+def _rewrite(graph: fx.GraphModule) -> list[Note]:
+    _drop_telemetry(graph)
+    return use_batch_norms(graph) or use_formulas(graph, _NoCompiler(), takes_all=True, is_exact=True)
+
+
+class _Inputs(NamedTuple):
+    values: tuple[object, ...]
+
+
+def _as_a_whole(node: fx.Node, returned: object, module: nn.Module, args: tuple[Any, ...]) -> PlainNorm | None:
+    """If the module gives the call its one argument and its own parameters, and returns the call's result."""
+    if not isinstance(returned, _Inputs) or len(args) != 1:
+        return None
+    inputs = dict(zip([it for it in node.graph.nodes if it.op == "placeholder"], returned.values, strict=True))
+    names = {id(None): None} | {id(parameter): name for name, parameter in module.named_parameters(recurse=False)}
+    x, weight, bias = map(inputs.get, node.args)
+    is_whole = x is args[0] and id(weight) in names and id(bias) in names
+    return PlainNorm(names[id(weight)], names[id(bias)], *node.target.rows) if is_whole else None
+
+
+def _read_sizes_directly(run: Any) -> None:
+    """Dynamo's code reads each size through a function that hides it from Dynamo, at several times the cost."""
+    for name, value in run.__globals__.items():
+        if value is _dynamo.utils:
+            run.__globals__[name] = SimpleNamespace(**vars(value) | {"call_size": Tensor.size})
 
 
 def _is_code_or_class(value: object) -> bool:
@@ -113,11 +154,10 @@ def _example(value: Any, widths: set[int]) -> Any:
     return tensor
 
 
-def _without_telemetry(module: fx.GraphModule) -> fx.GraphModule:
+def _drop_telemetry(module: fx.GraphModule) -> None:
     """Making an activation inside `forward` leaves this call, which the matcher would not let a formula cross."""
     for node in module.graph.find_nodes(op="call_function", target=torch._C._log_api_usage_once):
         module.graph.erase_node(node)
-    return module
 
 
 @contextmanager
@@ -125,6 +165,8 @@ def _tracing() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(_dynamo.convert_frame.compile_lock)
         stack.enter_context(_dynamo.config.patch(_SETTINGS))
+        stack.callback(setattr, torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting())
+        torch.compiler._is_exporting_flag = False
         stack.enter_context(fx.experimental._config.patch(use_duck_shape=False))
         stack.enter_context(_dynamo.utils.get_metrics_context())
         stack.enter_context(_dynamo.utils.dynamo_timed("fullgraph_capture"))

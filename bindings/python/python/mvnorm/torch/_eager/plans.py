@@ -1,34 +1,40 @@
 """Finds the plan for a call of a module: one that it has used, one of its class's, or a new one."""
 
-import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, fx, nn
-from torch._C import (
-    _len_torch_dispatch_stack,
-    _len_torch_function_stack,
-    _pop_torch_function_stack,
-    _push_on_torch_function_stack,
-)
+from torch._C import _len_torch_function_stack
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
+from mvnorm._options import Options
+from mvnorm.torch import _fallbacks
 from mvnorm.torch._dispatch import OPERAND_TYPES
 from mvnorm.torch._eager.twins import twin_of_module, twin_of_value
+from mvnorm.torch._modes import is_watched, without_function_modes
 from mvnorm.torch._steps import PLAIN_TYPES
 
 # A module that needs more, as when its ε changes at each step, runs its own code for the rest.
 MAX_PLANS = 32
 
-_log = logging.getLogger("mvnorm")
-
 Call = dict[str, Any]
 """`forward`, `module`, `args` and `kwargs`, by the names that the guards have for them."""
+
+
+class PlainNorm(NamedTuple):
+    """The names of a module's weight and bias, and the other arguments of `over_last_axes`."""
+
+    weight: str | None
+    bias: str | None
+    sizes: tuple[int, ...]
+    dtype: torch.dtype | None
+    options: Options
 
 
 class Plan(NamedTuple):
@@ -41,6 +47,8 @@ class Plan(NamedTuple):
     """Whether it may run on DTensors if it holds for their plain twins."""
     assumed: list[object]
     """The guards know these by their addresses, which must not be reused."""
+    whole: PlainNorm | None = None
+    """If that is all that the module computes, at any size."""
 
 
 class Untraceable(Exception):
@@ -58,22 +66,26 @@ _histories: WeakKeyDictionary[nn.Module, _History] = WeakKeyDictionary()
 
 
 def run(forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The only function mode may be that of a default device."""
     call = {"forward": forward, "module": module, "args": args, "kwargs": kwargs}
     history = _histories.get(module) or _histories.setdefault(module, _History())
-    # A graph's calls get the default device when they run, so guards and traces do without it.
-    default_device = _pop_torch_function_stack() if _len_torch_function_stack() else None
-    try:
-        for plan in history.plans:
-            if plan.holds(call):
-                runner = plan.run
-                break
-        else:
-            runner = _choose(call, history)
-    finally:
-        if default_device:
-            _push_on_torch_function_stack(default_device)
+    if not _len_torch_function_stack():
+        runner = _runner(call, history)
+    else:
+        # A graph's calls meet the modes when they run, so guards and traces do without them.
+        with without_function_modes():
+            runner = _runner(call, history)
     return runner(forward, module, args, kwargs)
+
+
+def forget(module: nn.Module) -> None:
+    _histories.pop(module, None)
+
+
+def _runner(call: Call, history: _History) -> Callable[..., Any]:
+    for plan in history.plans:
+        if plan.holds(call):
+            return plan.run
+    return _choose(call, history)
 
 
 def own_code(forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -83,27 +95,34 @@ def own_code(forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ..
 def _choose(call: Call, history: _History) -> Callable[..., Any]:
     module, given = call["module"], tree_leaves((call["args"], call["kwargs"]))
     tensors = [it for it in (*given, *module.parameters(), *module.buffers()) if isinstance(it, (Tensor, fx.Proxy))]
-    if not all(map(_is_operand, tensors)):
+    if unfit := [tensor for tensor in tensors if not _is_operand(tensor)]:
+        # Fake tensors and proxies are a tracer's.
+        if isinstance(unfit[0], Tensor) and not is_watched():
+            _fallbacks.note(module, _fallbacks.uncovered(unfit[0]))
         return own_code
     is_sharded = any(type(tensor) not in PLAIN_TYPES for tensor in tensors)
     forms = [(it.dtype, it.dim()) if isinstance(it, Tensor) else type(it) for it in given]
     kind = torch.is_grad_enabled(), *call["kwargs"], *forms
     try:
         # A mode changes the tensors' dispatch keys, and must not see a trace.
-        with _disable_current_modes() if _len_torch_dispatch_stack() else nullcontext():
+        with _disable_current_modes() if is_watched() else nullcontext():
             plan = _find(_twin(call) if is_sharded else call, history, may_trace=kind not in history.untraceable)
-        return plan.run if plan and (plan.takes_shards or not is_sharded) else own_code
     except Untraceable as untraceable:
-        reason = str(untraceable)
+        return partial(_give_up, history, kind, str(untraceable))
+    if plan is None:
+        return own_code
+    if is_sharded and not plan.takes_shards:
+        _fallbacks.note(module, plan.obstacle or "got a DTensor, and is more than a plain norm over the last axis")
+        return own_code
+    return plan.run
 
-    def give_up(*parts: Any) -> Any:
-        # If this raises, the fault was the caller's, and a right call may yet be traced.
-        result = own_code(*parts)
-        history.untraceable.add(kind)
-        _log.info("%s runs its own code, since it %s", type(module).__name__, reason)
-        return result
 
-    return give_up
+def _give_up(history: _History, kind: object, reason: str, forward: Any, module: nn.Module, *call: Any) -> Any:
+    # If this raises, the fault was the caller's, and a right call may yet be traced.
+    result = own_code(forward, module, *call)
+    history.untraceable.add(kind)
+    _fallbacks.note(module, reason)
+    return result
 
 
 def _is_operand(tensor: Tensor) -> bool:
@@ -121,11 +140,15 @@ def _twin(call: Call) -> Call:
 
 def _find(call: Call, history: _History, may_trace: bool) -> Plan | None:
     plan = next((plan for plan in history.plans if plan.holds(call)), None)
-    if plan is None and may_trace and len(history.plans) < MAX_PLANS:
-        plan = plan_for(call)
-        history.plans = [plan, *history.plans]
-        if plan.obstacle:
-            _log.info("%s runs its own code, since it %s", type(call["module"]).__name__, plan.obstacle)
+    if plan is not None or not may_trace:
+        return plan
+    if len(history.plans) >= MAX_PLANS:
+        _fallbacks.note(call["module"], f"has had more than {MAX_PLANS} kinds of call")
+        return None
+    plan = plan_for(call)
+    history.plans = [plan, *history.plans]
+    if plan.obstacle:
+        _fallbacks.note(call["module"], plan.obstacle)
     return plan
 
 

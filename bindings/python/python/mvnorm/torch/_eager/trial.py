@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from itertools import product
 
 import torch
@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from mvnorm.torch._eager.plans import Untraceable, plan_for
 from mvnorm.torch._eager.twins import twin_of_module
+from mvnorm.torch._modes import without_function_modes
 
 _SIZE_ATTRIBUTES = ("normalized_shape", "num_channels", "num_features", "hidden_size", "dim")
 _ANY_WIDTH = 16
 
 
-def obstacle(module: nn.Module, swapped: type[nn.Module]) -> str | None:
-    """Why mvn would not compute the module as an instance of `swapped`. The module is not run, nor changed."""
+def obstacle(module: nn.Module, swapped: type[nn.Module], dtype: torch.dtype) -> str | None:
+    """Why mvn would not compute the module in this type, as an instance of `swapped`. It is not run, nor changed."""
     forward, obstacles, failures = type(module).forward, [], []
     if not inspect.isfunction(forward):
         return "has a forward that is no Python function"
@@ -25,12 +26,10 @@ def obstacle(module: nn.Module, swapped: type[nn.Module]) -> str | None:
     required = sum(default is inspect.Parameter.empty for default in defaults)
     # A gate may be needed though its default is None.
     counts = sorted({required or 1, required + sum(default is None for default in defaults) or 1})
-    with torch.inference_mode(False), torch.enable_grad(), _without_function_modes():
-        twin = twin_of_module(module, swapped, _blank)
+    with torch.inference_mode(False), torch.enable_grad(), without_function_modes():
+        twin = twin_of_module(module, swapped, partial(_blank, dtype=dtype))
         for shape, count in product(_shapes(twin), counts):
-            args = tuple(
-                torch.empty(shape, dtype=torch.float32, device="cpu", requires_grad=True) for _ in range(count)
-            )
+            args = tuple(torch.empty(shape, dtype=dtype, device="cpu", requires_grad=True) for _ in range(count))
             try:
                 plan = plan_for({"forward": forward, "module": twin, "args": args, "kwargs": {}})
             except Untraceable as untraceable:
@@ -43,20 +42,9 @@ def obstacle(module: nn.Module, swapped: type[nn.Module]) -> str | None:
     return (obstacles or sorted(failures, key=lambda failure: "fake tensors" in failure))[0]
 
 
-@contextmanager
-def _without_function_modes() -> Iterator[None]:
-    """Such as a default device."""
-    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
-    try:
-        yield
-    finally:
-        for mode in reversed(modes):
-            torch._C._push_on_torch_function_stack(mode)
-
-
-def _blank(like: Tensor) -> Tensor:
+def _blank(like: Tensor, dtype: torch.dtype) -> Tensor:
     """On the CPU, since a weight may be offloaded or sharded until the module is called."""
-    return torch.empty(like.shape, dtype=torch.float32 if like.is_floating_point() else like.dtype, device="cpu")
+    return torch.empty(like.shape, dtype=dtype if like.is_floating_point() else like.dtype, device="cpu")
 
 
 def _shapes(module: nn.Module) -> Iterator[tuple[int, ...]]:

@@ -57,10 +57,10 @@ class Frame:
         if any(last[-len(run) :] != run or run[0] not in region.reduced for run in along_last):
             raise Unfit("has a rotation or a block along an axis that is not its last")
 
-        # Axes of one element pad the shape, so that the tensors seldom need a view.
         is_whole = not along_last and all(map(region.is_whole, outputs.values()))
         self.groups = self._join_groups([*runs, *output_runs]) if is_whole else None
-        self._axes = [()] * (len(lead.shape) - len(self._axes) if self.groups is None else 0) + self._axes
+        if self.groups is None:
+            self._axes = _padded(self._axes, lead.shape)
         self.shape: Shape = tuple(map(_size, self._axes))
         self.axes = tuple(index for index, axis in enumerate(self._axes) if {*axis} & {*region.reduced})
         if len(self.shape) > _MAX_RANK:
@@ -88,6 +88,14 @@ class Frame:
         writers = [step for step in self._region.program.writers(term) if step not in self._region.members]
         shape = tuple(_size(tuple(factor for factor in axis if factor in flat(layout))) for axis in self._axes)
         return Port(node, tuple(map(_size, pieces)), tuple(order), shape, tuple(outwards), bool(writers))
+
+
+def _padded(axes: list[Run], like: Shape) -> list[Run]:
+    """With axes of one element, where a tensor has them or else in front, so that tensors seldom need a view."""
+    if [*map(_size, axes)] != [size for size in like if size != 1] or like[-1] == 1:
+        return [()] * (len(like) - len(axes)) + axes
+    remaining = iter(axes)
+    return [() if size == 1 else next(remaining) for size in like]
 
 
 def _runs_along_last(region: Region, term: Term) -> bool:
