@@ -71,6 +71,12 @@ impl Extent {
         if self.symbols.meets(Symbols::LEN) { self.factor.saturating_mul(len) } else { self.factor }
     }
 
+    /// The value where the product of its symbols, whichever they are, is `product`.
+    #[inline]
+    pub(crate) fn with_product(self, product: u64) -> u64 {
+        if self.symbols.is_empty() { self.factor } else { self.factor.saturating_mul(product) }
+    }
+
     /// The constant that it is if the symbols have these `values`.
     pub(crate) fn given(self, values: &[u64]) -> Self {
         Self::fixed(self.symbols.iter().fold(self.factor, |product, symbol| product.saturating_mul(values[symbol])))

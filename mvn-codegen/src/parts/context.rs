@@ -5,7 +5,7 @@ use crate::geometry::{merged, volume};
 use crate::graph::{Graph, Phases};
 use crate::ptx::{Builder, F32, Index, Op, Pointer, Pred, Special};
 use crate::schedule::{Cut, Frame, MAX_BLOCKS, MAX_PIECES, Slot};
-use crate::{DType, Dim, Extent, LenRange, MAX_SPAN, Operand, PerOperand, Schedule, Spec, Symbols, Variant};
+use crate::{DType, Dim, Extent, LenRange, MAX_SPAN, Operand, PerOperand, Schedule, Sink, Spec, Symbols, Variant};
 
 /// An index into one of the [`Frame`]'s lists of dimensions, and whether it is in range.
 #[derive(Clone, Copy)]
@@ -108,11 +108,16 @@ impl<'k> Context<'k> {
     /// A bound on the product of some symbols.
     fn most(&self, symbols: Symbols) -> u64 {
         let ([of_sets, of_a_set], max) = (self.sizes, self.schedule.len.max);
-        match max <= LenRange::NARROW {
-            true if of_a_set.includes(symbols) => max,
-            true if of_sets.includes(symbols) => LenRange::NARROW,
+        match symbols {
+            _ if max <= LenRange::NARROW && of_a_set.includes(symbols) => max,
+            _ if self.has_few_sets() && of_sets.includes(symbols) => LenRange::NARROW,
             _ => MAX_SPAN,
         }
+    }
+
+    /// Whether there are at most [`LenRange::NARROW`]. A pass that only sums may have more sets than its call.
+    fn has_few_sets(&self) -> bool {
+        self.schedule.len.max <= LenRange::NARROW && self.variant.sink != Sink::Subtotals
     }
 
     /// Elements in a set.
@@ -165,7 +170,7 @@ impl<'k> Context<'k> {
         let mut rest = index;
         let split = |(depth, dim): (usize, Dim)| {
             let mut size = self.extent(dim.size);
-            if depth > 0 && self.sizes[0].meets(dim.size.symbols) && self.schedule.len.max <= LenRange::NARROW {
+            if depth > 0 && self.sizes[0].meets(dim.size.symbols) && self.has_few_sets() {
                 [size, rest] = [size, rest].map(|sets| sets.known_at_most(LenRange::NARROW));
             }
             let at = if depth == 0 { rest } else { rest % size };

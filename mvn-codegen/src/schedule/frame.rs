@@ -147,9 +147,10 @@ impl Grid {
         self.units.each * self.groups.each
     }
 
+    /// `len` stands for all the symbols of a set, of which the `len` itself need not be one.
     #[inline]
     pub fn chunks(&self, len: u64) -> u64 {
-        ceil(self.length.all.at(len), self.length.each)
+        ceil(self.length.all.with_product(len), self.length.each)
     }
 
     /// The seats that bring a launch to this many `blocks`, if each seat is for `others` units.

@@ -38,6 +38,6 @@ pub use functions::{functions_keep_their_bounds, nothing_is_folded};
 pub use gradients::{backward_cases, small_backward_cases};
 pub use judge::{Tightness, judge};
 pub use read::Inputs;
-pub use training::{every_broadcast, training};
+pub use training::{every_broadcast, over_tokens, training};
 pub use tree::{Comparison, Function, Node, Operator, Scope, Statistic, Tree};
 pub use written::{Given, run};

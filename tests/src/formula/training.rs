@@ -99,3 +99,19 @@ pub fn every_broadcast(samples: usize, tokens: usize, heads: usize) -> Vec<Formu
     ];
     frames.iter().map(|frame| FormulaCase::written(frame, text, &inputs).with_gradients(&names.join(" "))).collect()
 }
+
+/// Gradients that are sums over the tokens and the channels together, beside those of each sample.
+pub fn over_tokens(samples: usize, tokens: usize) -> Vec<FormulaCase> {
+    let (last, first) = ([samples, tokens, 16], [samples, 16, tokens]);
+    let frames = [
+        (Case::layer("channels last", F32, &last), [samples, 1, 16]),
+        (Case::new("channels first", F32, &first, Sets::Axes(vec![1])), [samples, 16, 1]),
+    ];
+    let case = |(frame, channel): &(Case, [usize; 3])| {
+        let inputs: [Inputs; 4] =
+            [("x", F32, frame.shape()), ("scale", F32, channel), ("gain", F32, &[samples, 1, 1]), ("shift", F32, &[1])];
+        FormulaCase::written(frame, "y = norm(x) * scale * gain + shift", &inputs)
+            .with_gradients("y x scale gain shift")
+    };
+    frames.iter().map(case).collect()
+}

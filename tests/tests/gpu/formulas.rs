@@ -105,8 +105,12 @@ fn gradients_of_written_ones() {
     let _turn = shared();
     let training =
         [(2, 9, 256), (2, 70, 4096), (4, 1031, 384)].map(|(n, tokens, width)| formula::training(n, tokens, width));
-    let broadcasts = [formula::every_broadcast(2, 5, 3), formula::every_broadcast(3, 300, 8)];
-    assert!(check_all_gradients(&Card::new(), &[training.concat(), broadcasts.concat()].concat()) > 0.7);
+    let broadcasts =
+        [formula::every_broadcast(2, 5, 3), formula::every_broadcast(3, 300, 8), formula::over_tokens(3, 3001)];
+    let exact = [training.concat(), broadcasts.concat()].concat();
+    let open = |case: &FormulaCase| FormulaCase { frame: Case { opened: true, ..case.frame.clone() }, ..case.clone() };
+    let opened = exact.iter().map(open).collect();
+    assert!(check_all_gradients(&Card::new(), &[exact, opened].concat()) > 0.7);
 }
 
 #[test]

@@ -123,9 +123,9 @@ impl<'a> Request<'a> {
         VECTOR_BYTES / self.problem.spec.element_bytes()
     }
 
-    /// The largest value of `extent` among the calls.
+    /// The largest value of `extent` among the calls, but for the open sizes that tell sets apart.
     fn size(self, extent: Extent) -> u64 {
-        extent.at(if self.has_open_sets() { self.len.max.min(LONG) } else { 1 })
+        extent.with_product(if extent.symbols.meets(self.set_len().symbols) { self.len.max.min(LONG) } else { 1 })
     }
 
     fn has_open_sets(self) -> bool {

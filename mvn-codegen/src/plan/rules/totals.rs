@@ -36,14 +36,7 @@ pub(super) fn strategy(request: Request) -> Strategy {
         return Strategy { schedule: Schedule { laps: fused.needs_laps(), ..whole.schedule }, totals, ..whole };
     }
     let Apart { stored, summing } = problem.apart();
-    // One kernel serves the passes of all rungs.
-    let max = if request.has_open_sets() && request.aligned {
-        LenRange::NARROW / request.set_len().factor
-    } else {
-        request.len.max
-    };
-    let any_length = Request { len: LenRange { max, ..request.len }, ..request };
-    let passes: Vec<_> = summing.iter().map(|part| apart(any_length.for_part(part))).collect();
+    let passes: Vec<_> = summing.iter().map(|part| apart(request.for_part(part))).collect();
     let totals = Some(Totals {
         apart: passes.iter().map(|&(schedule, _)| schedule).collect(),
         blocks: passes.iter().map(|&(_, blocks)| blocks).min().unwrap_or(1),
@@ -100,12 +93,26 @@ fn apart(request: Request) -> (Schedule, u32) {
         Summing::new(request, request.variant(schedule, Sink::Subtotals))
     }
     let problems = [request.problem.interleaved_for_summing(), request.problem.regrouped()];
-    let [across, along] = problems.each_ref().map(|problem| Request { problem, ..request });
+    let [across, along] = problems.each_ref().map(|problem| regrouped(request, problem));
     let interleaved = across.interleave().and_then(|sets| interleaved::apart(across, sets));
     let summing = interleaved.map(|schedule| pass(across, schedule)).filter(Summing::is_affordable);
     let summing = summing.or_else(|| Some(pass(along, rows::apart(along, true))).filter(Summing::is_affordable));
     let summing = summing.unwrap_or_else(|| pass(along, rows::apart(along, false)));
     (summing.variant.schedule, summing.blocks())
+}
+
+/// The same calls, for a `problem` that has other sets. Their open sizes are bounded only if the calls' own sets have
+/// them all, or none.
+fn regrouped<'a>(request: Request<'a>, problem: &'a Problem) -> Request<'a> {
+    let (own, regrouped) = (request.set_len(), Request { problem, ..request });
+    let max = match regrouped.set_len().symbols {
+        _ if request.len.max > LenRange::NARROW || !request.aligned => MAX_SPAN,
+        // One kernel serves the passes of all rungs.
+        open if request.has_open_sets() && own.symbols.includes(open) => LenRange::NARROW / own.factor,
+        open if request.kept_symbols().includes(open) => LenRange::NARROW,
+        _ => MAX_SPAN,
+    };
+    Request { len: LenRange { max, ..request.len }, ..regrouped }
 }
 
 /// A kernel that leaves subtotals, and the calls that it may get.

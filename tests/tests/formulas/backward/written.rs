@@ -3,7 +3,7 @@
 use mvn_runtime::Cpu;
 use mvn_runtime::DType::{BF16, F16, F32};
 use mvn_tests::formula::{
-    Device, FormulaCase, Memory, before_backward, check_all_gradients, every_broadcast, training,
+    Device, FormulaCase, Memory, before_backward, check_all_gradients, every_broadcast, over_tokens, training,
 };
 use mvn_tests::number::write;
 use mvn_tests::{Case, Route, Sets, Simulated, family};
@@ -45,6 +45,17 @@ fn sixteen_tensors_with_every_broadcast_have_all_their_gradients() {
     let cases = every_broadcast(2, 5, 3);
     assert!(cases.iter().all(|case| case.gradients().count() == 16));
     on_every_device(|device| keep_the_bound(device, &cases));
+}
+
+/// A pass that only sums has rows of its own, which may take in the open sizes that tell sets apart.
+#[test]
+fn so_they_do_where_sizes_are_arguments_of_the_launch() {
+    let opened =
+        changed(&[every_broadcast(2, 5, 3), over_tokens(2, 5), over_tokens(3, 301)].concat(), "opened", |it| {
+            it.frame.opened = true;
+        });
+    let invariant = changed(&opened[3..], "batch-invariant", |it| it.frame.batch_invariant = true);
+    keep_the_bound(&Simulated::sm_90(), &[opened, invariant].concat());
 }
 
 #[test]
