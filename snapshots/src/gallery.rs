@@ -1,7 +1,7 @@
 //! Small kernels with schedules of their own, which stay still when the planner is retuned.
 
 use mvn_codegen::ptx::Verified;
-use mvn_codegen::{Hints, LenRange, Plan, Schedule, Split, Strategy, Tiling, Totals};
+use mvn_codegen::{Hints, LenRange, Path, Plan, Schedule, Sharing, Strategy, Tiling, Totals};
 use mvn_runtime::DType::{BF16, F8E4M3, F8E5M2, F16, F32, I8, U8};
 use mvn_runtime::{ANY, Activation, Norm, Role, Step};
 
@@ -27,10 +27,7 @@ impl Sample {
             tiling,
             width,
             vectors: 1,
-            cluster: 1,
-            elastic: None,
-            cooperative: false,
-            staged: false,
+            sharing: Sharing::Alone,
             laps: false,
             stash: 0,
             aligned: true,
@@ -49,9 +46,12 @@ impl Sample {
         self
     }
 
-    fn split(mut self) -> Self {
-        self.strategy.split = Some(Split { measure_blocks: 8, apply_blocks: 8 });
-        self
+    fn sharing(self, sharing: Sharing) -> Self {
+        self.with(|schedule| schedule.sharing = sharing)
+    }
+
+    fn split(self) -> Self {
+        self.sharing(Sharing::Split { measure_blocks: 8, apply_blocks: 8 })
     }
 
     /// Sums dscale and dbias along with dx, or else `apart` from it.
@@ -75,11 +75,11 @@ impl Sample {
 }
 
 fn rows(team: u32, teams: u32) -> Tiling {
-    Tiling::Rows { team, teams, peeled: false }
+    Tiling::Rows { team, teams, path: Path::Direct }
 }
 
 fn peeled(team: u32) -> Tiling {
-    Tiling::Rows { team, teams: 1, peeled: true }
+    Tiling::Rows { team, teams: 1, path: Path::Peeled }
 }
 
 fn interleaved(columns: u32, rows: u32, fold: u32) -> Tiling {
@@ -91,7 +91,7 @@ pub fn families() -> Vec<Sample> {
     vec![
         Sample::new(Case::rows("rows", F16, &[2, 512]), rows(64, 1), 8),
         Sample::new(Case::rows("peeled", F16, &[2, 251]), peeled(32), 8),
-        Sample::new(Case::rows("cluster", BF16, &[2, 512]), rows(32, 1), 8).with(|schedule| schedule.cluster = 2),
+        Sample::new(Case::rows("cluster", BF16, &[2, 512]), rows(32, 1), 8).sharing(Sharing::Cluster(2)),
         Sample::new(Case::rows("split", BF16, &[1, 4096]), rows(32, 1), 8).split(),
         Sample::new(Case::nchw("planar", 2, BF16, &[2, 8, 64]), rows(32, 1), 8),
         Sample::new(Case::nhwc("interleaved", 4, F16, &[2, 16, 32]), interleaved(4, 16, 1), 8),
@@ -117,8 +117,8 @@ fn short_rows() -> Vec<Sample> {
         Sample::new(Case::rows("rows_peeled", F16, &[3, 251]).rms().scale(), peeled(32), 8),
         Sample::new(Case::rows("rows_unaligned", F32, &[3, 101]).rms(), peeled(32), 4)
             .with(|schedule| schedule.aligned = false),
-        Sample::new(Case::rows("rows_staged", F16, &[99, 3]).rms(), rows(2, 32), 1)
-            .with(|schedule| (schedule.vectors, schedule.staged, schedule.hints.blocks_ahead) = (2, true, 100)),
+        Sample::new(Case::rows("rows_staged", F16, &[99, 3]).rms(), Tiling::Rows { team: 2, teams: 32, path: Path::Staged }, 1)
+            .with(|schedule| (schedule.vectors, schedule.hints.blocks_ahead) = (2, 100)),
         Sample::new(open, rows(32, 1), 2).with(|schedule| schedule.len.multiple = 2).on(75),
     ]
 }
@@ -130,11 +130,11 @@ fn long_rows() -> Vec<Sample> {
             .with(|schedule| (schedule.stash, schedule.hints) = (2, hints)),
         Sample::new(Case::rows("long_early_weights", F32, &[2, 180]).rms().scale(), rows(32, 1), 2)
             .with(|schedule| (schedule.stash, schedule.hints.early_inputs) = (2, true)),
-        Sample::new(Case::rows("long_cluster", F32, &[2, 128]), rows(32, 1), 2).with(|schedule| schedule.cluster = 2),
+        Sample::new(Case::rows("long_cluster", F32, &[2, 128]), rows(32, 1), 2).sharing(Sharing::Cluster(2)),
         Sample::new(Case::rows("long_split", F32, &[1, 1000]), rows(32, 1), 2).split(),
         Sample::new(Case::rows("long_cooperative", F32, &[1, 1000]).rms(), rows(32, 1), 2)
-            .with(|schedule| (schedule.cooperative, schedule.stash, schedule.hints.steps_ahead) = (true, 1, 1))
-            .split(),
+            .with(|schedule| (schedule.stash, schedule.hints.steps_ahead) = (1, 1))
+            .sharing(Sharing::Cooperative { blocks: 8 }),
     ]
 }
 
@@ -184,7 +184,7 @@ fn formulas() -> Vec<Sample> {
     let functions = rows_of("formula_functions", functions).inputs("x", F32, &[2, 32]).inputs("keep", U8, &[2, 32]);
     vec![
         Sample::new(dit, rows(32, 1), 2),
-        Sample::new(sandwich, rows(32, 1), 2).with(|schedule| schedule.cluster = 2),
+        Sample::new(sandwich, rows(32, 1), 2).sharing(Sharing::Cluster(2)),
         Sample::new(rope.inputs("cos sin", BF16, &[2, 1, 128]), rows(32, 1), 2).with(|schedule| schedule.vectors = 2),
         Sample::new(blocks, rows(32, 1), 4),
         Sample::new(

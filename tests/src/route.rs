@@ -1,7 +1,7 @@
 //! Which kernels a case runs on a GPU. Small cases reach the kernels of large ones by bending the planner's choice.
 
 use mvn_codegen::{
-    Call, Gpu, Hints, MAX_PARAMS, Plan, Problem, Role, Schedule, Sizes, Split, Strategy, Tiling, Totals,
+    Call, Gpu, Hints, MAX_PARAMS, Path, Plan, Problem, Role, Schedule, Sharing, Sizes, Strategy, Tiling, Totals,
 };
 use mvn_runtime::{Error, SpecError, Step};
 
@@ -147,7 +147,7 @@ impl Case {
     fn bend(&self, planned: Strategy, problem: &Problem, set_len: u64, gpu: &Gpu) -> Strategy {
         // The planner's last launch has a thousand threads for a few columns, which is slow to simulate.
         let adding = |&schedule: &Schedule| Schedule {
-            tiling: Tiling::Rows { team: 32, teams: 2, peeled: false },
+            tiling: Tiling::Rows { team: 32, teams: 2, path: Path::Direct },
             vectors: 2,
             ..schedule
         };
@@ -162,21 +162,18 @@ impl Case {
                 // A small case has no blocks as far ahead as the planner looks.
                 let hints =
                     Hints { blocks_ahead: planned.schedule.hints.blocks_ahead.min(1), ..planned.schedule.hints };
-                return Strategy { schedule: Schedule { hints, ..planned.schedule }, totals, ..planned };
+                return Strategy { schedule: Schedule { hints, ..planned.schedule }, totals };
             }
             Route::Stepped { cluster, stash } => (cluster, stash),
             Route::Cluster(blocks) => (blocks, 0),
             Route::Split => (1, 0),
             Route::Cooperative => (1, 1),
         };
-        let mut schedule = Schedule { staged: false, ..planned.schedule };
+        let mut schedule = planned.schedule;
         let (elements_per_turn, sets_per_block) = self.shrink(&mut schedule.tiling, schedule.width);
         // Given moments leave a cluster or a stash nothing to do.
         let (spec, measures) = (&problem.spec, problem.spec.phases.depth() > 0);
         let revisits = measures && (spec.is_backward() || !spec.stored_by_element().is_empty());
-        schedule.cluster = if gpu.sm >= 90 && measures { cluster } else { 1 };
-        schedule.elastic.take_if(|_| schedule.cluster == 1);
-        schedule.cooperative = self.route == Route::Cooperative && revisits;
         schedule.hints.steps_ahead = stash;
         schedule.stash = if revisits { stash } else { 0 };
         schedule.vectors = match self.route {
@@ -187,14 +184,21 @@ impl Case {
         schedule.vectors = schedule.vectors.next_multiple_of(1 << spec.graph.partners(schedule.width.into()).len());
         // So few pieces that some take several steps.
         let blocks = (self.elements() as u64 / set_len).div_ceil(sets_per_block.into()) as u32;
-        let split = Split { measure_blocks: 3 * blocks, apply_blocks: 2 * blocks };
+        schedule.sharing = match (self.route, schedule.sharing) {
+            (Route::Cooperative, _) if revisits => Sharing::Cooperative { blocks: 2 * blocks },
+            (route, _) if !measures || matches!(route, Route::Split | Route::Cooperative) => {
+                Sharing::Split { measure_blocks: 3 * blocks, apply_blocks: 2 * blocks }
+            }
+            _ if gpu.sm < 90 || cluster == 1 => Sharing::Alone,
+            (_, Sharing::Elastic { blocks, .. }) => Sharing::Elastic { most: cluster, blocks },
+            _ => Sharing::Cluster(cluster),
+        };
         let small = |mut apart: Schedule| {
             self.shrink(&mut apart.tiling, apart.width);
             Schedule { vectors: 2u32.max(spec.graph.bundle(apart.width.into()) as u32), ..apart }
         };
         Strategy {
             schedule,
-            split: (!measures || matches!(self.route, Route::Split | Route::Cooperative)).then_some(split),
             totals: totals.map(|totals| Totals {
                 apart: totals.apart.into_iter().map(small).collect(),
                 blocks: 3,
@@ -206,7 +210,8 @@ impl Case {
     /// Makes the blocks small. Gives the elements of a set in one vector of each thread, and the sets in a block.
     fn shrink(&self, tiling: &mut Tiling, width: u32) -> (u32, u32) {
         match tiling {
-            Tiling::Rows { team, teams, .. } => {
+            Tiling::Rows { team, teams, path } => {
+                *path = if *path == Path::Staged { Path::Direct } else { *path };
                 // A cooperative block has several sets, to share their weights.
                 *teams = if self.route == Route::Cooperative && self.step != Step::Backward { 2 } else { 1 };
                 *team = THREADS / *teams;

@@ -35,7 +35,7 @@ impl Variant {
         let k = Builder::new(
             self.sm,
             self.schedule.threads(),
-            (self.schedule.cluster, self.schedule.elastic.is_some()),
+            (self.schedule.cluster(), self.schedule.is_elastic()),
             params,
         );
         k.section("entry");

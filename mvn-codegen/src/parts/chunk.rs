@@ -23,7 +23,7 @@ impl<'k> Chunk<'k> {
     /// A block with one chunk soon needs the streams of its last pass too.
     pub fn prefetch(tile: &Tile<'k>) {
         let cx = tile.cx;
-        let has_one_chunk = cx.frame.grid.chunks(cx.schedule.len.max) <= cx.schedule.cluster.into();
+        let has_one_chunk = cx.frame.grid.chunks(cx.schedule.len.max) <= cx.schedule.cluster().into();
         let streams = cx.variant.inputs() & cx.spec.used_as(Usage::Stream);
         let wanted = if has_one_chunk { streams } else { streams & cx.phases.load.inputs };
         wanted.for_each(|stream| tile.prefetch(stream));

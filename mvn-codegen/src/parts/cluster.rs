@@ -15,7 +15,7 @@ impl<'k> Cluster<'k> {
     /// Sets the mailboxes up.
     pub fn open(owner: Owner<'k>) -> Self {
         let cx = owner.team.cx;
-        let (k, blocks) = (cx.k, u64::from(cx.schedule.cluster));
+        let (k, blocks) = (cx.k, u64::from(cx.schedule.cluster()));
         let bytes = cx.frame.grid.sets_per_block() * blocks * PARTIAL_BYTES;
         let reserve = |_| [k.shared(8), k.shared(bytes) + owner.team.number() * (blocks * PARTIAL_BYTES)];
         let mailboxes: Vec<_> = cx.phases.reductions.iter().map(reserve).collect();

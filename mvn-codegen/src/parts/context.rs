@@ -140,8 +140,8 @@ impl<'k> Context<'k> {
 
     /// The blocks in a cluster.
     pub fn cluster(&self) -> Index<'k> {
-        let most = self.schedule.cluster.into();
-        if self.schedule.elastic.is_some() { self.k.special_index(Special::BlocksY, most) } else { self.k.index(most) }
+        let most = self.schedule.cluster().into();
+        if self.schedule.is_elastic() { self.k.special_index(Special::BlocksY, most) } else { self.k.index(most) }
     }
 
     /// How many spots make a *bundle*, which has the rotation partners of all its elements.

@@ -2,6 +2,7 @@
 
 use super::cluster::Cluster;
 use super::{Owner, Sums, Sweep};
+use crate::Sharing;
 
 pub(crate) enum Peers<'k> {
     None,
@@ -13,10 +14,10 @@ pub(crate) enum Peers<'k> {
 impl<'k> Peers<'k> {
     /// This comes first in a kernel, so that no block has to wait for another's set-up.
     pub fn greet(owner: Owner<'k>) -> Self {
-        match owner.team.cx.schedule {
-            schedule if schedule.cooperative => Self::Grid(owner),
-            schedule if schedule.cluster > 1 => Self::Cluster(Cluster::open(owner)),
-            _ => Self::None,
+        match owner.team.cx.schedule.sharing {
+            Sharing::Cooperative { .. } => Self::Grid(owner),
+            Sharing::Cluster(_) | Sharing::Elastic { .. } => Self::Cluster(Cluster::open(owner)),
+            Sharing::Alone | Sharing::Split { .. } => Self::None,
         }
     }
 

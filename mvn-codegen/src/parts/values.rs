@@ -30,7 +30,7 @@ impl<'k> Known<'k> {
         let lacking = inputs - self.inputs.iter().map(|input| input.0).collect::<Operands>();
         let fields = |input| (0..tile.cx.spec.tensor(input).fields).map(move |field| tile.fetch(input, field.into()));
         // A transposed input is waited for, so the others are asked for first.
-        let waited_for = lacking.such_that(|input| tile.cx.windows[input].is_some() && !tile.cx.schedule.staged);
+        let waited_for = lacking.such_that(|input| tile.cx.windows[input].is_some() && !tile.cx.schedule.is_staged());
         self.inputs.extend((lacking - waited_for).chain(waited_for).map(|input| (input, fields(input).collect())));
         self
     }

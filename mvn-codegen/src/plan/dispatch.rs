@@ -3,7 +3,7 @@
 use super::route::{Launch, Pieces, Route, SubtotalSizes};
 use super::{Calls, PIECE_RATIO, Plan};
 use crate::schedule::{MAX_BLOCKS, MAX_PIECES, PARTIAL_BYTES, Slot};
-use crate::{LenRange, MAX_PARAMS, Operand, PerOperand, Schedule, Sink, Sizes, SpecError, Step};
+use crate::{LenRange, MAX_PARAMS, Operand, PerOperand, Sink, Sizes, SpecError, Step};
 
 /// The values that a call gives its kernels.
 #[derive(Clone, Copy, Debug)]
@@ -115,11 +115,10 @@ impl Plan {
         match launch.pieces {
             Pieces::Fixed(pieces) => pieces.into(),
             Pieces::Elastic(wanted) => {
-                let (Schedule { cluster, stash, .. }, chunks) =
-                    (self.variants[launch.variant].schedule, launch.grid.chunks(len));
+                let (schedule, chunks) = (&self.variants[launch.variant].schedule, launch.grid.chunks(len));
                 let blocks = if self.batch_invariant { 1 } else { launch.grid.blocks(units, len).max(1) };
-                let pieces = (u64::from(wanted) / blocks).max(chunks.div_ceil(u64::from(stash) + 1));
-                evenly(chunks, pieces.min(cluster.into())).max(2)
+                let pieces = (u64::from(wanted) / blocks).max(chunks.div_ceil(u64::from(schedule.stash) + 1));
+                evenly(chunks, pieces.min(schedule.cluster().into())).max(2)
             }
             Pieces::Filling(wanted) => {
                 let (units, limit) = match self.has_invariant_pieces(launch) {

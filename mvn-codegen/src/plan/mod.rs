@@ -29,16 +29,14 @@ const PIECE_RATIO: u64 = 100;
 pub struct Strategy {
     /// The schedule of the launches that reduce over sets or use the result.
     pub schedule: Schedule,
-    /// Set if sets are spread over blocks that meet in the workspace: between launches, or in a cooperative one.
-    pub split: Option<Split>,
     /// Set if the call has summed outputs.
     pub totals: Option<Totals>,
 }
 
 impl From<Schedule> for Strategy {
-    /// One launch.
+    /// With no summed outputs.
     fn from(schedule: Schedule) -> Self {
-        Self { schedule, split: None, totals: None }
+        Self { schedule, totals: None }
     }
 }
 
@@ -53,14 +51,6 @@ pub struct Totals {
     /// The schedule of each launch that adds subtotals up, for some outputs that are summed alike. A team is a row of
     /// threads.
     pub adding: Vec<Schedule>,
-}
-
-/// How many blocks the launches of a split aim for. A cooperative launch has `apply_blocks` at most.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[allow(missing_docs)]
-pub struct Split {
-    pub measure_blocks: u32,
-    pub apply_blocks: u32,
 }
 
 /// The kernels of a problem, and the routes that a call chooses among.
@@ -170,12 +160,12 @@ impl Plan {
 
     /// Whether a call may launch clusters.
     pub fn has_clusters(&self) -> bool {
-        self.schedules().any(|schedule| schedule.cluster > 1)
+        self.schedules().any(|schedule| schedule.cluster() > 1)
     }
 
     /// Whether it launches nothing that a portable plan may not.
     pub fn is_portable(&self) -> bool {
-        self.schedules().all(|schedule| !schedule.cooperative && u64::from(schedule.cluster) <= PORTABLE_CLUSTER)
+        self.schedules().all(|schedule| !schedule.is_cooperative() && u64::from(schedule.cluster()) <= PORTABLE_CLUSTER)
     }
 
     /// From the plan of a problem that was [opened](Problem::opened), the plan of the problem itself.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Calls, Plan, Strategy, Totals};
 use crate::schedule::{Access, Grid, Slot, Subtotals, Turns, VECTOR_BYTES};
 use crate::{
-    Apart, Extent, Geometry, Gpu, LenRange, Operand, Operands, Problem, Schedule, Sink, Spec, Tiling, Variant,
+    Apart, Extent, Geometry, Gpu, LenRange, Operand, Operands, Problem, Schedule, Sharing, Sink, Spec, Tiling, Variant,
 };
 
 /// The launches for the calls that meet some conditions.
@@ -39,7 +39,7 @@ pub(super) struct Launch {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Pieces {
     Fixed(u32),
-    /// As [`Schedule::elastic`] says.
+    /// As [`Sharing::Elastic`] says.
     Elastic(u32),
     /// As many as bring the whole launch to about this number of blocks.
     Filling(u32),
@@ -113,7 +113,7 @@ impl Plan {
     pub(super) fn resize_cooperative(&mut self, planned: &Gpu, actual: &Gpu) {
         for launch in self.routes.iter_mut().flat_map(|route| &mut route.launches) {
             if let (Pieces::Filling(blocks), true) =
-                (&mut launch.pieces, self.variants[launch.variant].schedule.cooperative)
+                (&mut launch.pieces, self.variants[launch.variant].schedule.is_cooperative())
             {
                 *blocks = *blocks / planned.multiprocessors * actual.multiprocessors;
             }
@@ -129,7 +129,7 @@ impl Plan {
 }
 
 fn drafts(problem: &Problem, strategy: &Strategy) -> Vec<Draft> {
-    let Some(Totals { apart, blocks, adding }) = &strategy.totals else { return over_sets(problem, strategy) };
+    let Some(Totals { apart, blocks, adding }) = &strategy.totals else { return over_sets(problem, strategy.schedule) };
     let total = |problem: &Problem, outputs: Operands, schedule| {
         // One kernel serves any shape.
         let (spec, geometry) = (Arc::new(problem.spec.totals(outputs)), Geometry::default());
@@ -144,7 +144,7 @@ fn drafts(problem: &Problem, strategy: &Strategy) -> Vec<Draft> {
     };
     if apart.is_empty() {
         let totals = problem.summed_alike().into_iter().zip(adding).map(|(outputs, &it)| total(problem, outputs, it));
-        return over_sets(problem, strategy).into_iter().chain(totals).collect();
+        return over_sets(problem, strategy.schedule).into_iter().chain(totals).collect();
     }
     let Apart { stored, summing } = problem.apart();
     let pass = |(problem, (&schedule, &adding)): (&Problem, (&Schedule, _))| {
@@ -156,29 +156,26 @@ fn drafts(problem: &Problem, strategy: &Strategy) -> Vec<Draft> {
         [sum, total(problem, problem.spec.summed(), adding)]
     };
     let passes = summing.iter().zip(apart.iter().zip(adding)).flat_map(pass);
-    stored.iter().flat_map(|stored| over_sets(stored, strategy)).chain(passes).collect()
+    stored.iter().flat_map(|stored| over_sets(stored, strategy.schedule)).chain(passes).collect()
 }
 
 /// The launches that reduce over each set, or use the result.
-fn over_sets(problem: &Problem, &Strategy { schedule, split, .. }: &Strategy) -> Vec<Draft> {
-    let draft = |measured, sink, pieces| Draft::of(problem, schedule, measured, sink, pieces);
-    let applying = match problem.spec.has_last_pass() {
-        true => Pieces::Filling(split.map_or(1, |split| split.apply_blocks)),
-        false => Pieces::Fixed(1),
-    };
-    match (problem.spec.phases.depth(), split) {
-        (0, _) => vec![draft(0..0, Sink::Outputs, applying)],
-        (depth, None) => {
-            let pieces = schedule.elastic.map_or(Pieces::Fixed(schedule.cluster), Pieces::Elastic);
-            vec![draft(0..depth, Sink::Outputs, pieces)]
+fn over_sets(problem: &Problem, schedule: Schedule) -> Vec<Draft> {
+    let depth = problem.spec.phases.depth();
+    // The kernels of a split do not depend on its grids.
+    let sharing = if matches!(schedule.sharing, Sharing::Split { .. }) { Sharing::Alone } else { schedule.sharing };
+    let draft = |measured, sink, pieces| Draft::of(problem, Schedule { sharing, ..schedule }, measured, sink, pieces);
+    let applying = |blocks| if problem.spec.has_last_pass() { Pieces::Filling(blocks) } else { Pieces::Fixed(1) };
+    let whole = |pieces| vec![draft(0..depth, Sink::Outputs, pieces)];
+    match schedule.sharing {
+        Sharing::Split { measure_blocks, apply_blocks } => {
+            let measure = |stage| draft(stage..stage + 1, Sink::Partials, Pieces::Filling(measure_blocks));
+            (0..depth).map(measure).chain([draft(depth..depth, Sink::Outputs, applying(apply_blocks))]).collect()
         }
-        (depth, Some(split)) if schedule.cooperative => {
-            vec![draft(0..depth, Sink::Outputs, Pieces::Filling(split.apply_blocks))]
-        }
-        (depth, Some(split)) => {
-            let measure = |stage| draft(stage..stage + 1, Sink::Partials, Pieces::Filling(split.measure_blocks));
-            (0..depth).map(measure).chain([draft(depth..depth, Sink::Outputs, applying)]).collect()
-        }
+        _ if depth == 0 => whole(applying(1)),
+        Sharing::Alone | Sharing::Cluster(_) => whole(Pieces::Fixed(schedule.cluster())),
+        Sharing::Elastic { blocks, .. } => whole(Pieces::Elastic(blocks)),
+        Sharing::Cooperative { blocks } => whole(Pieces::Filling(blocks)),
     }
 }
 

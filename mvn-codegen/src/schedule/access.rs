@@ -91,7 +91,7 @@ impl Variant {
 
     /// What is worth reading before the streams: the weights that serve every chunk and, if registers allow, all else.
     pub(crate) fn early_inputs(&self, frame: &Frame, has_one_chunk: bool) -> Operands {
-        let has_registers = (self.schedule.hints.early_inputs || self.schedule.staged) && has_one_chunk;
+        let has_registers = (self.schedule.hints.early_inputs || self.schedule.is_staged()) && has_one_chunk;
         let streamed = self.spec.phases.load.inputs & self.spec.used_as(Usage::Stream);
         // A turn reads its weights once for all its passes.
         let takes_turns = Turns::of(self, frame).is_some();
@@ -139,7 +139,7 @@ impl Access {
         let (schedule, anchor) = (&variant.schedule, variant.anchor());
         let width = u64::from(schedule.width);
         let on_grid = |extent| schedule.len.divides(width, extent);
-        if schedule.staged && variant.fills_window(tensor, frame) {
+        if schedule.is_staged() && variant.fills_window(tensor, frame) {
             return Self::Staged;
         }
         if let Some(run) = variant.transposed_run(tensor, frame) {

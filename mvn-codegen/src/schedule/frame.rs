@@ -72,7 +72,7 @@ impl Frame {
         let outer = Dim { size: Extent::fixed(2), strides: geometry.outer, varies: false };
         let (width, vectors) = (u64::from(schedule.width), u64::from(schedule.vectors));
         match schedule.tiling {
-            Tiling::Rows { team, teams, peeled } => Self {
+            Tiling::Rows { team, teams, .. } => Self {
                 units: [&[outer], &geometry.kept[..]].concat(),
                 pixels: Vec::new(),
                 lanes: geometry.reduced.clone(),
@@ -82,7 +82,7 @@ impl Frame {
                     units: Cut { all: volume(&geometry.kept), each: teams.into() },
                     groups: Cut { all: Extent::ONE, each: 1 },
                     length: Cut {
-                        all: in_vectors(volume(&geometry.reduced), if peeled { width } else { 1 }),
+                        all: in_vectors(volume(&geometry.reduced), if schedule.is_peeled() { width } else { 1 }),
                         each: u64::from(team) * vectors * width,
                     },
                 },

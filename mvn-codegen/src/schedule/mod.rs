@@ -33,8 +33,8 @@ pub enum Tiling {
         team: u32,
         /// Sets in a block.
         teams: u32,
-        /// Whether the ends of a set go by single elements, so that the vectors between can be aligned.
-        peeled: bool,
+        /// How the sets travel.
+        path: Path,
     },
     /// Sets alternate in memory, and vectors run across them. A thread keeps its channels from pixel to pixel.
     Interleaved {
@@ -45,6 +45,52 @@ pub enum Tiling {
         /// Pixels that count as one, so that few channels still fill whole vectors.
         fold: u32,
     },
+}
+
+/// How a row's elements travel between memory and the threads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Path {
+    /// As vectors that start where the set does.
+    Direct,
+    /// The ends go by single elements, so that the vectors between can be aligned.
+    Peeled,
+    /// A block's sets pass through shared memory together, so that short odd ones travel as aligned vectors.
+    Staged,
+}
+
+/// Which blocks share a set, and where their sums meet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Sharing {
+    /// One block has the whole set.
+    Alone,
+    /// In the shared memory of a cluster of this many blocks, which are 2 or more.
+    Cluster(u32),
+    /// The same, but each launch chooses the cluster: one that keeps a set on chip.
+    Elastic {
+        /// The largest cluster.
+        most: u32,
+        /// What the whole launch aims for.
+        blocks: u32,
+    },
+    /// In the workspace, at a barrier of the whole grid.
+    Cooperative {
+        /// The most that the launch has. They are all resident at once.
+        blocks: u32,
+    },
+    /// In the workspace, between one launch and the next.
+    Split {
+        /// What each launch that reduces aims for.
+        measure_blocks: u32,
+        /// What the launch that writes aims for.
+        apply_blocks: u32,
+    },
+}
+
+impl Sharing {
+    /// A cluster of this many blocks, which may be 1.
+    pub fn among(blocks: u32) -> Self {
+        if blocks > 1 { Self::Cluster(blocks) } else { Self::Alone }
+    }
 }
 
 /// The values of an open `len` that a kernel takes. Where a set has further symbols, `max` bounds their product too.
@@ -107,15 +153,8 @@ pub struct Schedule {
     pub width: u32,
     /// Vectors that a thread holds at once.
     pub vectors: u32,
-    /// Blocks that share a set within one launch.
-    pub cluster: u32,
-    /// Set if that is only the most. A launch then chooses a cluster of 2 or more: one that keeps a set on chip, and
-    /// that brings the launch to about this number of blocks.
-    pub elastic: Option<u32>,
-    /// Whether blocks share a set through a barrier of the whole grid, all of which is then resident at once.
-    pub cooperative: bool,
-    /// Whether a block's sets pass through shared memory, so that short odd ones travel as aligned vectors.
-    pub staged: bool,
+    /// See [`Sharing`].
+    pub sharing: Sharing,
     /// Whether a thread adds its sums for the summed outputs to its subtotals after each *lap* of turns and steps, and not
     /// only at the end. That keeps any number of terms accurate. A pass that only sums them always does.
     pub laps: bool,
@@ -143,17 +182,44 @@ impl Schedule {
         let (graph, width) = (&spec.graph, u64::from(self.width));
         match self.tiling {
             _ if graph.period() == 1 => true,
-            Tiling::Rows { team, peeled: false, .. } => {
-                !self.staged
-                    && u64::from(self.vectors).is_multiple_of(graph.bundle(width))
+            Tiling::Rows { team, path: Path::Direct, .. } => {
+                u64::from(self.vectors).is_multiple_of(graph.bundle(width))
                     && graph.lanes_in_block(width) <= team.into()
             }
             _ => false,
         }
     }
 
-    pub(crate) fn is_peeled(&self) -> bool {
-        matches!(self.tiling, Tiling::Rows { peeled: true, .. })
+    /// The most blocks in a cluster; 1 if there is none.
+    pub fn cluster(&self) -> u32 {
+        match self.sharing {
+            Sharing::Cluster(most) | Sharing::Elastic { most, .. } => most,
+            _ => 1,
+        }
+    }
+
+    /// Whether its blocks meet at a barrier of the whole grid.
+    pub fn is_cooperative(&self) -> bool {
+        matches!(self.sharing, Sharing::Cooperative { .. })
+    }
+
+    /// Whether its blocks leave their sums in the workspace.
+    pub fn meets_in_workspace(&self) -> bool {
+        matches!(self.sharing, Sharing::Cooperative { .. } | Sharing::Split { .. })
+    }
+
+    pub(crate) fn is_elastic(&self) -> bool {
+        matches!(self.sharing, Sharing::Elastic { .. })
+    }
+
+    /// Whether its rows are [peeled](Path::Peeled).
+    pub fn is_peeled(&self) -> bool {
+        matches!(self.tiling, Tiling::Rows { path: Path::Peeled, .. })
+    }
+
+    /// Whether its rows are [staged](Path::Staged).
+    pub fn is_staged(&self) -> bool {
+        matches!(self.tiling, Tiling::Rows { path: Path::Staged, .. })
     }
 }
 

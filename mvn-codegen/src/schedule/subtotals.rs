@@ -133,8 +133,8 @@ impl Turns {
         let output = variant.finest_summed()?;
         // Sums stay in registers only while a thread keeps its place in the set, and a cluster meets only once.
         let one_chunk = frame.grid.chunks(variant.schedule.len.max) == 1
-            && variant.schedule.cluster == 1
-            && !variant.schedule.cooperative
+            && variant.schedule.cluster() == 1
+            && !variant.schedule.is_cooperative()
             && !variant.gathers();
         if variant.sink != Sink::Subtotals && !(variant.sink == Sink::Outputs && one_chunk) {
             return None;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Cut, Frame, Schedule, Tiling, Turns};
+use super::{Cut, Frame, Path, Schedule, Sharing, Tiling, Turns};
 use crate::extent::MAX_SYMBOLS;
 use crate::graph::{Id, Node, Pass, Scope};
 use crate::ptx::{Kind, Param};
@@ -86,7 +86,7 @@ impl Variant {
 
     /// Whether each block leaves its sums in the workspace, for the next launch or for its peers.
     pub(crate) fn leaves_partials(&self) -> bool {
-        self.sink == Sink::Partials || self.schedule.cooperative
+        self.sink == Sink::Partials || self.schedule.is_cooperative()
     }
 
     /// Whether it makes the last pass, for the outputs or only for subtotals.
@@ -160,7 +160,7 @@ impl Variant {
         let (turns, sums) = (Turns::of(self, &frame), self.finest_summed().is_some());
         let Cut { all: units, each: teams } = frame.grid.units;
         let counts_units = !self.schedule.len.divides(teams, units)
-            || self.schedule.staged
+            || self.schedule.is_staged()
             || self.schedule.hints.blocks_ahead > 0
             || merges;
         let others = [
@@ -210,13 +210,13 @@ impl Variant {
 
     /// What a launch must know of the kernel, whose generation finds `shared_bytes`.
     pub fn entry(&self, shared_bytes: u32) -> Entry {
-        let (threads, Schedule { cluster, elastic, cooperative, .. }) = (self.schedule.threads(), self.schedule);
+        let schedule = &self.schedule;
         Entry {
             name: self.name(),
-            threads,
-            cluster,
-            elastic: elastic.is_some(),
-            cooperative,
+            threads: schedule.threads(),
+            cluster: schedule.cluster(),
+            elastic: schedule.is_elastic(),
+            cooperative: schedule.is_cooperative(),
             shared_bytes,
             dependent: self.is_dependent(),
         }
@@ -224,20 +224,7 @@ impl Variant {
 
     /// The entry's symbol, which tells the kernels of one plan apart.
     pub fn name(&self) -> String {
-        let Schedule {
-            tiling,
-            width,
-            vectors,
-            cluster,
-            elastic,
-            cooperative,
-            staged,
-            laps,
-            stash,
-            aligned,
-            len,
-            hints,
-        } = self.schedule;
+        let Schedule { tiling, width, vectors, sharing, laps, stash, aligned, len, hints } = self.schedule;
         let (spec, measures) = (&self.spec, !self.measured.is_empty());
         let stage = match self.sink {
             _ if matches!(spec.step, Step::Merge(_)) => return "mvn_merge".to_owned(),
@@ -257,15 +244,18 @@ impl Variant {
             spec.summed().map(|output| format!("_{}", self.param(Slot::Tensor(output)).name)).collect();
         let held = spec.phases.held.first().map_or(spec.dtype(spec.lead()), |&id| spec.graph.dtype(id));
         let tiling = match tiling {
-            Tiling::Rows { team, teams, peeled } => {
-                format!("{}_{teams}x{team}", if peeled { "peeled" } else { "rows" })
-            }
+            Tiling::Rows { team, teams, path: Path::Peeled } => format!("peeled_{teams}x{team}"),
+            Tiling::Rows { team, teams, .. } => format!("rows_{teams}x{team}"),
             Tiling::Interleaved { columns, rows, .. } => format!("interleaved_{rows}x{columns}"),
         };
+        let sharing = match sharing {
+            Sharing::Alone | Sharing::Split { .. } => String::new(),
+            Sharing::Cluster(blocks) => format!("_cluster{blocks}"),
+            Sharing::Elastic { most, .. } => format!("_elastic{most}"),
+            Sharing::Cooperative { .. } => "_cooperative".to_owned(),
+        };
         let suffixes = [
-            (cluster > 1, format!("_{}{cluster}", if elastic.is_some() { "elastic" } else { "cluster" })),
-            (cooperative, "_cooperative".to_owned()),
-            (staged, "_staged".to_owned()),
+            (self.schedule.is_staged(), "_staged".to_owned()),
             (laps, "_laps".to_owned()),
             (stash > 0, format!("_stash{stash}")),
             (hints.early_inputs, "_early".to_owned()),
@@ -278,7 +268,7 @@ impl Variant {
             (!aligned, "_unaligned".to_owned()),
         ];
         let suffix: String = suffixes.into_iter().filter_map(|(applies, text)| applies.then_some(text)).collect();
-        format!("mvn_{stage}{summed}_{held}_{tiling}_{vectors}v{width}{suffix}")
+        format!("mvn_{stage}{summed}_{held}_{tiling}_{vectors}v{width}{sharing}{suffix}")
     }
 }
 

@@ -112,13 +112,13 @@ fn the_simulators_cases_share_sets_in_every_way_with_several_reductions() {
         for variant in plan.variants() {
             let schedule = variant.schedule;
             let ways = [
-                ("rows", matches!(schedule.tiling, Tiling::Rows { peeled: false, .. })),
-                ("peeled", matches!(schedule.tiling, Tiling::Rows { peeled: true, .. })),
+                ("rows", matches!(schedule.tiling, Tiling::Rows { .. }) && !schedule.is_peeled()),
+                ("peeled", schedule.is_peeled()),
                 ("interleaved", matches!(schedule.tiling, Tiling::Interleaved { .. })),
-                ("staged", schedule.staged),
+                ("staged", schedule.is_staged()),
                 ("stash", schedule.stash > 0),
-                ("cluster", schedule.cluster > 1),
-                ("cooperative", schedule.cooperative),
+                ("cluster", schedule.cluster() > 1),
+                ("cooperative", schedule.is_cooperative()),
                 ("split", variant.sink == Sink::Partials),
             ];
             for (way, _) in ways.into_iter().filter(|way| way.1) {

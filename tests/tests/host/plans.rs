@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use mvn_codegen::{Call, Embedded, Gpu, Plan, Schedule, Strategy, Tiling, Variant};
+use mvn_codegen::{Call, Embedded, Gpu, Plan, Schedule, Sharing, Strategy, Tiling, Variant};
 use mvn_runtime::DType::{F16, F32};
 use mvn_runtime::{ANY, Role, Step};
 use mvn_tests::{Case, Sets, each, family, huge, launches, table};
@@ -12,18 +12,18 @@ pub fn gpus() -> impl Iterator<Item = Gpu> {
 }
 
 /// The code paths that a strategy takes.
-pub fn traits(Strategy { schedule, split, totals }: Strategy) -> BTreeSet<&'static str> {
-    let Schedule { tiling, cluster, stash, cooperative, staged, .. } = schedule;
+pub fn traits(Strategy { schedule, totals }: Strategy) -> BTreeSet<&'static str> {
+    let Schedule { tiling, stash, sharing, .. } = schedule;
     let traits = [
         ("rows", matches!(tiling, Tiling::Rows { .. })),
         ("interleaved", matches!(tiling, Tiling::Interleaved { fold: 1, .. })),
         ("folded", matches!(tiling, Tiling::Interleaved { fold: 2.., .. })),
-        ("odd", matches!(tiling, Tiling::Rows { peeled: true, .. }) || (staged && schedule.width == 1)),
-        ("cluster", cluster > 1),
+        ("odd", schedule.is_peeled() || (schedule.is_staged() && schedule.width == 1)),
+        ("cluster", schedule.cluster() > 1),
         ("stash", stash > 0),
-        ("staged", staged),
-        ("cooperative", cooperative),
-        ("split", split.is_some() && !cooperative),
+        ("staged", schedule.is_staged()),
+        ("cooperative", schedule.is_cooperative()),
+        ("split", matches!(sharing, Sharing::Split { .. })),
         ("summed with dx", totals.as_ref().is_some_and(|totals| totals.apart.is_empty())),
         ("summed apart", totals.is_some_and(|totals| !totals.apart.is_empty())),
     ];
@@ -165,7 +165,8 @@ fn cooperative_launches_are_resident_at_once() {
         let call = case.clone().with_batch(batch).call(&problem, |_| 0);
         for plan in [Embedded::choose(&targets, &problem, &gpu).unwrap().1, Plan::new(&problem, &gpu).unwrap()] {
             for (variant, [x, y], _) in launches(&plan, &call).unwrap() {
-                let Schedule { cooperative, hints, .. } = plan.variants()[variant].schedule;
+                let schedule = plan.variants()[variant].schedule;
+                let (cooperative, hints) = (schedule.is_cooperative(), schedule.hints);
                 assert!(!cooperative || x * y <= hints.resident_blocks * multiprocessors, "{x} by {y} on {gpu:?}");
                 seen += usize::from(cooperative && multiprocessors < Gpu::H100.multiprocessors);
             }
@@ -178,7 +179,7 @@ fn cooperative_launches_are_resident_at_once() {
 #[test]
 fn plans_keep_to_what_the_driver_and_the_caller_allow() {
     let keeps_to = |plan: &Plan, cluster: u32| {
-        plan.variants().iter().all(|variant| !variant.schedule.cooperative && variant.schedule.cluster <= cluster)
+        plan.variants().iter().all(|variant| !variant.schedule.is_cooperative() && variant.schedule.cluster() <= cluster)
     };
     assert_eq!(Gpu::new(80, 108, 163 << 10).limited(1, false), Gpu::new(80, 108, 163 << 10));
     let cases = both_ways(sweep().into_iter().step_by(3).collect());

@@ -64,7 +64,7 @@ fn an_open_len_is_launched_cooperatively_only_on_request() {
     ];
     let cooperates = |norm: mvn_runtime::Norm, case: &Case| {
         let plan = Plan::new(&norm.problem(&case.layout()).unwrap(), &Gpu::H100).unwrap();
-        plan.variants().iter().any(|variant| variant.schedule.cooperative)
+        plan.variants().iter().any(|variant| variant.schedule.is_cooperative())
     };
     for case in &cases {
         assert!(!cooperates(case.norm(), case), "{}", case.name);
@@ -79,7 +79,7 @@ fn rows_of_an_open_len_use_a_workspace_only_if_they_have_one() {
         let (problem, plan) = case.plan(&gpu).unwrap();
         let uses_it = |workspace: u64| {
             let call = case.call(&problem, |role| if role == Role::Workspace { workspace } else { 256 });
-            let leaves_partials = |it: &Variant| it.sink == Sink::Partials || it.schedule.cooperative;
+            let leaves_partials = |it: &Variant| it.sink == Sink::Partials || it.schedule.is_cooperative();
             launches(&plan, &call).unwrap().iter().map(|launch| leaves_partials(&plan.variants()[launch.0])).next()
         };
         assert_eq!((uses_it(0), uses_it(256), plan.needs_workspace()), (Some(false), Some(true), false));

@@ -23,7 +23,7 @@ pub(crate) struct Sweep<'k, 'a> {
 impl<'k, 'a> Sweep<'k, 'a> {
     pub fn new(cx: &'k Context<'k>, tile_of: &'a dyn Fn(Index<'k>) -> Tile<'k>) -> Self {
         let (k, chunks) = (cx.k, cx.chunks());
-        let cluster = u64::from(cx.schedule.cluster);
+        let cluster = u64::from(cx.schedule.cluster());
         let (pieces, most) = match cx.variant.is_split() {
             true => (k.special_index(Special::BlocksY, cx.max_pieces()), cx.max_pieces()),
             false => (cx.cluster(), cluster),
@@ -37,7 +37,7 @@ impl<'k, 'a> Sweep<'k, 'a> {
             _ if cx.variant.is_split() => {
                 ((chunks - piece).div_ceil(pieces).known_at_most(chunks.max()), chunks.max() - 1)
             }
-            _ if cx.schedule.elastic.is_some() => {
+            _ if cx.schedule.is_elastic() => {
                 let most = if chunks.max() <= cluster { 1 } else { chunks.max().div_ceil(2) };
                 (
                     if most == 1 { k.index(1) } else { chunks.div_ceil(pieces).known_at_most(most) },

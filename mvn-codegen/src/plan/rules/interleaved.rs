@@ -3,10 +3,9 @@
 use super::{Depth, LINE_VECTORS, LONG, Limits, Request, Rung, SMALL_SHARE_BYTES};
 use crate::geometry::volume;
 use crate::gpu::PORTABLE_CLUSTER;
-use crate::plan::Strategy;
 use crate::ptx::WARP;
 use crate::schedule::{Access, Interleave, PARTIAL_BYTES, gcd};
-use crate::{Extent, Hints, Schedule, Sink, Tiling};
+use crate::{Extent, Hints, Schedule, Sharing, Sink, Tiling};
 
 /// The most of x that a block keeps on chip.
 const SHARE_BYTES: u64 = 128 << 10;
@@ -31,13 +30,13 @@ struct Strips<'a> {
 }
 
 /// `None` if a group is too wide for a block, and so long enough for the row kernels.
-pub(super) fn strategy(request: Request, sets: Interleave) -> Option<Strategy> {
+pub(super) fn schedule(request: Request, sets: Interleave) -> Option<Schedule> {
     let strips = Strips::of(request, sets);
     let in_one_launch = match request.rung {
         None => strips.on_chip(),
         Some(Rung::Split) => None,
         Some(Rung::Cooperative) => strips.cooperative(),
-        Some(rung) => return strips.elastic(rung).map(|schedule| request.overlapped(schedule).into()),
+        Some(rung) => return strips.elastic(rung).map(|schedule| request.overlapped(schedule)),
     };
     in_one_launch.or_else(|| strips.split())
 }
@@ -133,19 +132,19 @@ impl<'a> Strips<'a> {
             && self.groups(columns) <= threads
             && request.problem.block.is_none_or(|block| block == schedule.threads())
             && self.scratch(threads, columns, cluster) <= request.gpu.shared_bytes.into();
-        fits.then_some(Schedule { cluster: cluster as u32, ..schedule })
+        fits.then_some(Schedule { sharing: Sharing::among(cluster as u32), ..schedule })
     }
 
     /// One launch; `None` if two are quicker.
-    fn on_chip(self) -> Option<Strategy> {
+    fn on_chip(self) -> Option<Schedule> {
         // A strip of 64 bytes is as quick as a wider one, and leaves more pixels to a block. Whole sectors come first.
         let narrow = self.columns(if self.pixels <= 128 { 128 } else { 64 });
         let even = self.in_whole_sectors(narrow);
-        let whole = |schedule| Strategy::from(self.request.overlapped(schedule));
+        let whole = |schedule| self.request.overlapped(schedule);
         let usual = |columns| self.in_registers(columns, 256, self.request.thread_vectors());
         // The largest clusters leave multiprocessors idle, and narrow strips share their lines with other blocks.
         self.thin(even)
-            .or_else(|| usual(even).filter(|schedule| u64::from(schedule.cluster) <= PORTABLE_CLUSTER))
+            .or_else(|| usual(even).filter(|schedule| u64::from(schedule.cluster()) <= PORTABLE_CLUSTER))
             .or_else(|| usual(even).or_else(|| self.shallow(even)).filter(|_| self.is_rich_and_modest()))
             .map(whole)
             .or_else(|| self.cooperative())
@@ -221,10 +220,10 @@ impl<'a> Strips<'a> {
         let threads = if vectors <= 1280 * most { 160 } else { 320 };
         let block = self.block(columns, threads, self.pixels.div_ceil(most), 2, most)?;
         let steps = self.steps(&block);
-        let cluster = self.steps(&Schedule { cluster: 1, ..block }).div_ceil(steps) as u32;
+        let cluster = self.steps(&Schedule { sharing: Sharing::Alone, ..block }).div_ceil(steps) as u32;
         let hints = Hints { steps_ahead: if request.gpu.sm >= 90 { 2 } else { 0 }, ..block.hints };
         let scratch = self.scratch(block.threads().into(), columns, most);
-        let schedule = request.stashing(Schedule { cluster, hints, ..block }, steps, SMALL_SHARE_BYTES, scratch);
+        let schedule = request.stashing(Schedule { sharing: Sharing::among(cluster), hints, ..block }, steps, SMALL_SHARE_BYTES, scratch);
         let is_on_chip = steps > 1 && u64::from(schedule.stash) + 1 == steps;
         is_on_chip.then_some(schedule)
     }
@@ -259,7 +258,7 @@ impl<'a> Strips<'a> {
         (2 * line).next_multiple_of(line / gcd(line, self.least) * self.least).min(self.all)
     }
 
-    fn cooperative(self) -> Option<Strategy> {
+    fn cooperative(self) -> Option<Schedule> {
         let (request, wide) = (self.request, self.whole_lines());
         // Two blocks overlap better, but each has its own scratch and gathers the partials of all its groups.
         let (columns, threads, vectors, blocks) = match self.groups(wide) {
@@ -279,10 +278,10 @@ impl<'a> Strips<'a> {
 
     fn steps(self, schedule: &Schedule) -> u64 {
         let Tiling::Interleaved { rows, .. } = schedule.tiling else { return 1 };
-        self.pixels.div_ceil(u64::from(rows * schedule.vectors * schedule.cluster))
+        self.pixels.div_ceil(u64::from(rows * schedule.vectors * schedule.cluster()))
     }
 
-    fn split(self) -> Option<Strategy> {
+    fn split(self) -> Option<Schedule> {
         let (request, narrowness) = (self.request, (self.request.widest() / self.width) as u32);
         let in_l2 = request.fits_l2();
         let columns = match self.whole_lines() {

@@ -5,7 +5,7 @@ use super::{Request, interleaved, totals};
 use crate::geometry::volume;
 use crate::gpu::PORTABLE_CLUSTER;
 use crate::plan::{Calls, Strategy};
-use crate::{LenRange, MAX_SPAN, Schedule};
+use crate::{LenRange, MAX_SPAN, Schedule, Sharing};
 
 /// Up to this much for each multiprocessor, a call is all latency.
 const SMALL_BYTES: u64 = 20 << 10;
@@ -133,16 +133,17 @@ impl Request<'_> {
     /// The longest `len` whose sets fit the registers and the stashes of a cluster.
     pub(super) fn longest_on_chip(self, schedule: &Schedule) -> u64 {
         let length = self.frame(schedule).grid.length;
-        length.each * u64::from(schedule.cluster * (schedule.stash + 1)) / length.all.factor
+        length.each * u64::from(schedule.cluster() * (schedule.stash + 1)) / length.all.factor
     }
 
     fn spread_cooperatively(self) -> Option<Way> {
         let is_free = self.problem.block.is_none() && !self.problem.spec.batch_invariant;
         let (calls, strategy) = (is_free && self.can_cooperate()).then(|| self.rung(Rung::Cooperative))?;
-        let (grid, resident) = (self.frame(&strategy.schedule).grid, strategy.split?.apply_blocks);
+        let Sharing::Cooperative { blocks: resident } = strategy.schedule.sharing else { return None };
+        let grid = self.frame(&strategy.schedule).grid;
         // With fewer pieces in a set, too many multiprocessors can be left over.
         let most = u64::from(resident) / 4 / grid.blocks(grid.units(1, 1), 1);
-        (strategy.schedule.cooperative && most > 0).then_some((Calls { samples: 0..=most, ..calls }, strategy))
+        (most > 0).then_some((Calls { samples: 0..=most, ..calls }, strategy))
     }
 
     fn spread_over_launches(self) -> Way {

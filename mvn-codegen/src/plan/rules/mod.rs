@@ -54,11 +54,11 @@ pub(super) struct Request<'a> {
 
 impl<'a> Request<'a> {
     fn strategy(self) -> Strategy {
-        if self.problem.spec.summed().is_empty() { self.over_sets() } else { totals::strategy(self) }
+        if self.problem.spec.summed().is_empty() { self.over_sets().into() } else { totals::strategy(self) }
     }
 
-    /// The strategy for all but the summed outputs.
-    fn over_sets(self) -> Strategy {
+    /// The schedule for all but the summed outputs.
+    fn over_sets(self) -> Schedule {
         self.fitted().unwrap_or_else(|| {
             let least = Self { limits: LIMITS[LIMITS.len() - 1], ..self };
             least.with_every_register(least.preferred())
@@ -66,24 +66,24 @@ impl<'a> Request<'a> {
     }
 
     /// The rules' choice within the widest limits at which a thread has enough registers, if there are such.
-    fn fitted(self) -> Option<Strategy> {
+    fn fitted(self) -> Option<Schedule> {
         // Batch-invariant calls have one shape, so the neediest of them sets the limits for all.
         let invariant = self.problem.spec.batch_invariant;
         let neediest = if invariant { Self { aligned: false, count: 1, ..self } } else { self };
         let fitted = |request: Self| request.within_registers(request.preferred());
-        let (limits, strategy) =
+        let (limits, schedule) =
             LIMITS.into_iter().find_map(|limits| Some((limits, fitted(Self { limits, ..neediest })?)))?;
         let request = Self { limits, ..self };
         Some(if invariant {
             fitted(request).unwrap_or_else(|| request.with_every_register(request.preferred()))
         } else {
-            strategy
+            schedule
         })
     }
 
-    fn preferred(self) -> Strategy {
-        let interleaved = self.interleave().and_then(|sets| interleaved::strategy(self, sets));
-        interleaved.unwrap_or_else(|| rows::strategy(self))
+    fn preferred(self) -> Schedule {
+        let interleaved = self.interleave().and_then(|sets| interleaved::schedule(self, sets));
+        interleaved.unwrap_or_else(|| rows::schedule(self))
     }
 
     /// The same calls, for a part of the problem.

@@ -2,7 +2,6 @@
 
 use super::Request;
 use crate::graph::Pass;
-use crate::plan::Strategy;
 use crate::ptx::WARP;
 use crate::schedule::{Access, Frame, Subtotals, Turns, gcd};
 use crate::{Hints, Operand, Operands, Schedule, Sink, Tiling, Variant};
@@ -57,13 +56,12 @@ fn available(schedule: &Schedule, blocks: u64) -> u64 {
 }
 
 impl Request<'_> {
-    /// The strategy with hints that leave ptxas enough registers; `None` if there are no such hints.
-    pub(super) fn within_registers(self, strategy: Strategy) -> Option<Strategy> {
-        let Strategy { schedule: given @ Schedule { hints, .. }, .. } = strategy;
+    /// The schedule with hints that leave ptxas enough registers; `None` if there are no such hints.
+    pub(super) fn within_registers(self, given @ Schedule { hints, .. }: Schedule) -> Option<Schedule> {
         // The rules' own hints were measured on these.
         let is_usual = if self.problem.spec.is_backward() { !given.is_peeled() } else { !self.demand.has_wide_weights };
         if self.demand.is_light && is_usual {
-            return Some(strategy);
+            return Some(given);
         }
         let lean = Schedule { hints: Hints { early_inputs: false, ..hints }, ..given };
         // Reading early saves a block's latency, which a second block hides as well.
@@ -73,7 +71,7 @@ impl Request<'_> {
         if self.problem.spec.is_backward() && needed > MOST_BACKWARD_REGISTERS {
             return None;
         }
-        let resident_blocks = match schedule.cooperative {
+        let resident_blocks = match schedule.is_cooperative() {
             true => Some(hints.resident_blocks.into()).filter(|&blocks| needed <= available(&schedule, blocks)),
             false => {
                 let most = (RESIDENT_THREADS / u64::from(schedule.threads())).min(RESIDENT_BLOCKS);
@@ -82,21 +80,19 @@ impl Request<'_> {
             }
         }?;
         let hints = Hints { resident_blocks: resident_blocks as u32, ..schedule.hints };
-        Some(Strategy { schedule: Schedule { hints, ..schedule }, ..strategy })
+        Some(Schedule { hints, ..schedule })
     }
 
     /// The last resort, which may yet spill.
-    pub(super) fn with_every_register(self, mut strategy: Strategy) -> Strategy {
-        let hints = &mut strategy.schedule.hints;
-        (hints.early_inputs, hints.resident_blocks) = (false, 1);
-        strategy
+    pub(super) fn with_every_register(self, schedule: Schedule) -> Schedule {
+        Schedule { hints: Hints { early_inputs: false, resident_blocks: 1, ..schedule.hints }, ..schedule }
     }
 
     /// What a thread has alive at the worst moment. It is an upper estimate, which the tests hold against ptxas.
     pub fn registers(self, schedule: Schedule) -> u64 {
         let (spec, demand) = (&self.problem.spec, self.demand);
         let (thread, phases) = (Thread::new(self.variant(schedule, Sink::Outputs)), &spec.phases);
-        let has_one_chunk = thread.frame.grid.chunks(schedule.len.max) <= schedule.cluster.into();
+        let has_one_chunk = thread.frame.grid.chunks(schedule.len.max) <= schedule.cluster().into();
         let early = thread.variant.early_inputs(&thread.frame, has_one_chunk);
 
         let (held, stored) = (thread.packed(demand.held_bytes), thread.packed(demand.stored_bytes));

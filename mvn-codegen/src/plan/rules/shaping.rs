@@ -4,9 +4,8 @@ use std::ops::Range;
 
 use super::{Request, Rung};
 use crate::gpu::PORTABLE_CLUSTER;
-use crate::plan::{Split, Strategy};
 use crate::ptx::WARP;
-use crate::{Hints, LenRange, Schedule, Tiling};
+use crate::{Hints, LenRange, Path, Schedule, Sharing, Tiling};
 
 /// How far blocks look ahead: enough to cover the latency of memory, and little of L2.
 const LOOKAHEAD_BYTES: u64 = 3 << 20;
@@ -27,9 +26,9 @@ impl Request<'_> {
         // Left alone, ptxas is leanest, which the common kernels need. In these it then spills.
         let (sm, backward) = (self.gpu.sm, self.problem.spec.is_backward());
         let spare_registers = match tiling {
-            Tiling::Rows { peeled, team, .. } => {
+            Tiling::Rows { path, team, .. } => {
                 let is_crowded = self.demand.is_costly && team < WARP;
-                !aligned || peeled || (backward && (is_crowded || !(90..120).contains(&sm)))
+                !aligned || path == Path::Peeled || (backward && (is_crowded || !(90..120).contains(&sm)))
             }
             Tiling::Interleaved { .. } => !aligned || sm < 90 || (backward && (self.has_open_sets() || sm >= 120)),
         };
@@ -37,10 +36,7 @@ impl Request<'_> {
             tiling,
             width,
             vectors,
-            cluster: 1,
-            elastic: None,
-            cooperative: false,
-            staged: false,
+            sharing: Sharing::Alone,
             laps: false,
             stash: 0,
             aligned,
@@ -50,17 +46,15 @@ impl Request<'_> {
     }
 
     /// Spreads the sets over this many blocks for each multiprocessor: to measure, and to apply.
-    pub(super) fn split(self, schedule: Schedule, [measure, apply]: [u32; 2]) -> Strategy {
+    pub(super) fn split(self, schedule: Schedule, [measure, apply]: [u32; 2]) -> Schedule {
         let (measure_blocks, apply_blocks) = (measure * self.gpu.multiprocessors, apply * self.gpu.multiprocessors);
         let affordable = !self.measures() || self.size(self.problem.set_bytes()) >= self.problem.least_piece_bytes();
         // Each split set leaves a partial. Going backward the workspace must stop growing, once sets fill the GPU unsplit.
         let blocks = self.sets() / self.frame(&schedule).grid.sets_per_block();
         let plentiful =
             self.problem.spec.is_backward() && !self.has_open_sets() && blocks >= 4 * u64::from(measure_blocks);
-        Strategy {
-            split: (affordable && !plentiful).then_some(Split { measure_blocks, apply_blocks }),
-            ..self.overlapped(schedule).into()
-        }
+        let sharing = if affordable && !plentiful { Sharing::Split { measure_blocks, apply_blocks } } else { Sharing::Alone };
+        self.overlapped(Schedule { sharing, ..schedule })
     }
 
     pub(super) fn can_cooperate(self) -> bool {
@@ -73,8 +67,9 @@ impl Request<'_> {
     /// For sets of an open length: a cluster of such blocks whose size the launch chooses. It aims for this many
     /// `blocks`, each of which has a `scratch`.
     pub(super) fn elastic(self, block: Schedule, blocks: u32, scratch: u64) -> Schedule {
-        let cluster = if matches!(self.rung, Some(Rung::Resident(_))) { 1 } else { self.gpu.max_cluster() as u32 };
-        let schedule = Schedule { cluster, elastic: (cluster > 1).then_some(blocks), ..block };
+        let most = if matches!(self.rung, Some(Rung::Resident(_))) { 1 } else { self.gpu.max_cluster() as u32 };
+        let sharing = if most > 1 { Sharing::Elastic { most, blocks } } else { Sharing::Alone };
+        let schedule = Schedule { sharing, ..block };
         if matches!(self.rung, Some(Rung::Resident(_) | Rung::Cluster(_))) {
             let len = LenRange { max: self.longest_on_chip(&schedule).min(self.len.max), ..self.len };
             return Schedule { len, ..schedule };
@@ -86,7 +81,7 @@ impl Request<'_> {
 
     /// One launch of `blocks` for each multiprocessor, whose shared memory is all stash but for their `scratch`.
     /// `None` if that is impossible, or no quicker than two launches.
-    pub(super) fn cooperative(self, schedule: Schedule, blocks: u32, scratch: u64) -> Option<Strategy> {
+    pub(super) fn cooperative(self, schedule: Schedule, blocks: u32, scratch: u64) -> Option<Schedule> {
         let gpu = self.gpu;
         let (resident, grid) = (blocks * gpu.multiprocessors, self.frame(&schedule).grid);
         let bytes_each = self.held_total_bytes() / u64::from(gpu.multiprocessors);
@@ -99,9 +94,8 @@ impl Request<'_> {
         let share = (u64::from(gpu.shared_bytes) + RESERVED_SHARED_BYTES) / u64::from(blocks);
         let room = share.checked_sub(RESERVED_SHARED_BYTES + scratch)?;
         let hints = Hints { steps_ahead: 1, resident_blocks: blocks, ..schedule.hints };
-        let schedule = Schedule { cooperative: true, hints, ..schedule };
-        let schedule = self.overlapped(Schedule { stash: self.chunks_in(room, schedule) as u32, ..schedule });
-        Some(Strategy { split: Some(Split { measure_blocks: resident, apply_blocks: resident }), ..schedule.into() })
+        let schedule = Schedule { sharing: Sharing::Cooperative { blocks: resident }, hints, ..schedule };
+        Some(self.overlapped(Schedule { stash: self.chunks_in(room, schedule) as u32, ..schedule }))
     }
 
     /// Keeps as many of a block's `steps` in shared memory as fit in `bytes`, and beside its other `scratch`.
@@ -120,7 +114,7 @@ impl Request<'_> {
     pub(super) fn overlapped(self, schedule: Schedule) -> Schedule {
         // Going backward, the trigger costs large blocks up to 10%, and the prefetch costs clusters up to 5%.
         let (possible, backward) = (self.gpu.sm >= 90, self.problem.spec.is_backward());
-        let (prefetch, early_trigger) = (possible && !(backward && schedule.cluster > 1), possible && !backward);
+        let (prefetch, early_trigger) = (possible && !(backward && schedule.cluster() > 1), possible && !backward);
         Schedule { hints: Hints { prefetch, early_trigger, ..schedule.hints }, ..schedule }
     }
 
@@ -130,9 +124,9 @@ impl Request<'_> {
         let set_bytes = self.set_len().factor.saturating_mul(self.demand.streamed_bytes);
         let bytes = set_bytes.saturating_mul(grid.units.each * grid.groups.all.factor);
         let is_slow = self.demand.is_costly && self.demand.streamed_bytes <= self.problem.spec.element_bytes();
-        let reach = match u64::from(schedule.cluster) {
+        let reach = match u64::from(schedule.cluster()) {
             // Blocks with much to compute for one stream are slower to come round, and more of them are waiting.
-            _ if schedule.staged || (is_slow && schedule.stash == 0) => 2 * LOOKAHEAD_BYTES,
+            _ if schedule.is_staged() || (is_slow && schedule.stash == 0) => 2 * LOOKAHEAD_BYTES,
             ..=PORTABLE_CLUSTER => LOOKAHEAD_BYTES,
             _ => LOOKAHEAD_BYTES * 2 / 3,
         };

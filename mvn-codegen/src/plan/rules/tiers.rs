@@ -3,7 +3,7 @@
 use super::{Demand, LIMITS, MANY, Request, Rung};
 use crate::geometry::volume;
 use crate::plan::{Calls, Strategy};
-use crate::{Gpu, LenRange, Problem, Step, Tiling};
+use crate::{Gpu, LenRange, Path, Problem, Step, Tiling};
 
 /// The strategies in the order in which a call tries them, each with the calls that it is for.
 pub(in crate::plan) fn strategies(problem: &Problem, gpu: &Gpu) -> Vec<(Calls, Strategy)> {
@@ -24,7 +24,7 @@ pub(in crate::plan) fn strategies(problem: &Problem, gpu: &Gpu) -> Vec<(Calls, S
     if tiers.iter().any(|(_, strategy)| strategy.schedule.len != LenRange::ALL || any.has_vector_access(strategy)) {
         // Unaligned tensors are rare, so they get one strategy for the counts that need a split, and one for the rest.
         let unaligned = |count| Request { aligned: false, count, ..any }.strategy();
-        match tiers.iter().rfind(|(_, strategy)| strategy.split.is_some()).map(|(calls, _)| *calls.samples.end()) {
+        match tiers.iter().rfind(|(_, strategy)| strategy.schedule.meets_in_workspace()).map(|(calls, _)| *calls.samples.end()) {
             Some(last) if problem.spec.is_backward() && last < MANY => {
                 tiers
                     .extend([(Calls { samples: 0..=last, ..Calls::ALL }, unaligned(1)), (Calls::ALL, unaligned(MANY))]);
@@ -37,7 +37,7 @@ pub(in crate::plan) fn strategies(problem: &Problem, gpu: &Gpu) -> Vec<(Calls, S
 
 /// For a kernel that reads no elements.
 pub(in crate::plan) fn one_thread_for_each_set(problem: &Problem, gpu: &Gpu) -> Strategy {
-    let tiling = Tiling::Rows { team: 1, teams: problem.block.unwrap_or(128), peeled: false };
+    let tiling = Tiling::Rows { team: 1, teams: problem.block.unwrap_or(128), path: Path::Direct };
     Request::any(problem, gpu).schedule(tiling, 1, 1).into()
 }
 
@@ -92,12 +92,12 @@ impl<'a> Request<'a> {
     pub fn aligned_classes(self, len: LenRange) -> Vec<Self> {
         let [whole, any] = [self.widest(), 1].map(|multiple| Self { len: LenRange { multiple, ..len }, ..self });
         let ways = |request: Self| {
-            let schedule = Self { rung: self.has_open_sets().then_some(Rung::Stepped), ..request }.preferred().schedule;
+            let schedule = Self { rung: self.has_open_sets().then_some(Rung::Stepped), ..request }.preferred();
             (schedule.tiling, schedule.width, request.accesses(schedule))
         };
         let (of_whole, of_any) = (ways(whole), ways(any));
         // Planes have passes of their own for their sums either way, and then peeling costs them little.
-        let is_peeled = matches!(of_any.0, Tiling::Rows { peeled: true, .. });
+        let is_peeled = matches!(of_any.0, Tiling::Rows { path: Path::Peeled, .. });
         let sums_apart = is_peeled && self.problem.is_grouped() && !self.problem.spec.summed().is_empty();
         let has_vectors = of_any.2.iter().any(|&(_, access)| access.needs_alignment());
         [(whole, of_whole != of_any && !sums_apart), (any, has_vectors)]

@@ -4,7 +4,7 @@ use super::{MANY, Request, interleaved, rows};
 use crate::geometry::volume;
 use crate::plan::{Strategy, Totals};
 use crate::schedule::{Grid, Subtotals, Turns, most_plain_terms};
-use crate::{Apart, Extent, Gpu, Hints, LenRange, MAX_SPAN, Operands, Problem, Schedule, Sink, Sizes, Tiling, Variant};
+use crate::{Apart, Extent, Gpu, Hints, LenRange, MAX_SPAN, Operands, Path, Problem, Schedule, Sink, Sizes, Tiling, Variant};
 
 /// The subtotals that any call may have for each multiprocessor: two f32 for each 16-bit element of [`SEATED_BYTES`].
 const FREE_BYTES: u64 = 4 * SEATED_BYTES;
@@ -28,12 +28,12 @@ pub(super) fn free_bytes(gpu: &Gpu) -> u64 {
 /// The strategy of a problem that has summed outputs.
 pub(super) fn strategy(request: Request) -> Strategy {
     let (problem, whole) = (request.problem, request.fitted());
-    if let Some(whole) = whole.clone()
-        && let Some(fused) = fused(request, &whole)
+    if let Some(whole) = whole
+        && let Some(fused) = fused(request, whole)
     {
         let adding = problem.summed_alike().into_iter().map(|outputs| adding_up(request, outputs)).collect();
         let totals = Some(Totals { apart: Vec::new(), blocks: fused.blocks(), adding });
-        return Strategy { schedule: Schedule { laps: fused.needs_laps(), ..whole.schedule }, totals, ..whole };
+        return Strategy { schedule: Schedule { laps: fused.needs_laps(), ..whole }, totals };
     }
     let Apart { stored, summing } = problem.apart();
     let passes: Vec<_> = summing.iter().map(|part| apart(request.for_part(part))).collect();
@@ -44,7 +44,7 @@ pub(super) fn strategy(request: Request) -> Strategy {
     });
     // A light formula keeps its schedule, and so its bits, whichever way its outputs are summed.
     let stored = stored.filter(|_| !request.demand.is_light).map(|stored| request.for_part(&stored).over_sets());
-    Strategy { totals, ..stored.or(whole).unwrap_or_else(|| request.over_sets()) }
+    Strategy { schedule: stored.or(whole).unwrap_or_else(|| request.over_sets()), totals }
 }
 
 /// The elements of each of some outputs that are summed alike.
@@ -62,21 +62,21 @@ fn adding_up(request: Request, outputs: Operands) -> Schedule {
         _ => (64, 4),
     };
     let plain = Request { aligned: true, len: LenRange::ALL, ..request };
-    let schedule = Schedule { vectors: 8, ..plain.schedule(Tiling::Rows { team, teams, peeled: false }, 1, 1) };
+    let schedule = Schedule { vectors: 8, ..plain.schedule(Tiling::Rows { team, teams, path: Path::Direct }, 1, 1) };
     Schedule { hints: Hints { early_trigger: request.gpu.sm >= 90, ..schedule.hints }, ..schedule }
 }
 
 /// The kernel that does the rest, if it should also sum the outputs. That saves reading the streams again.
-fn fused<'a>(request: Request<'a>, strategy: &Strategy) -> Option<Summing<'a>> {
+fn fused<'a>(request: Request<'a>, schedule: Schedule) -> Option<Summing<'a>> {
     let (Problem { spec, geometry, .. }, alike) = (request.problem, request.problem.summed_alike());
     let is_wide = |&outputs: &Operands| columns(Request { count: 1, ..request }, outputs) >= ENOUGH_COLUMNS;
     geometry.finest(spec.summed()).filter(|_| alike.len() == 1 || alike.iter().all(is_wide))?;
     if spec.outputs() == spec.summed() && !request.measures() {
         return None;
     }
-    let is_measuring = strategy.split.is_some() && spec.phases.summing < spec.phases.depth();
+    let is_measuring = schedule.meets_in_workspace() && spec.phases.summing < spec.phases.depth();
     let sink = if is_measuring { Sink::Partials } else { Sink::Outputs };
-    let summing = Summing::new(request, request.variant(strategy.schedule, sink));
+    let summing = Summing::new(request, request.variant(schedule, sink));
     // With no turns, each unit leaves its own subtotals. They must be few beside its elements, or hardly need adding.
     let Summing { subtotals, grid, largest: Sizes { len, .. }, .. } = summing;
     let elements = request.set_len().times(grid.groups.all).at(len);
@@ -150,7 +150,7 @@ impl<'a> Summing<'a> {
     fn values(&self, len: u64) -> u64 {
         let Variant { spec, schedule, sink, .. } = &self.variant;
         let is_always_split = spec.batch_invariant && *sink == Sink::Partials;
-        self.subtotals.values(len, if is_always_split { self.grid.chunks(len) } else { schedule.cluster.into() })
+        self.subtotals.values(len, if is_always_split { self.grid.chunks(len) } else { schedule.cluster().into() })
     }
 
     /// The blocks that a launch aims for.

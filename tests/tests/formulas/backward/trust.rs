@@ -126,11 +126,11 @@ fn the_simulators_cases_share_sets_in_every_way_with_and_without_saved_values() 
         for variant in case.plan(&Gpu::H100, None).unwrap().1.variants() {
             let schedule = variant.schedule;
             let ways = [
-                ("rows", matches!(schedule.tiling, Tiling::Rows { peeled: false, .. })),
+                ("rows", matches!(schedule.tiling, Tiling::Rows { .. }) && !schedule.is_peeled()),
                 ("interleaved", matches!(schedule.tiling, Tiling::Interleaved { .. })),
                 ("stash", schedule.stash > 0),
-                ("cluster", schedule.cluster > 1),
-                ("cooperative", schedule.cooperative),
+                ("cluster", schedule.cluster() > 1),
+                ("cooperative", schedule.is_cooperative()),
                 ("split", variant.sink == Sink::Partials),
                 ("totals", variant.sink == Sink::Totals),
                 ("turns", variant.generate().params.iter().any(|param| param.name == "seats")),

@@ -2,9 +2,8 @@
 
 use super::{Rows, capacity, max_team};
 use crate::gpu::PORTABLE_CLUSTER;
-use crate::plan::Strategy;
 use crate::plan::rules::{Request, Rung, SMALL_SHARE_BYTES};
-use crate::{Hints, Schedule, Tiling};
+use crate::{Hints, Schedule, Sharing};
 
 /// Blocks with more than this would together ask for more than L2 holds if they looked ahead.
 const LOOKAHEAD_SHARE_BYTES: u64 = 32 << 10;
@@ -22,12 +21,12 @@ const FEW_SETS: u64 = 32;
 const SCRATCH_BYTES: u64 = 1 << 10;
 
 impl Rows<'_> {
-    pub fn long(self) -> Strategy {
+    pub fn long(self) -> Schedule {
         let request = self.request;
         if !request.measures() {
             return self.split();
         }
-        let whole = |schedule| Strategy::from(request.overlapped(schedule));
+        let whole = |schedule| request.overlapped(schedule);
         // Rows beside an open len promise to need no workspace.
         if request.problem.open_len {
             let largest = || self.stepped(self.max_cluster(), SMALL_SHARE_BYTES);
@@ -45,7 +44,7 @@ impl Rows<'_> {
             .unwrap_or_else(|| self.split())
     }
 
-    pub fn of_open_length(self) -> Strategy {
+    pub fn of_open_length(self) -> Schedule {
         let request = self.request;
         let (threads, vectors) = match request.rung {
             _ if !request.measures() => return self.split(),
@@ -68,7 +67,7 @@ impl Rows<'_> {
                 !request.problem.spec.is_backward() && request.aligned && !self.shifts_two_weights();
             schedule = request.looking_ahead(schedule);
         }
-        schedule.into()
+        schedule
     }
 
     fn scratch(self) -> u64 {
@@ -88,7 +87,7 @@ impl Rows<'_> {
         let (request, max_team) = (self.request, max_team.min(self.request.limits.threads));
         let most = capacity(request, self.width).min(max_team * request.limits.vectors);
         let share = Some(self.vectors.div_ceil(cluster)).filter(|&share| share <= most)?;
-        Some(Schedule { cluster: cluster as u32, ..self.resident(share, preferred, max_team) })
+        Some(Schedule { sharing: Sharing::among(cluster as u32), ..self.resident(share, preferred, max_team) })
     }
 
     /// A few sets are all latency, so they are spread over as many multiprocessors as they can reach.
@@ -111,7 +110,7 @@ impl Rows<'_> {
     /// Many blocks on each multiprocessor, which reduce and write at different times.
     fn small_shares(self) -> Option<Schedule> {
         let schedule = self.small_in_registers().or_else(|| self.small_in_steps())?;
-        let looks_ahead = self.share_bytes(schedule.cluster.into()) <= LOOKAHEAD_SHARE_BYTES;
+        let looks_ahead = self.share_bytes(schedule.cluster().into()) <= LOOKAHEAD_SHARE_BYTES;
         Some(if looks_ahead { self.request.looking_ahead(schedule) } else { schedule })
     }
 
@@ -154,7 +153,7 @@ impl Rows<'_> {
         (is_worthwhile && self.share_bytes(cluster) <= (1 + blocks) * kept).then(|| self.stepped(cluster, kept))
     }
 
-    fn cooperative(self) -> Option<Strategy> {
+    fn cooperative(self) -> Option<Schedule> {
         // More sets than this mostly stay off chip, and two launches then do as well.
         if self.request.sets() > 2 * FEW_SETS {
             return None;
@@ -170,14 +169,14 @@ impl Rows<'_> {
 
     /// Puts up to four sets in a block, so that they find their long weights in L1.
     fn sharing_weights(self, schedule: Schedule) -> Schedule {
-        let Self { request, peeled, .. } = self;
+        let Self { request, .. } = self;
         let may_share =
             self.long_weights() > 0 && request.problem.block.is_none() && !request.problem.spec.is_backward();
         let teams = if may_share { 1 << (request.sets() / 4).clamp(1, 4).ilog2() } else { 1 };
-        Schedule { tiling: Tiling::Rows { team: schedule.threads() / teams, teams, peeled }, ..schedule }
+        Schedule { tiling: self.tiling(schedule.threads() / teams, teams), ..schedule }
     }
 
-    fn split(self) -> Strategy {
+    fn split(self) -> Schedule {
         // Long weights are read only once the partials are merged, so then it pays to merge them few times.
         let (vectors, waves) = match self.long_weights() {
             0 => (4, [4, 16]),
@@ -195,8 +194,7 @@ impl Rows<'_> {
             vectors * (request.widest() / width)
         };
         let team = request.problem.block.unwrap_or(team.min(request.limits.threads as u32));
-        let tiling = Tiling::Rows { team, teams: 1, peeled };
-        request.schedule(tiling, width, vectors.min(request.thread_vectors()))
+        request.schedule(self.tiling(team, 1), width, vectors.min(request.thread_vectors()))
     }
 
     /// The block for a share of this many bytes.
@@ -223,7 +221,7 @@ impl Rows<'_> {
         let block = self.block_for(share);
         let chunks = self.vectors.div_ceil((block.threads() * block.vectors).into());
         let steps = chunks.div_ceil(cluster);
-        let schedule = Schedule { cluster: chunks.div_ceil(steps) as u32, ..block };
+        let schedule = Schedule { sharing: Sharing::among(chunks.div_ceil(steps) as u32), ..block };
         let schedule = request.stashing(schedule, steps, bytes, self.scratch());
         Schedule { hints: self.stepping_hints(schedule, share), ..schedule }
     }

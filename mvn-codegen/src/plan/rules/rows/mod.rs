@@ -6,10 +6,9 @@ mod short;
 use super::{Request, Rung};
 use crate::geometry::{is_contiguous, volume};
 use crate::graph::Usage;
-use crate::plan::Strategy;
 use crate::ptx::WARP;
 use crate::schedule::Access;
-use crate::{Extent, Operand, Schedule, Tiling};
+use crate::{Extent, Operand, Path, Schedule, Tiling};
 
 const LANES: u64 = WARP as u64;
 
@@ -25,7 +24,7 @@ struct Rows<'a> {
     vectors: u64,
 }
 
-pub(super) fn strategy(request: Request) -> Strategy {
+pub(super) fn schedule(request: Request) -> Schedule {
     let rows = Rows::of(request, true);
     if request.has_open_sets()
         && (!matches!(request.rung, Some(Rung::Resident(_))) || rows.vectors > rows.team_capacity())
@@ -35,7 +34,7 @@ pub(super) fn strategy(request: Request) -> Strategy {
     if rows.vectors > rows.team_capacity() {
         return rows.long();
     }
-    rows.spread().unwrap_or_else(|| rows.short()).into()
+    rows.spread().unwrap_or_else(|| rows.short())
 }
 
 /// The schedule of a pass that only sums outputs.
@@ -51,6 +50,10 @@ impl<'a> Rows<'a> {
         let len = request.size(request.set_len());
         let vectors = if peeled && !request.has_open_sets() { len / width } else { len.div_ceil(width) };
         Self { request, width, peeled, vectors }
+    }
+
+    fn tiling(self, team: u32, teams: u32) -> Tiling {
+        Tiling::Rows { team, teams, path: if self.peeled { Path::Peeled } else { Path::Direct } }
     }
 
     /// How many weights are as long as a set, so that a block reads as much of each as of a stream.
@@ -104,7 +107,7 @@ fn vectorization(request: Request, may_peel: bool) -> (u64, bool) {
         // Peeling would make the order of summation, and the places of blocks and runs, depend on the address.
         return (whole_vectors.next().unwrap_or(1), false);
     }
-    let trial = |width| request.schedule(Tiling::Rows { team: 1, teams: 1, peeled: false }, width, 1);
+    let trial = |width| request.schedule(Tiling::Rows { team: 1, teams: 1, path: Path::Direct }, width, 1);
     let contiguous = |tensor| is_contiguous(reduced, tensor);
     let off_grid = |&(tensor, access): &(Operand, Access)| access == Access::Gather && contiguous(tensor);
     let on_grid = len.divides(widest, volume(reduced)) && !request.accesses(trial(widest)).iter().any(off_grid);

@@ -3,7 +3,7 @@
 use super::{LANES, Rows, max_team};
 use crate::plan::rules::LINE_VECTORS;
 use crate::schedule::Access;
-use crate::{Hints, Schedule, Tiling};
+use crate::{Hints, Path, Schedule, Tiling};
 
 /// Registers are shared out among four schedulers, so whole multiples of this waste none.
 const FOUR_WARPS: u64 = 4 * LANES;
@@ -63,7 +63,7 @@ impl Rows<'_> {
         let team = self.team(vectors, (preferred * narrowness).min(request.thread_vectors()), max_team);
         let enough = (self.least_block_vectors() * narrowness).div_ceil(vectors).next_power_of_two();
         let teams = block.map_or(enough.min(256 / team).max(LANES.div_ceil(team)), |block| block / team);
-        let (tiling, each) = (Tiling::Rows { team: team as u32, teams: teams as u32, peeled }, vectors.div_ceil(team));
+        let (tiling, each) = (self.tiling(team as u32, teams as u32), vectors.div_ceil(team));
         let mut schedule = request.schedule(tiling, width, each);
         let most = if request.aligned && schedule.threads() <= 512 { 5 } else { 3 };
         let has_registers = each <= most * narrowness && (request.aligned || !peeled);
@@ -133,8 +133,8 @@ impl Rows<'_> {
         // Bank conflicts end with a warp for each thread of a team, but more than four warps cost more than they save.
         let (teams, each) = (LANES * team.clamp(2, 4) / team, len.div_ceil(team * width));
         let schedule =
-            request.schedule(Tiling::Rows { team: team as u32, teams: teams as u32, peeled: false }, width, each);
-        let schedule = Schedule { staged: true, hints: Hints { early_inputs: true, ..schedule.hints }, ..schedule };
+            request.schedule(Tiling::Rows { team: team as u32, teams: teams as u32, path: Path::Staged }, width, each);
+        let schedule = Schedule { hints: Hints { early_inputs: true, ..schedule.hints }, ..schedule };
         request.accesses(schedule).contains(&(request.lead(), Access::Staged)).then(|| request.looking_ahead(schedule))
     }
 }
