@@ -52,7 +52,7 @@ CASES = {
     "adaLN": Case(
         "sum = h + gate * x; y = norm(sum) * (1 + scale) + shift",
         lambda x, h, gate, scale, shift: (h + gate * x, norm(h + gate * x) * (1 + scale) + shift),
-        {"h": SHAPE, "gate": (3, 1, 16), "scale": (3, 1, 16), "shift": ()},
+        {"h": SHAPE, "gate": (3, 1, 16), "scale": (3, 1, 16), "shift": (3, 1, 1)},
     ),
     "sandwich": Case(
         "y = rms(h + rms(x) * row) * silu(gate)",
@@ -117,6 +117,12 @@ each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_gradients(case: Case, device: str) -> None:
     inputs = case.leaves(device)
     assert_same_function(lambda: case.ours(**inputs), lambda: case.theirs(**inputs), list(inputs.values()))
+
+
+def test_the_gradient_of_a_tensor_with_no_axes(device: str) -> None:
+    # Its higher derivatives are sums that cancel, which no bound on a relative error holds.
+    case = CASES["adaLN"]
+    test_gradients(case._replace(shapes=case.shapes | {"shift": ()}), device)
 
 
 @each_case

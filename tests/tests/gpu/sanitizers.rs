@@ -9,7 +9,7 @@ use mvn_runtime::cuda::Prepared;
 use mvn_runtime::cudarc::driver::{CudaSlice, CudaStream, result};
 use mvn_runtime::{Error, Role, SpecError, Step};
 use mvn_tests::formula::{self, FormulaCase, Memory};
-use mvn_tests::{Buffers, Case, each, family, judge, process};
+use mvn_tests::{Buffers, Case, each, family, judge, process, table};
 
 use crate::card::{Card, context, shared, with_slice};
 
@@ -89,7 +89,15 @@ fn cases() -> Vec<Case> {
     let forward = family::in_some_type(0).into_iter().map(fused);
     let steps = ["cluster rows", "split rows", "interleaved split"].into_iter().flat_map(in_steps);
     let quantized = ["wide rows", "streaming rows"].map(|name| family::named(name, F16).full(Role::Y, I8));
-    forward.chain(steps).chain(quantized).chain(family::cycling_types(1, family::backward)).collect()
+    let opened = table::request_sizes().into_iter().filter(|case| case.opened && case.elements() > 30_000).step_by(3);
+    let transposed = table::mixed_layouts().into_iter().step_by(7);
+    forward
+        .chain(steps)
+        .chain(quantized)
+        .chain(opened)
+        .chain(transposed)
+        .chain(family::cycling_types(1, family::backward))
+        .collect()
 }
 
 /// One over each family, with dense outputs.

@@ -35,6 +35,14 @@ fn on_the_cpu() {
     assert!(check_all_gradients(&Cpu, &cases(21, 360)) > 0.5);
 }
 
+/// Few of the other cases are opened.
+#[test]
+fn with_sizes_as_arguments_of_the_launch() {
+    let mut cases = formula::backward_cases(0..config(96).cases.into(), 2000);
+    cases.iter_mut().for_each(|case| case.frame.opened = true);
+    check_all_gradients(&Simulated::sm_90(), &cases);
+}
+
 #[test]
 fn on_sm_75() {
     check_all_gradients(&Simulated::sm_75(), &cases(22, 72));
