@@ -85,3 +85,10 @@ fn rows_of_an_open_len_use_a_workspace_only_if_they_have_one() {
         assert_eq!((uses_it(0), uses_it(256), plan.needs_workspace()), (Some(false), Some(true), false));
     }
 }
+
+#[test]
+fn single_elements_divide_by_an_open_size_in_32_bits() {
+    let case = Case { opened: true, ..Case::new("7 by 7 planes", BF16, &[64, 512, 49], Sets::Axes(vec![0, 2])) };
+    let ptx = mvn_codegen::ptx::print_module(90, [&case.lean_plan(&Gpu::H100).unwrap().1.variants()[0].generate()]);
+    assert!(ptx.contains("div.u32") && !ptx.contains("div.u64"));
+}

@@ -18,13 +18,17 @@ pub(in crate::plan) fn strategies(problem: &Problem, gpu: &Gpu) -> Vec<(Calls, S
         true => any.tiers(),
         false => {
             let classes = any.aligned_classes(LenRange { max: LenRange::NARROW, ..LenRange::ALL });
-            if classes.is_empty() { any.tiers() } else { classes.into_iter().flat_map(Request::tiers).collect() }
+            classes.into_iter().flat_map(Request::tiers).collect()
         }
     };
     if tiers.iter().any(|(_, strategy)| strategy.schedule.len != LenRange::ALL || any.has_vector_access(strategy)) {
         // Unaligned tensors are rare, so they get one strategy for the counts that need a split, and one for the rest.
         let unaligned = |count| Request { aligned: false, count, ..any }.strategy();
-        match tiers.iter().rfind(|(_, strategy)| strategy.schedule.meets_in_workspace()).map(|(calls, _)| *calls.samples.end()) {
+        match tiers
+            .iter()
+            .rfind(|(_, strategy)| strategy.schedule.meets_in_workspace())
+            .map(|(calls, _)| *calls.samples.end())
+        {
             Some(last) if problem.spec.is_backward() && last < MANY => {
                 tiers
                     .extend([(Calls { samples: 0..=last, ..Calls::ALL }, unaligned(1)), (Calls::ALL, unaligned(MANY))]);
@@ -87,8 +91,8 @@ impl<'a> Request<'a> {
         tiers
     }
 
-    /// The requests for aligned tensors within this range of `len`: for a multiple of a vector, and for any. One that
-    /// gains nothing over the next is left out.
+    /// The requests for aligned tensors within this range of `len`: for a multiple of a vector, if that gains anything,
+    /// and for any. Even single elements gain from the range, since it lets them divide in 32 bits.
     pub fn aligned_classes(self, len: LenRange) -> Vec<Self> {
         let [whole, any] = [self.widest(), 1].map(|multiple| Self { len: LenRange { multiple, ..len }, ..self });
         let ways = |request: Self| {
@@ -99,11 +103,7 @@ impl<'a> Request<'a> {
         // Planes have passes of their own for their sums either way, and then peeling costs them little.
         let is_peeled = matches!(of_any.0, Tiling::Rows { path: Path::Peeled, .. });
         let sums_apart = is_peeled && self.problem.is_grouped() && !self.problem.spec.summed().is_empty();
-        let has_vectors = of_any.2.iter().any(|&(_, access)| access.needs_alignment());
-        [(whole, of_whole != of_any && !sums_apart), (any, has_vectors)]
-            .into_iter()
-            .filter_map(|(it, gains)| gains.then_some(it))
-            .collect()
+        (of_whole != of_any && !sums_apart).then_some(whole).into_iter().chain([any]).collect()
     }
 
     fn has_vector_access(self, Strategy { schedule, totals, .. }: &Strategy) -> bool {
