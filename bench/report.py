@@ -45,7 +45,7 @@ def print_table(heading: list[str], lines: Iterable[list[str]]) -> None:
 
 def group_line(group: str, rows: list[Row]) -> list[str]:
     over_eager = (copies(row, "torch") / copies(row) for row in rows)
-    means = [geometric_mean(map(copies, rows)), geometric_mean(map(lead, rows)), TARGETS[group]]
+    means = [geometric_mean(map(copies, rows)), geometric_mean(map(lead, rows))]
     return [group, str(len(rows)), *(f"{mean:.2f}" for mean in means), f"{geometric_mean(over_eager):.1f}"]
 
 
@@ -79,7 +79,7 @@ def main(result: str, chart: str) -> None:
     rows = json.loads(Path(result).read_text())["rows"]
     cases = {case["name"]: case for case in json.loads(Path(__file__).with_name("suite.json").read_text())}
     groups = {group: [row for row in rows if row["group"] == group] for group in TARGETS}
-    heading = ["Group", "Cases", "mvn, in copies", "Lead", "Target", "Over eager PyTorch"]
+    heading = ["Group", "Cases", "mvn, in copies", "Lead", "Over eager PyTorch"]
     print_table(heading, (group_line(group, members) for group, members in groups.items()))
     lines = (case_line(row, cases[row["case"]]) for members in groups.values() for row in members)
     print_table(["Case", "x", "Copy", "mvn", *COLUMNS, "Lead"], lines)

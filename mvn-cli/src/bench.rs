@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use mvn_runtime::cudarc::driver::sys::{CUdevice_attribute, CUevent, CUevent_flags, CUresult, culib};
-use mvn_runtime::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use mvn_runtime::cudarc::driver::{CudaEvent, CudaGraph, CudaStream};
+use mvn_runtime::cuda::Replay;
+use mvn_runtime::cudarc::driver::CudaStream;
+use mvn_runtime::cudarc::driver::sys::CUdevice_attribute;
 
 use crate::declared::{Declared, Shape};
 use crate::device::{Choice, upload, usable_gpu};
@@ -73,56 +73,20 @@ fn measure(stream: &Arc<CudaStream>, job: &Job, bytes: usize, buffers: usize) ->
         (0..buffers).map(allocate).collect::<Result<Vec<_>>>().context("cannot allocate the GPU's buffers")?;
 
     let calls = buffers.max(CALLS.0);
-    let norm = capture(stream, calls, |call| {
-        Ok(prepared.launch(stream, job.args(job.numbers(&tensors), sets[call % buffers].0.iter_mut()))?)
+    let norm = Replay::capture(stream, calls, |call| {
+        prepared.launch(stream, job.args(job.numbers(&tensors), sets[call % buffers].0.iter_mut()))
     })?;
-    let copy = capture(stream, calls, |call| {
+    let copy = Replay::capture(stream, calls, |call| {
         let (_, from, to) = &mut sets[call % buffers];
-        Ok(stream.memcpy_dtod(from, to)?)
+        stream.memcpy_dtod(from, to)
     })?;
 
     // The two take turns, so that a change of the GPU's clock reaches both.
     let mut samples = [[0.0; ROUNDS]; 2];
     for round in 0..ROUNDS {
-        for (graph, samples) in [&norm, &copy].into_iter().zip(&mut samples) {
-            samples[round] = replay_microseconds(stream, graph)? / calls as f64;
+        for (replay, samples) in [&norm, &copy].into_iter().zip(&mut samples) {
+            samples[round] = replay.microseconds(1)?;
         }
     }
     Ok(samples.map(|mut samples| *samples.select_nth_unstable_by(ROUNDS / 2, f64::total_cmp).1))
-}
-
-fn capture(stream: &Arc<CudaStream>, calls: usize, mut queue: impl FnMut(usize) -> Result<()>) -> Result<CudaGraph> {
-    // The driver may load code on first use, which is best done outside a capture.
-    queue(0)?;
-    stream.synchronize()?;
-    stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-    let queued = (0..calls).try_for_each(queue);
-    let graph = stream.end_capture(CUgraphInstantiate_flags(0));
-    queued?;
-    graph?.context("the driver captured no graph")
-}
-
-fn replay_microseconds(stream: &CudaStream, graph: &CudaGraph) -> Result<f64> {
-    let timed_event = || stream.context().new_event(Some(CUevent_flags::CU_EVENT_DEFAULT));
-    let (start, end) = (timed_event()?, timed_event()?);
-    // The first replay keeps the GPU busy while the timed one is queued.
-    graph.launch()?;
-    start.record(stream)?;
-    graph.launch()?;
-    end.record(stream)?;
-    end.synchronize()?;
-    Ok(f64::from(milliseconds_between(&start, &end)?) * 1e3)
-}
-
-/// Built for CUDA 12.8 or later, cudarc calls a newer function for this, and panics on a driver that lacks it.
-#[allow(unsafe_code)]
-fn milliseconds_between(start: &CudaEvent, end: &CudaEvent) -> Result<f32> {
-    type ElapsedTime = unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> CUresult;
-    let mut milliseconds = 0.0;
-    // SAFETY: this is the function's documented signature, and both events are alive.
-    unsafe {
-        let elapsed_time = culib().get::<ElapsedTime>("cuEventElapsedTime")?;
-        elapsed_time(&mut milliseconds, start.cu_event(), end.cu_event()).result()?;
-    }
-    Ok(milliseconds)
 }

@@ -56,6 +56,9 @@ pub enum Error {
     /// The stream has only a part of the GPU, as a green context's has, and the operation was prepared for more.
     #[error("the stream's part of the GPU is too small for the operation; prepare it while that context is current")]
     Partition,
+    /// [`Tuning`](crate::cuda::Tuning) cannot time the operation, for this `reason`.
+    #[error("the operation cannot be tuned, since {reason}; prepare it with the context itself")]
+    Untunable { reason: &'static str },
     /// There is no NVIDIA driver that works, for this `reason`.
     #[error("the NVIDIA driver could not be loaded ({reason}); install it, or use the CPU")]
     NoDriver { reason: String },

@@ -117,8 +117,12 @@ fn short_rows() -> Vec<Sample> {
         Sample::new(Case::rows("rows_peeled", F16, &[3, 251]).rms().scale(), peeled(32), 8),
         Sample::new(Case::rows("rows_unaligned", F32, &[3, 101]).rms(), peeled(32), 4)
             .with(|schedule| schedule.aligned = false),
-        Sample::new(Case::rows("rows_staged", F16, &[99, 3]).rms(), Tiling::Rows { team: 2, teams: 32, path: Path::Staged }, 1)
-            .with(|schedule| (schedule.vectors, schedule.hints.blocks_ahead) = (2, 100)),
+        Sample::new(
+            Case::rows("rows_staged", F16, &[99, 3]).rms(),
+            Tiling::Rows { team: 2, teams: 32, path: Path::Staged },
+            1,
+        )
+        .with(|schedule| (schedule.vectors, schedule.hints.blocks_ahead) = (2, 100)),
         Sample::new(open, rows(32, 1), 2).with(|schedule| schedule.len.multiple = 2).on(75),
     ]
 }

@@ -15,6 +15,8 @@ const THREADS: u32 = 64;
 pub enum Route {
     /// As a user's would.
     Planned,
+    /// By one of the candidates that a tuner may choose, which this number picks; as planned if none suits the call.
+    Candidate(usize),
     /// As the planner would choose for a batch of this size.
     AsForBatch(usize),
     /// As the planner would choose for a GPU of the same kind with two multiprocessors.
@@ -158,6 +160,14 @@ impl Case {
         let (cluster, stash) = match self.route {
             _ if matches!(self.step, Step::Merge(_)) => return planned,
             Route::Planned => return planned,
+            Route::Candidate(number) => {
+                let mut all = Plan::candidates(problem, gpu);
+                return if all.is_empty() || !planned.schedule.aligned {
+                    planned
+                } else {
+                    all.swap_remove(number % all.len())
+                };
+            }
             Route::AsForBatch(_) | Route::SmallGpu | Route::InTurns => {
                 // A small case has no blocks as far ahead as the planner looks.
                 let hints =

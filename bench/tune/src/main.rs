@@ -1,17 +1,23 @@
-//! Measurements behind the planner's rules and the documented host costs. All of them need a GPU.
+//! Measurements behind the planner and the documented host costs. All but `fit` need a GPU.
 #![allow(unsafe_code)]
 
-mod candidates;
+mod draw;
+mod fit;
 mod host;
 mod label;
 mod neighbours;
+mod record;
 mod search;
 mod shapes;
 mod suite;
 mod sweep;
 mod timer;
 
+use std::sync::Arc;
+
+use anyhow::Result;
 use clap::Parser;
+use mvn_runtime::cudarc::driver::CudaContext;
 
 #[derive(Parser)]
 enum Command {
@@ -24,18 +30,24 @@ enum Command {
     },
     /// Times the planner's choice on thousands of shapes, and fails if a large tensor is far slower than a copy.
     Sweep(sweep::Options),
+    /// Fits the cost model to the times that `search` has recorded.
+    Fit(fit::Options),
     /// Times each case's generation and first call, and a launch beside a bare one. Set CUDA_CACHE_DISABLE=1.
     Host(suite::Selection),
 }
 
-fn main() -> anyhow::Result<()> {
-    let command = Command::parse();
+fn main() -> Result<()> {
+    match Command::parse() {
+        Command::Search { cases, options } => search::search(&gpu()?, &cases.load()?, &options),
+        Command::Sweep(options) => sweep::sweep(&gpu()?, &options),
+        Command::Fit(options) => fit::fit(&options),
+        Command::Host(cases) => host::report(&gpu()?, &cases.load()?),
+    }
+}
+
+fn gpu() -> Result<Arc<CudaContext>> {
     let context = mvn_runtime::cuda::open(0)?;
     // SAFETY: each buffer here is used on one stream only.
     unsafe { context.disable_event_tracking() };
-    match command {
-        Command::Search { cases, options } => search::search(&context, &cases.load()?, &options),
-        Command::Sweep(options) => sweep::sweep(&context, &options),
-        Command::Host(cases) => host::report(&context, &cases.load()?),
-    }
+    Ok(context)
 }

@@ -1,8 +1,6 @@
 //! Small changes to a strategy.
 
-use mvn_codegen::{Gpu, Hints, Problem, Schedule, Split, Strategy, Tiling, Totals};
-
-use crate::candidates::set_len;
+use mvn_codegen::{Gpu, Hints, Path, Problem, Schedule, Sharing, Strategy, Tiling, Totals, volume};
 
 /// The strategies that differ in one hint, or in the grid of one launch.
 pub fn neighbours(problem: &Problem, gpu: &Gpu, strategy: &Strategy) -> Vec<Strategy> {
@@ -10,16 +8,15 @@ pub fn neighbours(problem: &Problem, gpu: &Gpu, strategy: &Strategy) -> Vec<Stra
         other_hints(problem, schedule).into_iter().map(move |hints| Schedule { hints, ..schedule })
     };
     let waves = |waves: &'static [u32]| waves.iter().map(|waves| waves * gpu.multiprocessors);
-    let grids = strategy.split.into_iter().filter(|_| !strategy.schedule.cooperative).flat_map(|split| {
-        waves(&[1, 2, 3, 4, 8, 16, 1000])
-            .flat_map(move |n| [Split { measure_blocks: n, ..split }, Split { apply_blocks: n, ..split }])
+    let grids = waves(&[1, 2, 4, 8, 16]).flat_map(|blocks| match strategy.schedule.sharing {
+        Sharing::Split { measure_blocks, apply_blocks } => vec![
+            Sharing::Split { measure_blocks: blocks, apply_blocks },
+            Sharing::Split { measure_blocks, apply_blocks: blocks },
+        ],
+        _ => Vec::new(),
     });
     let totals = strategy.totals.iter().flat_map(|totals| {
-        let adding = [(8, 16), (8, 32), (8, 64), (16, 16), (32, 4), (32, 16)].map(|(team, teams)| Tiling::Rows {
-            team,
-            teams,
-            peeled: false,
-        });
+        let adding = [(8, 32), (16, 16), (32, 4)].map(|(team, teams)| Tiling::Rows { team, teams, path: Path::Direct });
         let (schedule, hints) = (totals.adding[0], totals.adding[0].hints);
         let triggered = Schedule { hints: Hints { early_trigger: !hints.early_trigger, ..hints }, ..schedule };
         let schedules = adding.map(|tiling| Schedule { tiling, ..schedule }).into_iter().chain([triggered]);
@@ -29,10 +26,21 @@ pub fn neighbours(problem: &Problem, gpu: &Gpu, strategy: &Strategy) -> Vec<Stra
         )
     });
     hinted(strategy.schedule)
+        .chain(grids.map(|sharing| Schedule { sharing, ..strategy.schedule }))
         .map(|schedule| Strategy { schedule, ..strategy.clone() })
-        .chain(grids.map(|split| Strategy { split: Some(split), ..strategy.clone() }))
         .chain(totals.map(|totals| Strategy { totals: Some(totals), ..strategy.clone() }))
         .collect()
+}
+
+/// How unlike two schedules are: 4 for a doubling of one of their sizes, and more for another way of sharing.
+pub fn distance(a: &Schedule, b: &Schedule) -> u32 {
+    let sizes = |it: &Schedule| {
+        let breadth = if let Tiling::Interleaved { columns, .. } = it.tiling { columns } else { 1 };
+        [it.threads(), it.vectors, it.cluster(), it.stash + 1, breadth, 1 + it.hints.blocks_ahead.min(1)]
+    };
+    let doublings: f32 = sizes(a).into_iter().zip(sizes(b)).map(|(a, b)| (a as f32 / b as f32).log2().abs()).sum();
+    let way = |it: &Schedule| (it.meets_in_workspace(), it.is_cooperative(), it.is_staged());
+    (4.0 * doublings) as u32 + if way(a) == way(b) { 0 } else { 16 }
 }
 
 fn other_hints(problem: &Problem, schedule: Schedule) -> Vec<Hints> {
@@ -45,11 +53,11 @@ fn other_hints(problem: &Problem, schedule: Schedule) -> Vec<Hints> {
     if schedule.stash > 0 {
         found.extend([0, 1, 2, 3].map(|steps_ahead| Hints { steps_ahead, ..hints }));
     }
-    if let (Tiling::Rows { teams, .. }, false) = (schedule.tiling, schedule.cooperative) {
-        let block_bytes = set_len(problem) * teams * problem.spec.element_bytes() as u32;
+    if let (Tiling::Rows { teams, .. }, false) = (schedule.tiling, schedule.is_cooperative()) {
+        let block_bytes = volume(&problem.geometry.reduced).factor as u32 * teams * problem.spec.element_bytes() as u32;
         found.extend([0, 1, 2, 3, 4].map(|megabytes| Hints { blocks_ahead: (megabytes << 20) / block_bytes, ..hints }));
     }
-    if !schedule.cooperative {
+    if !schedule.is_cooperative() {
         let threads = [0, 512, 768, 1024, 1536];
         found.extend(threads.map(|threads| Hints { resident_blocks: (threads / schedule.threads()).min(32), ..hints }));
     }

@@ -6,16 +6,19 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use mvn_codegen::{Gpu, Plan, Problem, Strategy};
-use mvn_runtime::cuda::{OnDemand, Prepared, describe};
+use mvn_codegen::{Gpu, Machine, Plan, Problem, Strategy};
+use mvn_runtime::cuda::{OnDemand, Prepared, Tuning, describe};
 use mvn_runtime::cudarc::driver::CudaContext;
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+use rand::seq::SliceRandom;
 use rayon::prelude::*;
 
-use crate::candidates;
 use crate::label::label;
-use crate::neighbours::neighbours;
+use crate::neighbours::{distance, neighbours};
+use crate::record::{self, Record, Timing};
 use crate::suite::Case;
-use crate::timer::{Calls, Timer};
+use crate::timer::{Calls, Spacing, Timer};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -31,15 +34,21 @@ pub struct Options {
     /// Rounds of varying hints.
     #[arg(long, default_value_t = 3)]
     rounds: usize,
-    /// Turns batch-invariant mode on in every case.
+    /// Also times what `cuda::Tuning` prepares.
     #[arg(long)]
-    batch_invariant: bool,
+    tuned: bool,
     /// Also times the kernels that Python gets, which take tokens and pixels as arguments.
     #[arg(long)]
     opened: bool,
-    /// Where to write every time that was measured.
+    /// Times calls that follow each other directly, and not with another kernel between them.
+    #[arg(long)]
+    back_to_back: bool,
+    /// Where to write every time that was measured, as a table.
     #[arg(long)]
     log: Option<PathBuf>,
+    /// A compressed file that each case and all its times are added to, for `fit`.
+    #[arg(long)]
+    record: Option<PathBuf>,
 }
 
 struct Search<'a> {
@@ -65,19 +74,25 @@ pub fn prepare(context: &Arc<CudaContext>, problem: &Problem, gpu: &Gpu, strateg
 }
 
 pub fn search(context: &Arc<CudaContext>, cases: &[Case], options: &Options) -> Result<()> {
-    let (gpu, mut timer, mut log) = (describe(context)?, Timer::new(context)?, String::new());
+    let spacing = if options.back_to_back { Spacing::BackToBack } else { Spacing::Apart };
+    let (gpu, mut timer, mut log) = (describe(context)?, Timer::new(context, spacing)?, String::new());
     for case in cases {
-        let (started, problem) = (Instant::now(), case.problem(options.batch_invariant)?);
+        let (started, problem) = (Instant::now(), case.problem()?);
         let chosen = planned(&problem, &gpu)?;
         let calls = timer.lay_out(&problem, case.is_hot())?;
         let mut search = Search { context, gpu, problem, calls, results: Vec::new() };
 
-        search.time(&timer, vec![chosen.clone()]);
-        let planned = search.results.first().map_or(f32::NAN, |result| result.0);
-        let mut shapes = candidates::shapes(&search.problem, &gpu, &chosen);
+        let mut shapes = Plan::ranked(&search.problem, &gpu, &Machine::H100);
         shapes.retain(|shape| options.like.iter().all(|part| label(shape).contains(part)));
-        let stride = shapes.len().div_ceil(options.shapes.max(1)).max(1);
-        search.time(&timer, shapes.into_iter().step_by(stride).take(options.shapes).collect());
+        // A quarter have the least estimates, a quarter are a sample of the others, and half are most like the best so far.
+        let likely = shapes.len().min(options.shapes / 4);
+        shapes[likely..].shuffle(&mut StdRng::seed_from_u64(0));
+        let mut rest = shapes.split_off(shapes.len().min(options.shapes / 2));
+        search.time(&timer, [vec![chosen.clone()], shapes].concat());
+        let best: Vec<_> = search.results.iter().take(2).map(|(_, strategy)| strategy.schedule).collect();
+        rest.sort_by_key(|shape| best.iter().map(|best| distance(best, &shape.schedule)).min());
+        search.time(&timer, rest.into_iter().take(options.shapes / 2).collect());
+        let planned = search.results.iter().find(|result| result.1 == chosen).map_or(f32::NAN, |result| result.0);
         for _ in 0..options.rounds {
             let best = search.results.iter().take(options.keep);
             search.time(&timer, best.flat_map(|(_, strategy)| neighbours(&search.problem, &gpu, strategy)).collect());
@@ -91,9 +106,15 @@ pub fn search(context: &Arc<CudaContext>, cases: &[Case], options: &Options) -> 
             }
             _ => println!(),
         }
+        if options.tuned && !case.batch_invariant {
+            let ((norm, layout), started) = (case.operation()?, Instant::now());
+            let (tuned, took) = (norm.prepare(&Tuning::new(context), &layout)?, started.elapsed());
+            let time = timer.operation(&tuned, &search.calls)?;
+            println!("{:16} tuned in {took:.1?}: {time:.2}, {:.3} of the planned time", "", time / planned);
+        }
         if options.opened {
             let (norm, layout) = case.operation()?;
-            let opened = norm.batch_invariant(options.batch_invariant).prepare(&OnDemand::new(context), &layout)?;
+            let opened = norm.prepare(&OnDemand::new(context), &layout)?;
             let time = timer.operation(&opened, &search.calls)?;
             println!("{:16} opened {time:.2}, {:.3} of the planned time", "", time / planned);
         }
@@ -101,6 +122,10 @@ pub fn search(context: &Arc<CudaContext>, cases: &[Case], options: &Options) -> 
             writeln!(log, "{name}\t{copy:.3}\t{time:.3}\t{}", label(strategy))?;
         }
         options.log.iter().try_for_each(|path| std::fs::write(path, &log))?;
+        if let Some(path) = &options.record {
+            let timings = search.results.into_iter().map(|(time, strategy)| Timing { time, strategy }).collect();
+            record::append(path, &Record { case: case.clone(), copy, planned, timings })?;
+        }
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use mvn_runtime::DType;
 use crate::suite::Case;
 
 /// The hidden sizes and head widths of well-known models, besides powers of two.
-const HIDDEN_SIZES: [usize; 26] = [
+pub const HIDDEN_SIZES: [usize; 26] = [
     12, 24, 40, 80, 96, 160, 192, 320, 384, 576, 640, 768, 1152, 1280, 1536, 1600, 2304, 2560, 2880, 3072, 3584, 5120,
     6144, 7168, 12288, 18432,
 ];
@@ -58,7 +58,7 @@ pub fn all() -> Vec<Case> {
 }
 
 /// Powers of two with their neighbours, a prime and a round number between each two, and hidden sizes.
-fn lengths() -> Vec<usize> {
+pub fn lengths() -> Vec<usize> {
     let is_prime = |n: &usize| (2..=n.isqrt()).all(|divisor| !n.is_multiple_of(divisor));
     let around = |power: usize| {
         let prime = (power * 11 / 8..).find(is_prime).unwrap_or(power);

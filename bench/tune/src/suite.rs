@@ -7,52 +7,66 @@ use anyhow::{Context, Result, bail};
 use mvn_codegen::Problem;
 use mvn_runtime::{Activation, DType, Formula, Layout, Norm, Step};
 
+use crate::draw;
+
 #[derive(Clone, Default, serde::Deserialize, serde::Serialize)]
+#[serde(default)]
 pub struct Case {
     pub name: String,
     pub group: String,
-    #[serde(default)]
-    op: String,
-    dtype: String,
-    shape: Vec<usize>,
-    layout: Option<String>,
-    groups: Option<usize>,
-    axes: Option<Vec<isize>>,
-    activation: Option<String>,
-    fusion: Option<String>,
-    #[serde(default)]
-    backward: bool,
-    /// It takes the place of `op`. With groups, its channels are the last axis.
-    formula: Option<String>,
+    pub op: String,
+    pub dtype: String,
+    pub shape: Vec<usize>,
+    pub layout: Option<String>,
+    pub groups: Option<usize>,
+    pub axes: Option<Vec<isize>>,
+    pub activation: Option<String>,
+    pub fusion: Option<String>,
+    pub backward: bool,
+    pub batch_invariant: bool,
+    /// It takes the place of `op`. With groups, its channels are the last axis, unless the layout is `nchw`.
+    pub formula: Option<String>,
     /// Those of the formula's inputs that are not dense, or not of the case's type and shape.
-    #[serde(default)]
-    inputs: BTreeMap<String, Input>,
+    pub inputs: BTreeMap<String, Input>,
     /// The formula's inputs and outputs that have a gradient. With any, the case is the backward step.
-    #[serde(default)]
-    gradients: Vec<String>,
+    pub gradients: Vec<String>,
 }
 
 #[derive(Clone, Default, serde::Deserialize, serde::Serialize)]
-struct Input {
-    dtype: Option<String>,
-    shape: Option<Vec<usize>>,
-    strides: Option<Vec<usize>>,
+pub struct Input {
+    pub dtype: Option<String>,
+    pub shape: Option<Vec<usize>>,
+    pub strides: Option<Vec<usize>>,
 }
 
 #[derive(clap::Args)]
 pub struct Selection {
     /// Cases in the format of bench/suite.json or bench/formulas.json.
-    suite: PathBuf,
+    #[arg(required_unless_present = "drawn")]
+    suite: Option<PathBuf>,
     /// Names of cases or groups; all by default.
     only: Vec<String>,
+    /// Also this many cases that are drawn at random.
+    #[arg(long)]
+    drawn: Option<u64>,
+    /// The seed of the first of them. Each next case has the next seed.
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Turns batch-invariant mode on in every case.
+    #[arg(long)]
+    batch_invariant: bool,
 }
 
 impl Selection {
     pub fn load(&self) -> Result<Vec<Case>> {
-        let Self { suite, only } = self;
-        let text = std::fs::read_to_string(suite).with_context(|| format!("cannot read {}", suite.display()))?;
-        let mut cases: Vec<Case> = serde_json::from_str(&text)?;
+        let (Self { suite, only, seed, .. }, mut cases) = (self, Vec::<Case>::new());
+        if let Some(suite) = suite {
+            let text = std::fs::read_to_string(suite).with_context(|| format!("cannot read {}", suite.display()))?;
+            cases = serde_json::from_str(&text)?;
+        }
+        cases.extend((0..self.drawn.unwrap_or(0)).map(|number| draw::case(seed + number)));
         cases.retain(|case| only.is_empty() || only.contains(&case.name) || only.contains(&case.group));
+        cases.iter_mut().for_each(|case| case.batch_invariant |= self.batch_invariant);
         Ok(cases)
     }
 }
@@ -97,13 +111,14 @@ impl Case {
         self.group == "decode"
     }
 
-    pub fn problem(&self, batch_invariant: bool) -> Result<Problem> {
+    pub fn problem(&self) -> Result<Problem> {
         let (norm, layout) = self.operation()?;
-        Ok(norm.batch_invariant(batch_invariant).problem(&layout)?)
+        Ok(norm.problem(&layout)?)
     }
 
     pub fn operation(&self) -> Result<(Norm, Layout)> {
-        self.formula()?.map_or_else(|| self.spelled(), |formula| self.written(&formula))
+        let (norm, layout) = self.formula()?.map_or_else(|| self.spelled(), |formula| self.written(&formula))?;
+        Ok((norm.batch_invariant(self.batch_invariant), layout))
     }
 
     pub fn formula(&self) -> Result<Option<Formula>> {
@@ -126,7 +141,9 @@ impl Case {
             layout = strides.iter().fold(layout, |layout, strides| layout.strides_of(name, strides));
         }
         let axes = || Norm::axes(self.axes.as_deref().unwrap_or(&[-1]));
-        let norm = self.groups.map_or_else(axes, |groups| Norm::group(groups).channel_axis(-1)).formula(formula);
+        let channel_axis = if self.layout.as_deref() == Some("nchw") { 1 } else { -1 };
+        let norm =
+            self.groups.map_or_else(axes, |groups| Norm::group(groups).channel_axis(channel_axis)).formula(formula);
         Ok((norm.step(if self.gradients.is_empty() { Step::Normalize } else { Step::Backward }), layout))
     }
 

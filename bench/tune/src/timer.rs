@@ -3,22 +3,34 @@
 use std::ffi::CString;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use mvn_codegen::{Problem, Role};
-use mvn_runtime::cuda::{Prepared, Raw};
+use mvn_runtime::cuda::{Prepared, Raw, Replay};
 use mvn_runtime::cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, result, sys};
 use mvn_runtime::half::{bf16, f16};
 use mvn_runtime::{Args, DType, Formula};
 use rand::{Rng, SeedableRng};
 
 const ARENA_BYTES: usize = 6 << 30;
-const WORKSPACE_BYTES: usize = 64 << 20;
+const WORKSPACE_BYTES: usize = 512 << 20;
 const COLD_BYTES: usize = 512 << 20;
 const HOT_CALLS: usize = 200;
 const PATTERN_LEN: usize = 1 << 20;
 /// The arena starts with the pattern and the workspace.
 const RESERVED_BYTES: usize = 4 * PATTERN_LEN + WORKSPACE_BYTES;
 const COPY_THREADS: u32 = 256;
+const REPLAYS: usize = 5;
+/// What the launch between two calls copies.
+const SPACER_BYTES: u64 = 256 << 10;
+
+/// What lies between the calls of a replay.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Spacing {
+    /// Nothing, so that each can overlap the one before.
+    BackToBack,
+    /// A small kernel of another kind, as in a model. Its own time does not count.
+    Apart,
+}
 
 pub struct Timer {
     stream: Arc<CudaStream>,
@@ -26,6 +38,7 @@ pub struct Timer {
     /// The type of the random values in the arena.
     filled: Option<DType>,
     copy: sys::CUfunction,
+    spacing: Spacing,
 }
 
 /// A name, a type, an address and a size in bytes.
@@ -37,16 +50,18 @@ pub struct Calls {
     /// The bytes that one call must move.
     bytes: usize,
     formula: Option<Formula>,
+    /// Microseconds for what lies between two calls.
+    spacer: f32,
 }
 
 impl Timer {
-    pub fn new(context: &Arc<CudaContext>) -> Result<Self> {
+    pub fn new(context: &Arc<CudaContext>, spacing: Spacing) -> Result<Self> {
         let stream = context.new_stream()?;
         let text = CString::new(include_str!("copy.ptx"))?;
         // SAFETY: the text is PTX that ends in NUL, and has this entry.
         let copy =
             unsafe { result::module::get_function(result::module::load_data(text.as_ptr().cast())?, c"copy".into())? };
-        Ok(Self { arena: stream.alloc_zeros(ARENA_BYTES)?, stream, filled: None, copy })
+        Ok(Self { arena: stream.alloc_zeros(ARENA_BYTES)?, stream, filled: None, copy, spacing })
     }
 
     fn start(&self) -> u64 {
@@ -76,7 +91,9 @@ impl Timer {
         };
         anyhow::ensure!(used <= ARENA_BYTES, "the case needs {used} bytes");
         self.fill(problem.spec.dtype(problem.spec.lead()), used)?;
-        Ok(Calls { tensors, bytes, formula: problem.formula.clone() })
+        let calls = Calls { tensors, bytes, formula: problem.formula.clone(), spacer: 0.0 };
+        let spacer = if self.spacing == Spacing::Apart { self.replay(&calls, |_| Ok(()))? } else { 0.0 };
+        Ok(Calls { spacer, ..calls })
     }
 
     fn fill(&mut self, dtype: DType, bytes: usize) -> Result<()> {
@@ -112,36 +129,30 @@ impl Timer {
 
     /// Microseconds for a copy of as many bytes.
     pub fn copy(&self, calls: &Calls) -> Result<f32> {
-        let half = (calls.bytes / 2).next_multiple_of(16) as u64;
-        let grid = ((half / 16).div_ceil(COPY_THREADS.into()) as u32, 1, 1);
-        self.replay(calls, |tensors| {
-            let from = tensors[0].2;
-            let mut params = [from, from + half.next_multiple_of(512), half];
-            let mut params = params.each_mut().map(|param| std::ptr::from_mut(param).cast());
-            // SAFETY: a call's tensors are adjacent in the arena, and have at least this many bytes between them.
-            Ok(unsafe {
-                result::launch_kernel(self.copy, grid, (COPY_THREADS, 1, 1), 0, self.stream.cu_stream(), &mut params)
-            }?)
-        })
+        // A call's tensors are adjacent in the arena, and have at least this many bytes between them.
+        self.replay(calls, |tensors| self.queue_copy(tensors[0].2, (calls.bytes / 2).next_multiple_of(16) as u64))
+    }
+
+    /// Copies `bytes` of the arena to just past themselves.
+    fn queue_copy(&self, from: u64, bytes: u64) -> Result<()> {
+        let grid = ((bytes / 16).div_ceil(COPY_THREADS.into()) as u32, 1, 1);
+        let mut params = [from, from + bytes.next_multiple_of(512), bytes];
+        let mut params = params.each_mut().map(|param| std::ptr::from_mut(param).cast());
+        // SAFETY: both ranges lie in the arena.
+        Ok(unsafe {
+            result::launch_kernel(self.copy, grid, (COPY_THREADS, 1, 1), 0, self.stream.cu_stream(), &mut params)
+        }?)
     }
 
     fn replay(&self, calls: &Calls, queue: impl Fn(&[Tensor]) -> Result<()>) -> Result<f32> {
-        self.stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-        let queued = calls.tensors.iter().try_for_each(|tensors| queue(tensors));
-        let graph =
-            self.stream.end_capture(sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH);
-        queued?;
-        let graph = graph?.context("nothing was captured")?;
-        let mut times = [0.0; 5];
-        for time in &mut times {
-            // The first replay keeps the GPU busy while the timed one is queued.
-            graph.launch()?;
-            let start = self.stream.record_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT))?;
-            graph.launch()?;
-            *time = start.elapsed_ms(&self.stream.record_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT))?)?;
-        }
-        times.sort_by(f32::total_cmp);
-        Ok(times[2] * 1000.0 / calls.tensors.len() as f32)
+        let replay = Replay::capture(&self.stream, calls.tensors.len(), |call| {
+            if self.spacing == Spacing::Apart {
+                // No call has anything in the workspace for the next.
+                self.queue_copy(self.start() + (RESERVED_BYTES as u64 - 4 * SPACER_BYTES), SPACER_BYTES)?;
+            }
+            queue(&calls.tensors[call])
+        })?;
+        Ok(replay.microseconds(REPLAYS)? as f32 - calls.spacer)
     }
 }
 

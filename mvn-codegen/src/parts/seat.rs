@@ -79,5 +79,9 @@ impl<'k> Seat<'k> {
 fn team_in_block<'k>(cx: &Context<'k>) -> Index<'k> {
     let (threads, lanes) = (u64::from(cx.k.threads()), u64::from(WARP));
     let team = threads / cx.frame.grid.units.each;
-    if cx.schedule.is_staged() { cx.thread % lanes / team * (threads / lanes) + cx.thread / lanes } else { cx.thread / team }
+    if cx.schedule.is_staged() {
+        cx.thread % lanes / team * (threads / lanes) + cx.thread / lanes
+    } else {
+        cx.thread / team
+    }
 }

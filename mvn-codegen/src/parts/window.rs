@@ -50,7 +50,8 @@ impl<'k> Window<'k> {
 
     /// The window of the block that has `unit`, if `tensor` is staged.
     pub fn of(cx: &'k Context<'k>, tensor: Operand, unit: Coordinate<'k>) -> Option<Self> {
-        let (shared, own) = (cx.windows[tensor].filter(|_| cx.schedule.is_staged())?, unit.index % cx.frame.grid.units.each);
+        let (shared, own) =
+            (cx.windows[tensor].filter(|_| cx.schedule.is_staged())?, unit.index % cx.frame.grid.units.each);
         Some(Self { cx, tensor, shared, first: unit.index - own, own })
     }
 

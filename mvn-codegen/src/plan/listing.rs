@@ -5,7 +5,7 @@ use std::fmt::Write;
 use super::{Call, Calls, Plan, Route};
 use crate::ptx::{Verified, print_module};
 use crate::schedule::Slot;
-use crate::{ANY, MAX_SPAN, Problem, SpecError, Variant};
+use crate::{MAX_SPAN, Problem, SpecError, Variant};
 
 impl Plan {
     /// One module with every kernel, under comments that say which call launches what.
@@ -21,8 +21,7 @@ impl Plan {
     /// The launches of a call with the layout's own sizes, and then every route.
     pub fn describe(&self, problem: &Problem, kernels: &[Verified]) -> String {
         let mut text = String::new();
-        if !problem.open_len && problem.batch != Some(ANY) {
-            let sizes = problem.sizes(problem.batch.unwrap_or(1), 1);
+        if let Some(sizes) = problem.own_sizes() {
             let call = Call { addresses: Default::default(), sizes, epsilon: 0.0, alpha: 0.0 };
             let outcome = self.dispatch::<SpecError>(&call, |variant, [x, y], _| {
                 let kernel = &kernels[variant];

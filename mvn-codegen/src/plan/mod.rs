@@ -1,13 +1,16 @@
 //! Chooses the kernels for a problem on a GPU, and the launches of each call. Every heuristic is in `rules`.
 
 mod calls;
+mod cost;
 mod dispatch;
 mod embed;
 mod listing;
+mod ranking;
 mod route;
 mod rules;
 
 pub use calls::Calls;
+pub use cost::{Load, Machine};
 pub use dispatch::Call;
 pub use embed::Embedded;
 
@@ -26,6 +29,7 @@ const PIECE_RATIO: u64 = 100;
 
 /// One way to carry a call out.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Strategy {
     /// The schedule of the launches that reduce over sets or use the result.
     pub schedule: Schedule,
@@ -42,6 +46,7 @@ impl From<Schedule> for Strategy {
 
 /// How outputs are summed.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Totals {
     /// The schedule of each pass that only sums, as [`Problem::apart`] lists them. There are none if the outputs are
     /// summed along with the rest.
@@ -111,8 +116,7 @@ impl Plan {
     /// For tuning and tests: what the planner chooses, each with the calls that it is for.
     #[doc(hidden)]
     pub fn strategies(problem: &Problem, gpu: &Gpu) -> Vec<(Calls, Strategy)> {
-        let gpu = if problem.portable { gpu.portable() } else { *gpu };
-        rules::strategies(problem, &gpu.plausible())
+        rules::strategies(problem, &problem.allowed(gpu))
     }
 
     /// For tuning and tests: the registers that the planner expects a thread to need.
@@ -187,6 +191,18 @@ impl Plan {
 }
 
 impl Problem {
+    /// What its plan may use of `gpu`.
+    fn allowed(&self, gpu: &Gpu) -> Gpu {
+        if self.portable { gpu.portable() } else { *gpu }.plausible()
+    }
+
+    /// The part of it that a kernel of its plan carries out.
+    fn of_kernel(&self, variant: &Variant) -> Self {
+        let mut part = self.clone();
+        (part.spec, part.geometry) = (variant.spec.clone(), variant.geometry.clone());
+        part
+    }
+
     /// The partials that one piece of a set leaves.
     fn piece_bytes(&self) -> u64 {
         self.spec.phases.reductions.len().max(1) as u64 * PARTIAL_BYTES

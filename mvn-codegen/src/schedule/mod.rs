@@ -26,6 +26,7 @@ pub(crate) const MAX_SEATS: u64 = 1 << 24;
 
 /// How a block's threads lie over memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Tiling {
     /// Vectors run along a set.
     Rows {
@@ -49,17 +50,20 @@ pub enum Tiling {
 
 /// How a row's elements travel between memory and the threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Path {
     /// As vectors that start where the set does.
     Direct,
     /// The ends go by single elements, so that the vectors between can be aligned.
     Peeled,
-    /// A block's sets pass through shared memory together, so that short odd ones travel as aligned vectors.
+    /// A block's sets pass through shared memory together, so that short odd ones travel as aligned vectors. A team is
+    /// then a warp at most.
     Staged,
 }
 
 /// Which blocks share a set, and where their sums meet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Sharing {
     /// One block has the whole set.
     Alone,
@@ -96,6 +100,7 @@ impl Sharing {
 /// The values of an open `len` that a kernel takes. Where a set has further symbols, `max` bounds their product too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct LenRange {
     pub multiple: u64,
     pub min: u64,
@@ -125,6 +130,7 @@ impl LenRange {
 
 /// Choices that change speed and never a result.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Hints {
     /// Reads what the last pass needs for the last chunk before the reduction, which trades registers for latency.
     pub early_inputs: bool,
@@ -146,6 +152,7 @@ pub struct Hints {
 /// A block holds one *chunk* in registers: `vectors` vectors in each thread. Chunks are dealt in turn to the blocks
 /// that share a set, and a block with several takes them in *steps*.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Schedule {
     /// How threads lie over memory.
     pub tiling: Tiling,

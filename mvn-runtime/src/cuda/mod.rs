@@ -24,6 +24,8 @@ mod log;
 mod module;
 mod on_demand;
 mod prepared;
+mod timing;
+mod tuning;
 
 pub use buffer::{DeviceBuffer, Raw, RawBuffer};
 #[doc(hidden)]
@@ -33,3 +35,6 @@ pub use limits::describe;
 #[doc(hidden)]
 pub use on_demand::OnDemand;
 pub use prepared::{Prepared, WithWorkspace};
+#[doc(hidden)]
+pub use timing::Replay;
+pub use tuning::Tuning;

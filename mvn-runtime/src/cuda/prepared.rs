@@ -222,6 +222,15 @@ impl Prepared {
             // SAFETY: the bytes lie within the checked buffer.
             unsafe { sys::cuMemsetD8Async(call.addresses[output], 0, bytes as usize, stream) }.result()?;
         }
+        // SAFETY: the caller's promise.
+        unsafe { self.dispatch(stream, call) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`queue`](Self::queue), with a `call` whose tensors and workspace are large enough and lie apart.
+    #[inline]
+    pub(super) unsafe fn dispatch(&self, stream: sys::CUstream, call: &Call) -> Result<(), Error> {
         self.plan.dispatch(call, |variant, grid, params| {
             let function = loop {
                 match self.functions[variant].get() {

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use mvn_runtime::cudarc::driver::sys::CUcontext;
 use mvn_runtime::cudarc::driver::{CudaContext, result};
 use mvn_runtime::half::f16;
-use mvn_runtime::{Args, Error, Gpu, Layout, Norm, cuda, mvn_kernel};
+use mvn_runtime::{ANY, Args, DType, Error, Gpu, Layout, Norm, cuda, mvn_kernel};
 
 use crate::calls::{clustered, cooperative, launch, rows};
 use crate::harness::{Counts, Launched, green_context, with_green_contexts, with_stand_in};
@@ -121,6 +121,23 @@ fn each_green_context_gets_plans_that_it_can_run() {
             unsafe { Clustered::load(&context).unwrap().launch_raw(null_mut(), args, Some(workspace)) }.unwrap();
             assert_eq!(Launched::take().context, green);
         }
+    });
+}
+
+#[test]
+fn tuning_refuses_what_it_cannot_time() {
+    with_green_contexts(|| {
+        let (context, (norm, layout)) = (cuda::open(0).unwrap(), clustered());
+        let refuses = |norm: &Norm, layout: &Layout, reason| {
+            let error = norm.prepare(&cuda::Tuning::new(&context), layout).unwrap_err();
+            assert!(matches!(error, Error::Untunable { .. }) && error.to_string().contains(reason), "{error}");
+        };
+        refuses(&norm.clone().batch_invariant(true), &layout, "batch-invariant");
+        for shape in [[ANY, 64], [4, ANY]] {
+            refuses(&norm, &Layout::new(DType::F16, &shape), "leaves a size open");
+        }
+        set_current(green_context(16, 8, None));
+        refuses(&norm, &layout, "green context");
     });
 }
 

@@ -13,3 +13,4 @@ mod random;
 mod sanitizers;
 mod streams;
 mod table;
+mod tuning;

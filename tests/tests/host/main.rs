@@ -1,6 +1,7 @@
 //! Everything that needs no GPU, in one binary.
 
 mod backward;
+mod candidates;
 mod differences;
 mod extremes;
 mod huge;

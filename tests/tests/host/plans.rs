@@ -179,7 +179,9 @@ fn cooperative_launches_are_resident_at_once() {
 #[test]
 fn plans_keep_to_what_the_driver_and_the_caller_allow() {
     let keeps_to = |plan: &Plan, cluster: u32| {
-        plan.variants().iter().all(|variant| !variant.schedule.is_cooperative() && variant.schedule.cluster() <= cluster)
+        plan.variants()
+            .iter()
+            .all(|variant| !variant.schedule.is_cooperative() && variant.schedule.cluster() <= cluster)
     };
     assert_eq!(Gpu::new(80, 108, 163 << 10).limited(1, false), Gpu::new(80, 108, 163 << 10));
     let cases = both_ways(sweep().into_iter().step_by(3).collect());

@@ -17,13 +17,13 @@ const MODEST_BYTES: u64 = 96 << 10;
 const SMALL_VECTORS: u64 = 1280;
 
 #[derive(Clone, Copy)]
-struct Strips<'a> {
-    request: Request<'a>,
-    width: u64,
-    fold: u64,
+pub(super) struct Strips<'a> {
+    pub request: Request<'a>,
+    pub width: u64,
+    pub fold: u64,
     group_len: u64,
     /// After folding.
-    pixels: u64,
+    pub pixels: u64,
     /// Vectors in the narrowest strip, and in a whole pixel.
     least: u64,
     all: u64,
@@ -54,7 +54,7 @@ pub(super) fn apart(request: Request, sets: Interleave) -> Option<Schedule> {
 }
 
 impl<'a> Strips<'a> {
-    fn of(request: Request<'a>, sets: Interleave) -> Self {
+    pub fn of(request: Request<'a>, sets: Interleave) -> Self {
         let ((width, fold), group_len) = (vectorization(request, sets), sets.group_len());
         // Deeper threads gain a rich formula nothing, and take the driver twice as long to compile.
         let vectors = request.limits.vectors.min(if request.is_rich() && width > 1 { 4 } else { u64::MAX });
@@ -69,11 +69,11 @@ impl<'a> Strips<'a> {
     }
 
     /// The columns of a strip of about `bytes`, or more.
-    fn columns(self, bytes: u64) -> u64 {
+    pub fn columns(self, bytes: u64) -> u64 {
         self.columns_in(bytes).min(self.all).next_multiple_of(self.least)
     }
 
-    fn groups(self, columns: u64) -> u64 {
+    pub fn groups(self, columns: u64) -> u64 {
         columns * self.width / (self.fold * self.group_len)
     }
 
@@ -95,6 +95,17 @@ impl<'a> Strips<'a> {
         partials * PARTIAL_BYTES + shared + subtotals + self.windows(threads, columns)
     }
 
+    /// The same for a block whose threads may hold more than the rules give them.
+    pub fn scratch_of(self, block: Schedule, columns: u64) -> u64 {
+        let scratch = self.scratch(block.threads().into(), columns, block.cluster().into());
+        scratch - self.windows(block.threads().into(), columns) + self.windows_of(block)
+    }
+
+    /// A chunk of whole runs of pixels lets a transposed tensor go by vectors.
+    pub fn in_whole_runs(self, rows: u64) -> u64 {
+        if self.request.problem.geometry.guide.is_some() && rows >= 8 { rows - rows % 4 } else { rows }
+    }
+
     /// A bound on the shared memory that chunks of transposed tensors pass through.
     fn windows(self, threads: u64, columns: u64) -> u64 {
         let Self { request, .. } = self;
@@ -103,7 +114,11 @@ impl<'a> Strips<'a> {
         }
         let tiling =
             Tiling::Interleaved { columns: columns as u32, rows: (threads / columns) as u32, fold: self.fold as u32 };
-        let schedule = request.schedule(tiling, self.width, request.thread_vectors().min(request.limits.vectors));
+        self.windows_of(request.schedule(tiling, self.width, request.thread_vectors().min(request.limits.vectors)))
+    }
+
+    fn windows_of(self, schedule: Schedule) -> u64 {
+        let Self { request, .. } = self;
         let transposed = request.accesses(schedule).into_iter().filter(|it| matches!(it.1, Access::Transposed(_)));
         transposed
             .map(|(tensor, _)| request.variant(schedule, Sink::Outputs).transposition(tensor, 1).bytes() + 16)
@@ -119,10 +134,7 @@ impl<'a> Strips<'a> {
             None => {
                 let needed =
                     (pixels.div_ceil(vectors) * columns).max(self.groups(columns)).next_multiple_of(WARP.into());
-                let rows = needed.min(threads) / columns;
-                // A chunk of whole runs of pixels lets a transposed tensor go by vectors.
-                let step = if request.problem.geometry.guide.is_some() && rows >= 8 { 4 } else { 1 };
-                rows - rows % step
+                self.in_whole_runs(needed.min(threads) / columns)
             }
         };
         let tiling = Tiling::Interleaved { columns: columns as u32, rows: rows as u32, fold: self.fold as u32 };
@@ -223,7 +235,12 @@ impl<'a> Strips<'a> {
         let cluster = self.steps(&Schedule { sharing: Sharing::Alone, ..block }).div_ceil(steps) as u32;
         let hints = Hints { steps_ahead: if request.gpu.sm >= 90 { 2 } else { 0 }, ..block.hints };
         let scratch = self.scratch(block.threads().into(), columns, most);
-        let schedule = request.stashing(Schedule { sharing: Sharing::among(cluster), hints, ..block }, steps, SMALL_SHARE_BYTES, scratch);
+        let schedule = request.stashing(
+            Schedule { sharing: Sharing::among(cluster), hints, ..block },
+            steps,
+            SMALL_SHARE_BYTES,
+            scratch,
+        );
         let is_on_chip = steps > 1 && u64::from(schedule.stash) + 1 == steps;
         is_on_chip.then_some(schedule)
     }
@@ -253,7 +270,7 @@ impl<'a> Strips<'a> {
     }
 
     /// The columns of a strip of at least two whole cache lines. Blocks that share a line each fetch it from memory.
-    fn whole_lines(self) -> u64 {
+    pub fn whole_lines(self) -> u64 {
         let line = self.columns_in(128);
         (2 * line).next_multiple_of(line / gcd(line, self.least) * self.least).min(self.all)
     }

@@ -1,14 +1,18 @@
 //! The heuristics. Thresholds come from sweeps on an H100; `docs/performance.md` says how to repeat them.
 
+mod candidates;
 mod demand;
 mod interleaved;
 mod ladder;
+mod load;
 mod registers;
 mod rows;
 mod shaping;
 mod tiers;
 mod totals;
 
+pub(super) use candidates::candidates;
+pub(super) use load::load;
 pub(super) use tiers::{one_thread_for_each_set, strategies};
 
 use self::demand::Demand;
@@ -93,7 +97,7 @@ impl<'a> Request<'a> {
 
     /// Interleaved sets add up in an order that depends on their neighbours. With groups those are part of the
     /// operation, but with axes they are other sets, on which batch-invariant results must not depend.
-    fn interleave(&self) -> Option<Interleave<'_>> {
+    fn interleave(self) -> Option<Interleave<'a>> {
         let allowed = self.problem.is_grouped() || !self.problem.spec.batch_invariant;
         // Only a row's threads hold whole blocks and runs.
         Interleave::of(&self.problem.geometry, self.lead()).filter(|_| allowed && !self.follows_last_axis())
@@ -243,6 +247,11 @@ impl<'a> Request<'a> {
             matches!(access, Access::Vector | Access::Transposed(_)) || !matters
         };
         self.accesses(schedule).into_iter().all(is_quick)
+    }
+
+    /// Whether the lead input passes through a window.
+    fn stages(self, schedule: Schedule) -> bool {
+        self.accesses(schedule).contains(&(self.lead(), Access::Staged))
     }
 
     /// Vector widths to try, widest first.

@@ -83,6 +83,24 @@ impl Request<'_> {
         Some(Schedule { hints, ..schedule })
     }
 
+    /// What ptxas most likely gives a thread, if it has them.
+    fn likely_registers(self, schedule: Schedule) -> u64 {
+        self.registers(schedule) * 7 / 8
+    }
+
+    /// By what part a thread's likely registers exceed those that its hints leave it.
+    pub(super) fn lack_of_registers(self, schedule: Schedule) -> f64 {
+        let available = available(&schedule, schedule.hints.resident_blocks.max(1).into());
+        self.likely_registers(schedule).saturating_sub(available) as f64 / available as f64
+    }
+
+    /// The blocks that a multiprocessor likely has registers for.
+    pub(super) fn blocks_in_registers(self, schedule: Schedule) -> u64 {
+        let each = self.likely_registers(schedule).next_multiple_of(GRANULE).min(THREAD_REGISTERS + 1);
+        let warps = 4 * (SCHEDULER_REGISTERS / (each * u64::from(WARP)));
+        (warps / u64::from(schedule.threads() / WARP)).max(schedule.hints.resident_blocks.into())
+    }
+
     /// The last resort, which may yet spill.
     pub(super) fn with_every_register(self, schedule: Schedule) -> Schedule {
         Schedule { hints: Hints { early_inputs: false, resident_blocks: 1, ..schedule.hints }, ..schedule }

@@ -17,7 +17,7 @@ pub(super) const COOPERATIVE_BYTES: Range<u64> = 64 << 10..2 << 20;
 const ELASTIC_STASH_BYTES: u64 = 52 << 10;
 
 /// What the driver keeps of each block's shared memory.
-const RESERVED_SHARED_BYTES: u64 = 1 << 10;
+pub(super) const RESERVED_SHARED_BYTES: u64 = 1 << 10;
 
 impl Request<'_> {
     pub(super) fn schedule(self, tiling: Tiling, width: u64, vectors: u64) -> Schedule {
@@ -53,7 +53,8 @@ impl Request<'_> {
         let blocks = self.sets() / self.frame(&schedule).grid.sets_per_block();
         let plentiful =
             self.problem.spec.is_backward() && !self.has_open_sets() && blocks >= 4 * u64::from(measure_blocks);
-        let sharing = if affordable && !plentiful { Sharing::Split { measure_blocks, apply_blocks } } else { Sharing::Alone };
+        let sharing =
+            if affordable && !plentiful { Sharing::Split { measure_blocks, apply_blocks } } else { Sharing::Alone };
         self.overlapped(Schedule { sharing, ..schedule })
     }
 
@@ -105,9 +106,14 @@ impl Request<'_> {
     }
 
     fn chunks_in(self, bytes: u64, schedule: Schedule) -> u64 {
+        bytes / self.chunk_bytes(schedule)
+    }
+
+    /// What a chunk takes of a stash.
+    pub(super) fn chunk_bytes(self, schedule: Schedule) -> u64 {
         // A thread also has an element of the ends of a peeled set.
         let elements = schedule.vectors * schedule.width + u32::from(schedule.is_peeled());
-        bytes / self.vector_bytes((schedule.threads() * elements).into())
+        self.vector_bytes((schedule.threads() * elements).into())
     }
 
     /// Hides the gap between launches, which saves up to 11% on a tensor of a few megabytes.

@@ -4,7 +4,9 @@ use super::{MANY, Request, interleaved, rows};
 use crate::geometry::volume;
 use crate::plan::{Strategy, Totals};
 use crate::schedule::{Grid, Subtotals, Turns, most_plain_terms};
-use crate::{Apart, Extent, Gpu, Hints, LenRange, MAX_SPAN, Operands, Path, Problem, Schedule, Sink, Sizes, Tiling, Variant};
+use crate::{
+    Apart, Extent, Gpu, Hints, LenRange, MAX_SPAN, Operands, Path, Problem, Schedule, Sink, Sizes, Tiling, Variant,
+};
 
 /// The subtotals that any call may have for each multiprocessor: two f32 for each 16-bit element of [`SEATED_BYTES`].
 const FREE_BYTES: u64 = 4 * SEATED_BYTES;
@@ -27,24 +29,42 @@ pub(super) fn free_bytes(gpu: &Gpu) -> u64 {
 
 /// The strategy of a problem that has summed outputs.
 pub(super) fn strategy(request: Request) -> Strategy {
-    let (problem, whole) = (request.problem, request.fitted());
-    if let Some(whole) = whole
-        && let Some(fused) = fused(request, whole)
-    {
-        let adding = problem.summed_alike().into_iter().map(|outputs| adding_up(request, outputs)).collect();
-        let totals = Some(Totals { apart: Vec::new(), blocks: fused.blocks(), adding });
-        return Strategy { schedule: Schedule { laps: fused.needs_laps(), ..whole }, totals };
+    let whole = request.fitted();
+    whole.and_then(|whole| along_with(request, whole)).unwrap_or_else(|| {
+        let Apart { stored, summing } = request.problem.apart();
+        // A light formula keeps its schedule, and so its bits, whichever way its outputs are summed.
+        let stored = stored.filter(|_| !request.demand.is_light).map(|stored| request.for_part(&stored).over_sets());
+        let schedule = stored.or(whole).unwrap_or_else(|| request.over_sets());
+        Strategy { schedule, totals: Some(in_passes(request, &summing)) }
+    })
+}
+
+/// A strategy for each of some `schedules`, with the way in which it sums any outputs.
+pub(super) fn completed(request: Request, schedules: Vec<Schedule>) -> Vec<Strategy> {
+    if request.problem.spec.summed().is_empty() {
+        return schedules.into_iter().map(Strategy::from).collect();
     }
-    let Apart { stored, summing } = problem.apart();
-    let passes: Vec<_> = summing.iter().map(|part| apart(request.for_part(part))).collect();
-    let totals = Some(Totals {
+    let totals = Some(in_passes(request, &request.problem.apart().summing));
+    let complete = |schedule| along_with(request, schedule).unwrap_or(Strategy { schedule, totals: totals.clone() });
+    schedules.into_iter().map(complete).collect()
+}
+
+/// The strategy in which the kernel of this `schedule` also sums the outputs, if it should.
+fn along_with(request: Request, schedule: Schedule) -> Option<Strategy> {
+    let fused = fused(request, schedule)?;
+    let adding = request.problem.summed_alike().into_iter().map(|outputs| adding_up(request, outputs)).collect();
+    let totals = Some(Totals { apart: Vec::new(), blocks: fused.blocks(), adding });
+    Some(Strategy { schedule: Schedule { laps: fused.needs_laps(), ..schedule }, totals })
+}
+
+/// A pass for each of the `parts` that only sum.
+fn in_passes(request: Request, parts: &[Problem]) -> Totals {
+    let passes: Vec<_> = parts.iter().map(|part| apart(request.for_part(part))).collect();
+    Totals {
         apart: passes.iter().map(|&(schedule, _)| schedule).collect(),
         blocks: passes.iter().map(|&(_, blocks)| blocks).min().unwrap_or(1),
-        adding: summing.iter().map(|part| adding_up(request, part.spec.summed())).collect(),
-    });
-    // A light formula keeps its schedule, and so its bits, whichever way its outputs are summed.
-    let stored = stored.filter(|_| !request.demand.is_light).map(|stored| request.for_part(&stored).over_sets());
-    Strategy { schedule: stored.or(whole).unwrap_or_else(|| request.over_sets()), totals }
+        adding: parts.iter().map(|part| adding_up(request, part.spec.summed())).collect(),
+    }
 }
 
 /// The elements of each of some outputs that are summed alike.
@@ -59,7 +79,9 @@ fn adding_up(request: Request, outputs: Operands) -> Schedule {
     let (team, teams) = match columns(request, outputs) {
         ..2048 => (8, 32),
         2048..32768 => (16, 16),
-        _ => (64, 4),
+        32768..262_144 => (64, 4),
+        // Narrower blocks could not be started fast enough.
+        _ => (256, 1),
     };
     let plain = Request { aligned: true, len: LenRange::ALL, ..request };
     let schedule = Schedule { vectors: 8, ..plain.schedule(Tiling::Rows { team, teams, path: Path::Direct }, 1, 1) };

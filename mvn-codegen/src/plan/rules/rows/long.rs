@@ -70,7 +70,7 @@ impl Rows<'_> {
         schedule
     }
 
-    fn scratch(self) -> u64 {
+    pub fn scratch(self) -> u64 {
         SCRATCH_BYTES * self.request.reductions()
     }
 

@@ -16,12 +16,12 @@ const LANES: u64 = WARP as u64;
 const BLOCK_VECTORS: u64 = 2048;
 
 #[derive(Clone, Copy)]
-struct Rows<'a> {
-    request: Request<'a>,
-    width: u64,
+pub(super) struct Rows<'a> {
+    pub request: Request<'a>,
+    pub width: u64,
     peeled: bool,
     /// In a set.
-    vectors: u64,
+    pub vectors: u64,
 }
 
 pub(super) fn schedule(request: Request) -> Schedule {
@@ -45,15 +45,19 @@ pub(super) fn apart(request: Request, may_peel: bool) -> Schedule {
 }
 
 impl<'a> Rows<'a> {
-    fn of(request: Request<'a>, may_peel: bool) -> Self {
+    pub fn of(request: Request<'a>, may_peel: bool) -> Self {
         let (width, peeled) = vectorization(request, may_peel);
         let len = request.size(request.set_len());
         let vectors = if peeled && !request.has_open_sets() { len / width } else { len.div_ceil(width) };
         Self { request, width, peeled, vectors }
     }
 
+    pub fn path(self) -> Path {
+        if self.peeled { Path::Peeled } else { Path::Direct }
+    }
+
     fn tiling(self, team: u32, teams: u32) -> Tiling {
-        Tiling::Rows { team, teams, path: if self.peeled { Path::Peeled } else { Path::Direct } }
+        Tiling::Rows { team, teams, path: self.path() }
     }
 
     /// How many weights are as long as a set, so that a block reads as much of each as of a stream.

@@ -2,7 +2,6 @@
 
 use super::{LANES, Rows, max_team};
 use crate::plan::rules::LINE_VECTORS;
-use crate::schedule::Access;
 use crate::{Hints, Path, Schedule, Tiling};
 
 /// Registers are shared out among four schedulers, so whole multiples of this waste none.
@@ -109,32 +108,32 @@ impl Rows<'_> {
         }
     }
 
-    /// For sets so short, and of such a length, that a team's own accesses would be scattered or narrow.
-    fn staged(self) -> Option<Schedule> {
-        let (request, problem, widest) = (self.request, self.request.problem, self.request.widest());
+    /// With the vectors of a staged set, if it is so short, and of such a length, that a team's own accesses would be
+    /// scattered or narrow.
+    pub fn for_staging(self) -> Option<Self> {
+        let (request, widest) = (self.request, self.request.widest());
         let len = request.set_len().constant()?;
         let is_awkward = match len.is_multiple_of(widest) {
             true => matches!(len / widest, 5..=7 | 9..=11),
             false => len <= STAGED_VECTORS * widest,
         };
+        let is_possible = request.aligned && !request.problem.spec.is_backward() && !request.follows_last_axis();
+        let width = widest.min(1 << len.trailing_zeros());
+        (is_awkward && is_possible).then_some(Self { width, peeled: false, vectors: len / width, ..self })
+    }
+
+    fn staged(self) -> Option<Schedule> {
+        let Self { request, width, vectors, .. } = self.for_staging()?;
         // A few rows would only wait for a thread's many elements.
-        if !is_awkward
-            || request.limits.vectors < 4
-            || request.is_decode()
-            || request.is_constrained()
-            || !request.aligned
-            || problem.spec.is_backward()
-            || request.follows_last_axis()
-        {
+        if request.limits.vectors < 4 || request.is_decode() || request.is_constrained() {
             return None;
         }
-        let width = widest.min(1 << len.trailing_zeros());
         let team = request.held_set_bytes().div_ceil(STAGED_THREAD_BYTES).next_power_of_two().min(LANES);
         // Bank conflicts end with a warp for each thread of a team, but more than four warps cost more than they save.
-        let (teams, each) = (LANES * team.clamp(2, 4) / team, len.div_ceil(team * width));
+        let (teams, each) = (LANES * team.clamp(2, 4) / team, vectors.div_ceil(team));
         let schedule =
             request.schedule(Tiling::Rows { team: team as u32, teams: teams as u32, path: Path::Staged }, width, each);
         let schedule = Schedule { hints: Hints { early_inputs: true, ..schedule.hints }, ..schedule };
-        request.accesses(schedule).contains(&(request.lead(), Access::Staged)).then(|| request.looking_ahead(schedule))
+        request.stages(schedule).then(|| request.looking_ahead(schedule))
     }
 }

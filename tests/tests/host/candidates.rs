@@ -1,0 +1,77 @@
+//! The strategies that tuning may choose in place of the planner's, and the estimate that ranks them.
+
+use mvn_codegen::{Gpu, Machine, Plan, Sharing, Tiling};
+use mvn_runtime::DType::{BF16, F16};
+use mvn_runtime::Role;
+use mvn_tests::formula::{self, FormulaCase};
+use mvn_tests::random::config;
+use mvn_tests::{Case, Route, Simulated, check_all, launches};
+
+use crate::plans::both_ways;
+
+#[test]
+fn those_of_each_family_keep_the_bound() {
+    let cases = [
+        Case::layer("rows", F16, &[3, 1, 9000]),
+        Case::layer("odd rows", F16, &[3, 1, 9001]),
+        Case::layer("short odd rows", F16, &[70, 1, 37]),
+        Case::layer("the longest staged rows", F16, &[9, 1, 383]),
+        Case::interleaved("groups", F16, &[1, 700, 40], 4),
+        Case::layer("transposed", F16, &[1, 70, 200]).strides(Role::X, &[14_000, 1, 70]),
+    ];
+    let some_of = |case: Case| {
+        let count = Plan::candidates(&case.problem().unwrap(), &Gpu::H100).len();
+        assert!(count > 4, "{} has {count} candidates", case.name);
+        let tried = if case.elements() < 5000 { count } else { 4 };
+        (0..count)
+            .step_by(count.div_ceil(tried))
+            .map(move |number| Case { route: Route::Candidate(number), ..case.clone() })
+    };
+    let cases: Vec<_> = both_ways(cases.map(Case::affine).into()).into_iter().flat_map(some_of).collect();
+    check_all(&Simulated::sm_90(), &cases);
+}
+
+#[test]
+fn those_of_random_formulas_keep_the_bound() {
+    let by_a_candidate = |case: FormulaCase| {
+        let frame = Case { route: Route::Candidate(case.seed as usize * 7919), opened: false, ..case.frame };
+        FormulaCase { frame: Case { batch_invariant: false, declared: Default::default(), ..frame }, ..case }
+    };
+    let of = |cases: Vec<FormulaCase>| cases.into_iter().map(by_a_candidate).collect::<Vec<_>>();
+    formula::check_all(&Simulated::sm_90(), &of(formula::small_cases(40, config(48).cases)));
+    formula::check_all_gradients(&Simulated::sm_90(), &of(formula::small_backward_cases(41, config(32).cases)));
+}
+
+#[test]
+fn one_is_preferred_only_for_the_batch_and_the_alignment_that_it_was_listed_for() {
+    let case = Case::layer("rows", F16, &[3, 90_000]);
+    let problem = case.problem().unwrap();
+    let mut candidates = Plan::candidates(&problem, &Gpu::H100).into_iter();
+    let candidate = candidates.find(|it| it.schedule.is_cooperative()).unwrap();
+    let plan = Plan::preferring(&problem, &Gpu::H100, &candidate).unwrap();
+    let takes_it = |batch, address| {
+        let (first, ..) = launches(&plan, &case.clone().with_batch(batch).call(&problem, |_| address)).unwrap()[0];
+        plan.variants()[first].schedule == candidate.schedule
+    };
+    assert_eq!([(3, 0), (2, 0), (4, 0), (3, 2)].map(|(batch, at)| takes_it(batch, at)), [true, false, false, false]);
+}
+
+#[test]
+fn the_estimate_ranks_first_what_is_known_to_be_quick() {
+    let first = |case: Case| Plan::ranked(&case.problem().unwrap(), &Gpu::H100, &Machine::H100).remove(0).schedule;
+    let tokens = first(Case::layer("many short rows", BF16, &[65_536, 1024]));
+    assert!(tokens.sharing == Sharing::Alone && tokens.stash == 0, "{tokens:?}");
+    let row = first(Case::layer("one long row", BF16, &[1, 1 << 24]));
+    assert!(row.meets_in_workspace(), "{row:?}");
+    let image = first(Case::interleaved("a large image", BF16, &[1, 1 << 20, 128], 32));
+    assert!(matches!(image.tiling, Tiling::Interleaved { columns: 8.., .. }), "{image:?} cuts cache lines");
+}
+
+#[test]
+fn an_unknown_gpu_with_half_the_bandwidth_takes_twice_as_long_on_a_large_tensor() {
+    let problem = Case::layer("rows", BF16, &[65_536, 1024]).problem().unwrap();
+    let loads = Plan::loads(&problem, &Gpu::H100, &Plan::ranked(&problem, &Gpu::H100, &Machine::H100)[0]).unwrap();
+    let ratio = Machine::scaled(3.352e6 / 2.0, 0.0, 0.0).time(&loads) / Machine::H100.time(&loads);
+    assert!((1.9..2.0).contains(&ratio), "{ratio}");
+    assert_eq!(Machine::scaled(0.0, 0.0, 0.0), Machine::H100);
+}
