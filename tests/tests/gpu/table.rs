@@ -126,6 +126,7 @@ fn backward_model_sizes() {
         Case::layer("odd tokens", F16, &[2051, 1537]).affine(),
         Case::layer("short rows", F32, &[40_000, 96]).affine(),
         Case::layer("long rows", BF16, &[70, 1 << 16]).affine(),
+        Case::layer("few long odd rows", BF16, &[3, 300_001]).affine(),
         Case::layer("adaLN", BF16, &[2, 1500, 1152]).per_sample(Role::Scale).per_sample(Role::Bias),
         silu(Case::planar("planar groups", F16, &[3, 320, 64, 64], 32).affine()),
         Case::planar("7 by 7", BF16, &[32, 2048, 7, 7], 32).affine(),

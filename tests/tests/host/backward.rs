@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use mvn_codegen::ptx::{Op, Space, Verified};
-use mvn_codegen::{Gpu, Plan, Sink};
+use mvn_codegen::{Gpu, Plan, Sink, Tiling};
 use mvn_runtime::DType::{BF16, F16, F32};
 use mvn_runtime::{ANY, Role};
-use mvn_tests::{Case, Verdict, each, family, launches, random};
+use mvn_tests::{Case, Simulated, Verdict, check_all, each, family, launches, random};
 use proptest::prelude::*;
 
 use crate::plans::{gpus, sweep};
@@ -199,4 +199,12 @@ fn a_workspace_serves_every_smaller_batch() {
             require(falls.is_none(), (gpu.sm, falls))
         })
     });
+}
+
+#[test]
+fn very_many_columns_are_added_up_by_wide_blocks() {
+    let case = Case::layer("a long row", F16, &[1, 1 << 18]).affine().backward();
+    let adding = case.strategy(&Gpu::H100).unwrap().unwrap().totals.unwrap().adding[0];
+    assert!(matches!(adding.tiling, Tiling::Rows { team: 256, teams: 1, .. }));
+    check_all(&Simulated::sm_90(), &[case]);
 }

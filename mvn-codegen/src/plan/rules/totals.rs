@@ -79,9 +79,9 @@ fn adding_up(request: Request, outputs: Operands) -> Schedule {
     let (team, teams) = match columns(request, outputs) {
         ..2048 => (8, 32),
         2048..32768 => (16, 16),
-        32768..262_144 => (64, 4),
-        // Narrower blocks could not be started fast enough.
-        _ => (256, 1),
+        // Narrower blocks could not be started fast enough. A count may stand for tokens, which make no columns.
+        _ if columns(Request { count: 1, ..request }, outputs) >= 1 << 18 => (256, 1),
+        _ => (64, 4),
     };
     let plain = Request { aligned: true, len: LenRange::ALL, ..request };
     let schedule = Schedule { vectors: 8, ..plain.schedule(Tiling::Rows { team, teams, path: Path::Direct }, 1, 1) };
