@@ -54,6 +54,29 @@ pub fn batch_invariance(device: &dyn Device, most: usize) {
     });
 }
 
+/// The same as the number of channels changes, and with it whether sets are rows or alternate in memory.
+pub fn invariance_to_channels(device: &dyn Device) {
+    let frames = |dtype, len, channels| {
+        let case = Case::new("frames", dtype, &[2, len, channels], Sets::Axes(vec![1]));
+        Case { batch_invariant: true, ..case.tensor(Role::Scale, dtype, &[len, 1]) }
+    };
+    let ways: [fn(Case) -> Case; 3] = [
+        |case| case.full(Role::Y, F32).statistics(),
+        |case| Case { opened: true, ..case }.x(Data::normal(100.0, 1.0)).full(Role::Y, F32).named("opened, far mean"),
+        |case| case.backward().full(Role::Dx, F32).named("backward"),
+    ];
+    for (turn, (len, way)) in [5, 100, 700, 2500].into_iter().flat_map(|len| ways.map(|way| (len, way))).enumerate() {
+        let case = |channels| way(frames([F16, F32, BF16][(turn + turn / 3) % 3], len, channels));
+        let case = |channels| case(channels).holding(Role::Scale, Data::constant(1.3));
+        let wanted = probe_bits(device, case(1)).unwrap().remove(0);
+        let transposed = case(6).strides(Role::X, &[6 * len, 1, len]).named("transposed");
+        each(&[case(3), case(12), case(24), case(24).shift(Role::X, 1).named("x moved"), transposed], |case| {
+            let differs = probe_bits(device, case.clone())?.iter().position(|bits| *bits != wanted);
+            differs.map_or(Ok(()), |probe| Err(format!("probe {probe} has other bits than with one channel")))
+        });
+    }
+}
+
 /// Gives every fifth set and the last one the first set's values, and gives the bits of all their outputs.
 fn probe_bits(device: &dyn Device, case: Case) -> Result<Vec<Vec<u64>>, String> {
     let walks = case.walks();

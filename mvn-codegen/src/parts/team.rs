@@ -135,7 +135,8 @@ impl<'k> Team<'k> {
             positions.map(|position| load(position, position.less_than(partials)).trimmed()).collect()
         };
         let add = |batch: &[Sums<'k>], pivot| {
-            tree(&batch.iter().map(|sums| sums.about(pivot)).collect::<Vec<_>>(), &Sums::plus)
+            let batch: Vec<_> = batch.iter().map(|sums| sums.about(pivot)).collect();
+            if self.cx.spec.batch_invariant { as_a_butterfly(batch) } else { tree(&batch, &Sums::plus) }
         };
         if turns.max() <= BATCH {
             let batch = batch(k.index(0));
@@ -146,4 +147,13 @@ impl<'k> Team<'k> {
             k.count_to(turns.div_ceil(BATCH), |turn| total.add(add(&batch(turn * (BATCH * self.size)), pivot)))
         })
     }
+}
+
+/// Adds a member's sums up as the lanes of a larger team would, so that the team's size plays no part in the order.
+fn as_a_butterfly(mut sums: Vec<Sums>) -> Sums {
+    while sums.len() > 1 {
+        let upper = sums.split_off(sums.len().next_power_of_two() / 2);
+        sums.iter_mut().zip(upper).for_each(|(lower, upper)| *lower = lower.plus(upper));
+    }
+    sums[0]
 }

@@ -35,6 +35,8 @@ pub struct Problem {
     pub(crate) portable: bool,
     /// An open `len` promises no cooperative launch, unless its caller says that it need not be portable.
     pub(crate) may_cooperate: bool,
+    /// Whether sets are chosen by axes, and the last is not among them. They then alternate in a dense tensor.
+    pub(crate) keeps_last_axis: bool,
     /// The layout's size on axis 0, which may be [`ANY`]; `None` if that axis is reduced.
     pub batch: Option<usize>,
     /// Whether each call chooses a `len`.
@@ -87,7 +89,7 @@ impl Problem {
         let has_strided_outputs = spec.outputs().any(|output| strides_of(output).is_some());
 
         let open_len = kept.iter().chain(&reduced).any(|dim| dim.size.constant().is_none());
-        // With axes, batch-invariant sets are never interleaved.
+        // A guide would make the order of batch-invariant sums depend on the kept axes.
         let may_interleave = domain.groups.is_some() || !spec.batch_invariant;
         let guide = guide::interleaved_among_mixed(&spec, &kept, &reduced).filter(|_| may_interleave);
         let ordered =
@@ -107,6 +109,7 @@ impl Problem {
             block,
             portable: operation.portable == Some(true),
             may_cooperate: !open_len || operation.portable == Some(false),
+            keeps_last_axis: domain.reduced.last() == Some(&false),
             batch,
             open_len,
             ignored,

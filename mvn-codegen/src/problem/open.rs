@@ -89,7 +89,7 @@ impl Problem {
         let outermost = of_sets.iter().map(stride).max().unwrap_or(0);
         let of_kept: Vec<_> = (0..kept.len()).filter(|dim| dims[*dim].varies && stride(dim) >= outermost).collect();
         let is_interleaved = |dim: &&usize| reduced.clone().any(|other| stride(dim) < stride(&other));
-        let len = of_sets.last().or(of_kept.last().filter(is_interleaved).filter(|_| !self.spec.batch_invariant));
+        let len = of_sets.last().or(of_kept.last().filter(is_interleaved));
         (of_kept.iter().chain(&of_sets).copied().collect(), len.copied())
     }
 

@@ -62,6 +62,7 @@ fn sample(cases: &[Case], seed: usize) -> Vec<Case> {
 fn batch_invariance() {
     let _turn = shared();
     properties::batch_invariance(&Card::new(), 1 << 22);
+    properties::invariance_to_channels(&Card::new());
 }
 
 #[test]

@@ -25,6 +25,11 @@ macro_rules! devices {
             }
 
             #[test]
+            fn invariance_to_channels() {
+                properties::invariance_to_channels(&$device);
+            }
+
+            #[test]
             fn shards_make_the_whole() {
                 properties::shards_make_the_whole(&$device);
             }

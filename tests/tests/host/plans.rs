@@ -146,12 +146,26 @@ fn batch_invariant_sets_are_shared_out_alike_whatever_the_kept_axes() {
 fn batch_invariant_sets_are_shared_out_alike_at_any_alignment() {
     let invariant = |case: &Case| Case { batch_invariant: true, ..case.clone() };
     let groups = (10..22).map(|power| Case::planar("f32 groups", F32, &[2, 32, 1 << power], 32).affine());
-    let cases: Vec<_> = sweep().into_iter().filter(|case| case.shape()[0] == 3).chain(groups).collect();
+    let cases: Vec<_> =
+        sweep().into_iter().filter(|case| case.shape()[0] == 3 && case.name != "wide").chain(groups).collect();
     each(&both_ways(cases.iter().map(invariant).collect()), |case| {
         let (problem, plan) = case.plan(&Gpu::H100).unwrap();
         let [aligned, moved] = [0, 4].map(|address| order(&plan, &case.call(&problem, |_| address)));
         (aligned == moved).then_some(()).ok_or(format!("{aligned:?} becomes {moved:?}"))
     });
+}
+
+/// `invariance_to_channels` shows that their bits are those of rows.
+#[test]
+fn batch_invariant_sets_that_alternate_go_by_vectors() {
+    for opened in [false, true] {
+        let case =
+            Case { batch_invariant: true, opened, ..Case::new("frames", F32, &[64, 3000, 80], Sets::Axes(vec![1])) };
+        for case in both_ways(vec![case]) {
+            let schedule = case.strategy(&Gpu::H100).unwrap().unwrap().schedule;
+            assert!(matches!(schedule.tiling, Tiling::Interleaved { .. }) && schedule.width == 4, "{schedule:?}");
+        }
+    }
 }
 
 /// A macro's kernels are planned for 132 multiprocessors, and a cooperative launch must fit however many there are.

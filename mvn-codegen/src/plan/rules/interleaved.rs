@@ -26,7 +26,7 @@ pub(super) struct Strips<'a> {
     pub pixels: u64,
     /// Vectors in the narrowest strip, and in a whole pixel.
     least: u64,
-    all: u64,
+    pub all: u64,
 }
 
 /// `None` if a group is too wide for a block, and so long enough for the row kernels.
@@ -55,7 +55,12 @@ pub(super) fn apart(request: Request, sets: Interleave) -> Option<Schedule> {
 
 impl<'a> Strips<'a> {
     pub fn of(request: Request<'a>, sets: Interleave) -> Self {
-        let ((width, fold), group_len) = (vectorization(request, sets), sets.group_len());
+        let (width, fold) = vectorization(request, sets);
+        Self::with(request, sets, width, fold)
+    }
+
+    pub fn with(request: Request<'a>, sets: Interleave, width: u64, fold: u64) -> Self {
+        let group_len = sets.group_len();
         // Deeper threads gain a rich formula nothing, and take the driver twice as long to compile.
         let vectors = request.limits.vectors.min(if request.is_rich() && width > 1 { 4 } else { u64::MAX });
         let request = Request { limits: Limits { vectors, ..request.limits }, ..request };

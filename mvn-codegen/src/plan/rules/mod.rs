@@ -1,6 +1,7 @@
 //! The heuristics. Thresholds come from sweeps on an H100; `docs/performance.md` says how to repeat them.
 
 mod candidates;
+mod common_order;
 mod demand;
 mod interleaved;
 mod ladder;
@@ -71,6 +72,9 @@ impl<'a> Request<'a> {
 
     /// The rules' choice within the widest limits at which a thread has enough registers, if there are such.
     fn fitted(self) -> Option<Schedule> {
+        if let common @ Some(_) = self.in_common_order() {
+            return common;
+        }
         // Batch-invariant calls have one shape, so the neediest of them sets the limits for all.
         let invariant = self.problem.spec.batch_invariant;
         let neediest = if invariant { Self { aligned: false, count: 1, ..self } } else { self };
@@ -86,8 +90,8 @@ impl<'a> Request<'a> {
     }
 
     fn preferred(self) -> Schedule {
-        let interleaved = self.interleave().and_then(|sets| interleaved::schedule(self, sets));
-        interleaved.unwrap_or_else(|| rows::schedule(self))
+        let interleaved = || self.interleave().and_then(|sets| interleaved::schedule(self, sets));
+        self.in_common_order().or_else(interleaved).unwrap_or_else(|| rows::schedule(self))
     }
 
     /// The same calls, for a part of the problem.
@@ -96,7 +100,8 @@ impl<'a> Request<'a> {
     }
 
     /// Interleaved sets add up in an order that depends on their neighbours. With groups those are part of the
-    /// operation, but with axes they are other sets, on which batch-invariant results must not depend.
+    /// operation, but with axes they are other sets, on which batch-invariant results must not depend. Those
+    /// are interleaved only [in a common order](Self::in_common_order).
     fn interleave(self) -> Option<Interleave<'a>> {
         let allowed = self.problem.is_grouped() || !self.problem.spec.batch_invariant;
         // Only a row's threads hold whole blocks and runs.
