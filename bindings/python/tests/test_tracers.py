@@ -81,7 +81,7 @@ def test_a_traced_fused_form(trace: Tracer, with_gradients: bool, options: dict[
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_hugging_faces_norms_are_recorded_as_operators(name: str, dtype: torch.dtype) -> None:
     original = perturbed(nn.Sequential(LlamaRMSNorm(6, eps=0.3), GemmaRMSNorm(6, eps=0.3)))
-    model, (x, other) = patched(original).to(dtype), torch.randn(2, 5, 6, dtype=dtype)
+    model, (x, other) = copy.deepcopy(patched(original)).to(dtype), torch.randn(2, 5, 6, dtype=dtype)
     traced: Any = TRACERS[name](model, other)
     assert traced.code.count("mvnorm.normalize") == 2
     assert torch.equal(traced(x), model(x))

@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import parametrize
 
 from mvnorm.torch import _dispatch, _fallbacks, _modules
-from mvnorm.torch._eager import Traced, plans, trial
+from mvnorm.torch._eager import Traced, exporting, plans, trial
 
 _STAND_INS: dict[type[nn.Module], type[nn.Module]] = {
     nn.LayerNorm: _modules.LayerNorm,
@@ -96,6 +96,7 @@ def patch(
                 module._has_exact_layout = True
             report.swapped[name] = kind
             plans.forget(module)
+            exporting.register(module)
             _fallbacks.list_in(report.fell_back, name, module)
             if doubt:
                 _fallbacks.note(module, doubt)
@@ -264,4 +265,6 @@ def _swapped_class(ours: type[nn.Module], theirs: type[nn.Module]) -> type[nn.Mo
 
 def _blank(ours: type[nn.Module], theirs: type[nn.Module]) -> nn.Module:
     """Saved models name this function."""
-    return object.__new__(_swapped_class(ours, theirs))
+    module = object.__new__(_swapped_class(ours, theirs))
+    exporting.register(module)
+    return module

@@ -165,8 +165,10 @@ def _tracing() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(_dynamo.convert_frame.compile_lock)
         stack.enter_context(_dynamo.config.patch(_SETTINGS))
-        stack.callback(setattr, torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting())
-        torch.compiler._is_exporting_flag = False
+        # While either is set, as it is inside `torch.export`, sizes do not become inputs of the graph.
+        for flag in "_is_compiling_flag", "_is_exporting_flag":
+            stack.callback(setattr, torch.compiler, flag, getattr(torch.compiler, flag))
+            setattr(torch.compiler, flag, False)
         stack.enter_context(fx.experimental._config.patch(use_duck_shape=False))
         stack.enter_context(_dynamo.utils.get_metrics_context())
         stack.enter_context(_dynamo.utils.dynamo_timed("fullgraph_capture"))
