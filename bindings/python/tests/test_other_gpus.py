@@ -9,6 +9,7 @@ from released_model import SHAPE, Norms
 from torch._subclasses import FakeTensorMode
 
 import mvnorm.torch
+from mvnorm import _native
 from mvnorm.torch import _gpus
 
 
@@ -19,6 +20,8 @@ def has_kernels(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch)
     """Has PyTorch describe another GPU while mvn asks."""
     hip, capability, expected = request.param
     monkeypatch.setattr(_gpus, "_answers", {})
+    # A replay does not ask again.
+    _native.clear_cache()
     with monkeypatch.context() as other:
         other.setattr(torch.version, "hip", hip)
         other.setattr(torch.cuda, "device_count", lambda: 1)

@@ -75,6 +75,34 @@ def test_a_replay_gives_the_same_bits(call: Any, trains: bool, launches: list[ob
     assert len(launches) == 2 * (1 + trains)
 
 
+@pytest.mark.gpu
+def test_a_replay_can_be_captured(launches: list[object]) -> None:
+    def step(x: Tensor, w: Tensor) -> tuple[Tensor, ...]:
+        y = ours.layer_norm(x, (8,), w)
+        return y.detach(), *torch.autograd.grad(y, (x, w), x.detach().flip(0))
+
+    def leaves() -> tuple[Tensor, Tensor]:
+        return leaf(*SHAPE, device="cuda"), leaf(8, device="cuda")
+
+    step(*leaves())
+    (x, w), graph = leaves(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = step(x, w)
+    assert len(launches) == 2
+    _native.clear_cache()
+    x.detach().normal_()
+    graph.replay()
+    assert_close(captured, step(x.detach().requires_grad_(), w.detach().requires_grad_()), rtol=0, atol=0)
+
+
+def test_the_strides_of_axes_of_one_element_count(device: str) -> None:
+    """They decide whether PyTorch takes a tensor for channels_last."""
+    memory = torch.randn(8, device=device)
+    for strides in [(4, 1, 1, 1), (4, 1, 4, 4)] * 2:
+        x = memory.as_strided((2, 4, 1, 1), strides)
+        assert ours.normalize(x, axes=1).stride() == torch.empty_like(x).stride()
+
+
 class Subclass(Tensor):
     pass
 
@@ -144,10 +172,10 @@ def test_what_pytorch_adds_to_a_launch_is_done_each_time() -> None:
 
 def test_writes_are_checked_and_counted_each_time(launches: list[object], device: str) -> None:
     memory = torch.randn(7, 8, device=device)
-    x, y = memory[:3], memory[4:]
+    x, y, version = memory[:3], memory[4:], memory._version
     for count in 1, 2:
         assert ours.evaluate("y = norm(x)", {"x": x}, out={"y": y})["y"] is y
-        assert (y._version, len(launches)) == (count, 1)
+        assert (y._version, len(launches)) == (version + count, 1)
     assert_near(y, exact.normalize(x))
     with pytest.raises(mvnorm.Error, match="overlaps"):
         ours.evaluate("y = norm(x)", {"x": x}, out={"y": memory[1:4]})

@@ -103,10 +103,7 @@ impl Replayer {
     fn launch(&self, recording: &Recording, tensors: &mut Vec<Tensor>) -> PyResult<bool> {
         let (library, x) = (self.library.get(), &recording.first_input(tensors));
         let (python, device) = (x.py(), recording.device());
-        let target = library.target(python, device)?;
-        if !recording.call.entry.suits(python, target.as_ref())? {
-            return Ok(false);
-        }
+        let arguments = tensors.len();
         let empty = match device {
             Device::Cpu => Some(&self.empty_on_cpu),
             Device::Cuda(ordinal) => {
@@ -121,6 +118,12 @@ impl Replayer {
             };
             let address = library.exchange()?.address(&output)?;
             tensors.push((output, address));
+        }
+        // After the allocations, since those may make a context current, and the target puts back the one that it found.
+        let target = library.target(python, device)?;
+        if !recording.call.entry.suits(python, target.as_ref())? {
+            tensors.truncate(arguments);
+            return Ok(false);
         }
         library.start(&recording.call, &recording.memory(tensors)?, target, x)?;
         Ok(true)
