@@ -41,11 +41,6 @@ impl Drop for Names {
 }
 
 impl Names {
-    #[inline]
-    pub fn are_roles(&self) -> bool {
-        self.formula.is_none() && self.unknown.is_none()
-    }
-
     /// The operand of this name. If there is none, the name is kept for the error.
     fn look_up(mut self, name: &str) -> (Self, Option<Operand>) {
         let operand = match &self.formula {

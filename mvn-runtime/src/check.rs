@@ -120,7 +120,7 @@ fn unknown(problem: &Problem) -> Flaw {
 
 /// The call's ε and α.
 #[inline]
-pub(crate) fn scalars<B>(problem: &Problem, args: &Args<B>) -> Result<(f32, f32), Error> {
+fn scalars<B>(problem: &Problem, args: &Args<B>) -> Result<(f32, f32), Error> {
     let epsilon = args.epsilon.unwrap_or(DEFAULT_EPSILON);
     if !(epsilon.is_finite() && epsilon >= 0.0) {
         return Err(Error::Scalar { name: "epsilon", value: epsilon, allowed: "finite and not negative" });

@@ -4,9 +4,10 @@ use bytemuck::Pod;
 use float8::{F8E4M3, F8E5M2};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
+use multiversion::multiversion;
+use multiversion::target::match_target;
 use mvn_codegen::DType;
 
-use super::function::Arguments;
 use super::vector::vectorized;
 
 /// Added to a smaller number, it leaves that number's nearest integer in the low bits of the sum.
@@ -55,7 +56,7 @@ impl Narrow for f16 {
     }
 
     fn narrow_all(from: &[f32], to: &mut [Self]) {
-        to.convert_from_f32_slice(from);
+        narrow_f16(from, to);
     }
 }
 
@@ -66,8 +67,39 @@ impl Widen for f16 {
     }
 
     fn widen_all(from: &[Self], to: &mut [f32]) {
-        from.convert_to_f32_slice(to);
+        widen_f16(from, to);
     }
+}
+
+// half has these instructions too, but makes a call for each.
+#[multiversion(targets("x86_64+avx+f16c"))]
+fn narrow_f16(from: &[f32], to: &mut [f16]) {
+    let done = match_target! {
+        "x86_64+f16c" => {
+            use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtps_ph};
+            by_eights(from, to, |eight| _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(eight))
+        },
+        _ => 0,
+    };
+    to[done..].convert_from_f32_slice(&from[done..]);
+}
+
+#[multiversion(targets("x86_64+avx+f16c"))]
+fn widen_f16(from: &[f16], to: &mut [f32]) {
+    let done = match_target! {
+        "x86_64+f16c" => by_eights(from, to, |eight| std::arch::x86_64::_mm256_cvtph_ps(eight)),
+        _ => 0,
+    };
+    from[done..].convert_to_f32_slice(&mut to[done..]);
+}
+
+/// Converts as many whole vectors as there are, and counts their elements.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn by_eights<A: Pod, B: Pod, From: Pod, To: Pod>(from: &[A], to: &mut [B], convert: impl Fn(From) -> To) -> usize {
+    let (from, to) = (from.as_chunks::<8>().0, to.as_chunks_mut::<8>().0);
+    to.iter_mut().zip(from).for_each(|(to, &from)| *to = bytemuck::cast(convert(bytemuck::cast(from))));
+    8 * from.len()
 }
 
 // half's conversions of bf16 keep the payloads of NaNs, which slows a vector loop.
@@ -137,7 +169,9 @@ pub(super) fn round_to(dtype: DType, values: &[f32], rounded: &mut [f32]) {
     }
     match dtype {
         DType::F16 => round::<f16>(values, rounded),
-        DType::BF16 => Arguments(&[values], rounded).each(|[value]| bf16::narrow(value).widen()),
+        DType::BF16 => {
+            vectorized!(rounded.iter_mut().zip(values).for_each(|(to, &from)| *to = bf16::narrow(from).widen()))
+        }
         DType::F8E4M3 => round::<F8E4M3>(values, rounded),
         DType::F8E5M2 => round::<F8E5M2>(values, rounded),
         DType::I8 => round::<i8>(values, rounded),

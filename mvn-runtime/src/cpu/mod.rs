@@ -1,38 +1,42 @@
 //! The CPU device.
 //!
 //! Results do not depend on the number of threads, and are always batch-invariant. Scratch memory is bounded for each
-//! thread, whatever the size of the call. Only a gradient that is summed before a norm takes a few f32 for each set.
+//! thread, whatever the size of the call. Only a gradient that is summed before a norm takes a few f32 for each set,
+//! and the gradients of a row's scale and bias take up to 64 rows of subtotals.
 
 // A call is a `Region` of an index space, which is cut into tasks and then into tiles. A tile of any tensor is read as
-// dense f32, so types, strides and broadcasts end in `tensor`, and the arithmetic is flat loops that vectorize.
+// rows of f32, so types and strides end in `tile` and `tensor`, and the arithmetic is flat loops that vectorize.
 mod activation;
 mod convert;
+mod floats;
 mod function;
+mod lanes;
 mod measure;
 mod moments;
-mod normalize;
 mod operation;
 mod passes;
-mod plain;
 mod reduce;
 mod region;
+mod row_gradient;
 mod scratch;
 mod steps;
+mod summed;
 mod tables;
 mod task;
 mod tensor;
 #[doc(hidden)]
 pub mod threads;
+mod tile;
 mod vector;
 mod walk;
+mod writing;
 
-use std::sync::Arc;
-
-use mvn_codegen::{Apart, DType, Operand, PerOperand, Problem, Role, Spec, Step};
+use mvn_codegen::{Apart, DType, Operand, PerOperand, Problem, Role, Step};
 
 use self::passes::Passes;
-use self::plain::Plain;
 use self::region::Axes;
+use self::row_gradient::RowGradient;
+use self::summed::Summing;
 use self::task::{Call, Task};
 use self::tensor::Tensor;
 use self::walk::Placement;
@@ -54,7 +58,11 @@ impl Device for Cpu {
     fn prepare(&self, norm: &Norm, layout: &Layout) -> Result<Prepared, Error> {
         let problem = norm.problem(layout)?;
         let without_elements = problem.without_elements().map(|rest| Box::new(Job::of(rest)));
-        Ok(Prepared { plain: Plain::of(&norm.operation, &problem), job: Job::of(problem), without_elements })
+        Ok(Prepared {
+            short_cut: RowGradient::of(norm.operation.flags, &problem),
+            job: Job::of(problem),
+            without_elements,
+        })
     }
 }
 
@@ -64,7 +72,7 @@ pub struct Prepared {
     job: Job,
     /// What is left to do if the sets are empty.
     without_elements: Option<Box<Job>>,
-    plain: Option<Plain>,
+    short_cut: Option<RowGradient>,
 }
 
 #[derive(Clone, Debug)]
@@ -73,9 +81,10 @@ struct Job {
     axes: Axes,
     /// The tensor whose memory order the work follows.
     anchor: Operand,
-    /// What is stored, and then each few outputs that are summed.
-    parts: Vec<(Arc<Spec>, Passes)>,
-    /// The f32 that the first part leaves the others for each set.
+    /// For the outputs that are stored, if there are any.
+    passes: Option<Passes>,
+    summing: Vec<Summing>,
+    /// The f32 that the former leave the latter for each set.
     workspace_fields: usize,
 }
 
@@ -88,15 +97,6 @@ impl Prepared {
 
     fn run_borrowed(&self, args: &mut Args<HostBuffer<'_>>) -> Result<(), Error> {
         threads::ensure_pool();
-        if self.plain.as_ref().and_then(|plain| plain.try_run(&self.job.problem, args)).is_some() {
-            return Ok(());
-        }
-        self.run_checked(args)
-    }
-
-    // Its frame is large, and a plain call should not pay for that.
-    #[inline(never)]
-    fn run_checked(&self, args: &mut Args<HostBuffer<'_>>) -> Result<(), Error> {
         let problem = &self.job.problem;
         let mut checked = check(problem, args)?;
         for (operand, buffer) in args.given.filter_map(|operand| Some((operand, args.buffer(operand)?))) {
@@ -109,9 +109,9 @@ impl Prepared {
         let job = self.without_elements.as_deref().filter(|_| set_len == 0).unwrap_or(&self.job);
         let (spec, axes) = (&*job.problem.spec, &job.axes);
         let order = axes.strides(job.anchor, sizes);
-        let call = Call { spec, set_len, numbers, holders, replacing: checked.replacing(), order };
+        let call = Call { set_len, numbers, holders, replacing: checked.replacing(), order };
         let mut workspace = vec![0f32; if set_len > 0 { sets * job.workspace_fields } else { 0 }];
-        let mut task = Task { call: &call, tensors: PerOperand::default() };
+        let mut task = Task { call: &call, threads: rayon::current_num_threads(), tensors: PerOperand::default() };
         let mut place = |operand, dtype, bytes| {
             let placement = Placement { strides: axes.strides(operand, sizes), origin: 0 };
             task.tensors[operand] = Some(Tensor { dtype, placement, bytes });
@@ -132,14 +132,15 @@ impl Prepared {
         if sets == 0 || set_len == 0 {
             checked.zeroed(problem).for_each(|(output, _)| task.zero(output));
         }
-        match (spec.step, &job.parts[..]) {
+        match spec.step {
             _ if sets == 0 => {}
-            (Step::Merge(_), _) => merge(&mut task),
+            Step::Merge(_) => merge(&mut task),
             _ if set_len == 0 && job.problem.set_len(sizes) == 0 => {}
-            (_, [(only, passes)]) if Arc::ptr_eq(only, &job.problem.spec) => passes.run(&mut task, &axes.whole(sizes)),
-            (_, parts) => {
-                for (spec, passes) in parts {
-                    passes.run(&mut task.for_part(&Call { spec, ..call }), &axes.whole(sizes));
+            _ => {
+                let whole = axes.whole(sizes);
+                if self.short_cut.and_then(|short_cut| short_cut.try_run(&mut task, &whole)).is_none() {
+                    job.passes.iter().for_each(|passes| passes.run(&mut task, &whole));
+                    job.summing.iter().for_each(|summing| summing.run(&mut task, &whole));
                 }
             }
         }
@@ -149,18 +150,17 @@ impl Prepared {
 
 impl Job {
     fn of(problem: Problem) -> Self {
-        let parts = match problem.spec.summed().is_empty() {
-            true => vec![problem.clone()],
-            false => {
-                let Apart { stored, summing } = problem.apart();
-                stored.into_iter().chain(summing).collect()
-            }
+        let Apart { stored, summing } = match problem.spec.summed().is_empty() {
+            true => Apart { stored: Some(problem.clone()), summing: Vec::new() },
+            false => problem.apart(),
         };
+        let first = stored.as_ref().unwrap_or_else(|| &summing[0]);
         Self {
-            axes: Axes::of(&problem.spec, &parts[0].geometry),
+            axes: Axes::of(&problem.spec, &first.geometry),
             anchor: problem.spec.anchor(),
-            workspace_fields: parts[0].spec.workspace_fields().into(),
-            parts: parts.iter().map(|part| (part.spec.clone(), Passes::of(&part.spec))).collect(),
+            workspace_fields: first.spec.workspace_fields().into(),
+            passes: stored.as_ref().map(|stored| Passes::of(&stored.spec)),
+            summing: summing.iter().map(|part| Summing::of(&part.spec)).collect(),
             problem,
         }
     }

@@ -3,7 +3,11 @@
 use bytemuck::cast_slice;
 use rayon::prelude::*;
 
-use super::measure::Total;
+use super::lanes::Terms;
+use super::measure::Method;
+
+/// The most that a squared mean may be, in variances, for sums about 0. Cancelling then costs them three bits.
+const NEAR: f64 = 7.0;
 
 /// The mean is `pivot + offset`, unrounded: even an f64 cannot place that of a long, nearly constant set finely enough.
 #[derive(Clone, Copy, Default)]
@@ -15,26 +19,46 @@ pub(super) struct Moments {
     pub m2: f64,
 }
 
-impl Total for Moments {
-    const ZERO: Self = Self { count: 0.0, pivot: 0.0, offset: 0.0, m2: 0.0 };
-    const HAS_SQUARES: bool = true;
+/// Finds moments about the mean if it is `CENTERED`, and else about 0.
+///
+/// Most means are near 0, and sums about 0 are quickest. If the pivot is one of the elements, the squares are at most
+/// `count` times M2, however far out it lies, and f64 has the bits for that.
+pub(super) struct Squares<const CENTERED: bool, const HAS_PIVOT: bool = false>;
 
-    /// If the pivot is one of the elements, the squares are at most `count` times M2, however far out it lies.
+impl<const CENTERED: bool, const HAS_PIVOT: bool> Terms for Squares<CENTERED, HAS_PIVOT> {
+    const VALUES: bool = CENTERED;
+    const SQUARES: bool = true;
+    const HAVE_PIVOT: bool = HAS_PIVOT;
+}
+
+impl<const CENTERED: bool, const HAS_PIVOT: bool> Method for Squares<CENTERED, HAS_PIVOT> {
+    type Total = Moments;
+    const BLANK: Moments = Moments { count: 0.0, pivot: 0.0, offset: 0.0, m2: 0.0 };
+    type Careful = Squares<CENTERED, CENTERED>;
+
     #[inline(always)]
-    fn from_sums(count: usize, pivot: f64, sum: f64, squares: f64) -> Self {
+    fn total(count: usize, pivot: f32, sum: f64, squares: f64) -> Moments {
         let offset = sum / count as f64;
-        Self { count: count as f64, pivot, offset, m2: squares - offset * sum }
+        Moments { count: count as f64, pivot: pivot.into(), offset, m2: squares - offset * sum }
     }
 
+    fn is_sound(&Moments { count, offset, m2, .. }: &Moments) -> bool {
+        !CENTERED || (count * offset * offset <= NEAR * m2 && m2.is_finite())
+    }
+
+    fn merge(first: Moments, second: Moments) -> Moments {
+        first.merge(second)
+    }
+}
+
+impl Moments {
     /// By Chan's formula.
     fn merge(self, other: Self) -> Self {
         let (count, gap) = (self.count + other.count, (other.pivot - self.pivot) + (other.offset - self.offset));
         let step = gap * (other.count / count);
         Self { count, pivot: self.pivot, offset: self.offset + step, m2: self.m2 + other.m2 + step * self.count * gap }
     }
-}
 
-impl Moments {
     pub fn from_stored([count, mean, m2]: [f64; 3]) -> Self {
         Self { count, pivot: mean, offset: 0.0, m2 }
     }

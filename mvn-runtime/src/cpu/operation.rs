@@ -1,4 +1,4 @@
-//! What one loop over a tile computes: a node, or a few that often follow each other.
+//! What one loop over a strip computes: a node, or a few that often follow each other.
 //!
 //! Fusing saves the trips through a buffer. It rounds as the single nodes do, and so changes no result.
 
@@ -8,14 +8,11 @@ use mvn_codegen::formula::Function;
 use mvn_codegen::graph::{Graph, Id, Node, Scope};
 
 use super::convert::round_to;
-use super::function::{Arguments, apply, block_max, rotate};
-use super::normalize::formula;
-
-pub(super) const MAX_ARGUMENTS: usize = 6;
+use super::function::{apply, block_max, rotate};
+use super::vector::{Arguments, MAX_ARGUMENTS};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Operation {
-    Copy,
     Apply(Function),
     Round(DType),
     Rotate(usize),
@@ -41,7 +38,7 @@ impl Operation {
     /// reads them.
     pub fn of(graph: &Graph, id: Id, is_spare: impl Fn(Id) -> bool) -> (Self, Ids) {
         let patterns = Patterns { graph, is_spare };
-        if let Some((core, arguments)) = patterns.weighted(id).or_else(|| patterns.normalization(id)) {
+        if let Some((core, arguments)) = patterns.weighted(id).or_else(|| patterns.core(id)) {
             return (Self::Weighted(core), arguments);
         }
         let operation = match graph[id] {
@@ -54,26 +51,34 @@ impl Operation {
         (operation, joined(graph[id].arguments(), &[]))
     }
 
-    pub fn run(self, arguments: &[&[f32]], results: &mut [f32]) {
+    /// Whether each of its arguments must have a value for each element, with no gaps.
+    pub fn reads_densely(self) -> bool {
+        !matches!(self, Self::Apply(_) | Self::Weighted(_))
+    }
+
+    pub fn run(self, on: Arguments) {
+        let dense = || &on.sheets[0].values[..on.results.len()];
         match self {
-            Self::Copy => results.copy_from_slice(arguments[0]),
-            Self::Apply(function) => apply(function, arguments, results),
-            Self::Round(dtype) => round_to(dtype, arguments[0], results),
-            Self::Rotate(distance) => rotate(distance, arguments[0], results),
-            Self::BlockMax(len) => block_max(len, arguments[0], results),
-            Self::Weighted(core) => core.run(Arguments(arguments, results)),
+            Self::Apply(function) => apply(function, on),
+            Self::Round(dtype) => round_to(dtype, dense(), on.results),
+            Self::Rotate(distance) => rotate(distance, dense(), on.results),
+            Self::BlockMax(len) => block_max(len, dense(), on.results),
+            Self::Weighted(core) => core.run(on),
         }
     }
 }
 
 impl Core {
+    /// In rows, a set's values are splats: all of a norm's but v, and in its gradient all but a and c.
     fn run(self, on: Arguments) {
         match self {
-            Self::Normalize(1) => on.each_weighted(|[v, rstd]| v * rstd),
-            Self::Normalize(2) => on.each_weighted(|[v, rstd, pivot]| (v - pivot) * rstd),
-            Self::Normalize(_) => on.each_weighted(|[v, rstd, pivot, shift]| formula(v, pivot, rstd, shift)),
-            Self::MulAdd => on.each_weighted(|[a, b, c]| a * b + c),
-            Self::MulAddDifference => on.each_weighted(|[a, b, c, d]| a * b + (c - d)),
+            Self::Normalize(1) => on.each_weighted::<2, 0b10>(|[v, rstd]| v * rstd),
+            Self::Normalize(2) => on.each_weighted::<3, 0b110>(|[v, rstd, pivot]| (v - pivot) * rstd),
+            Self::Normalize(_) => {
+                on.each_weighted::<4, 0b1110>(|[v, rstd, pivot, shift]| (v - pivot).mul_add(rstd, shift))
+            }
+            Self::MulAdd => on.each_weighted::<3, { !0b101 }>(|[a, b, c]| a.mul_add(b, c)),
+            Self::MulAddDifference => on.each_weighted::<4, { !0b101 }>(|[a, b, c, d]| a.mul_add(b, c - d)),
         }
     }
 }
@@ -89,9 +94,13 @@ impl<F: Fn(Id) -> bool> Patterns<'_, F> {
         let Node::Apply(Function::Mul | Function::MulAdd, arguments) = &self.graph[id] else { return None };
         let (factors, addend) = arguments.split_at(2);
         (0..2).filter(|&which| (self.is_spare)(factors[which])).find_map(|which| {
-            let (core, own) = self.normalization(factors[which]).or_else(|| self.mul_add(factors[which]))?;
+            let (core, own) = self.core(factors[which])?;
             Some((core, joined(&joined(&own, &[factors[1 - which]]), addend)))
         })
+    }
+
+    fn core(&self, id: Id) -> Option<(Core, Ids)> {
+        self.normalization(id).or_else(|| self.mul_add(id))
     }
 
     /// A norm, or a product with a set's value.

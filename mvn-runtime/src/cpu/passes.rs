@@ -1,30 +1,31 @@
 //! A graph on the CPU: for a few sets at a time, a pass for each reduction and then one that writes.
 
+use std::sync::Arc;
+
 use mvn_codegen::graph::{Fold, Graph, Id, Node, Reduction, Scope, Usage};
-use mvn_codegen::{DType, Operand, Operands, Role, SUMS_IN_A_PASS, Spec, Step};
+use mvn_codegen::{Operand, Operands, Role, SUMS_IN_A_PASS, Spec, Step};
 
 use super::function::largest_bits;
-use super::measure::{self, measure};
-use super::moments::Moments;
-use super::reduce::{self, for_each_tile_of_rows, reduce};
-use super::region::{Along, Region, TILE};
-use super::scratch::Scratch;
-use super::steps::{Sources, Steps};
-use super::tables::{Contents, Recipe, Tables};
+use super::lanes::Plain;
+use super::measure::measure;
+use super::moments::{Moments, Squares};
+use super::reduce::{self, for_each_few_rows, reduce};
+use super::region::{Along, Region};
+use super::steps::{Pass, Sources, Steps, Values};
+use super::tables::{Contents, Tables};
 use super::task::Task;
 use super::vector::vectorized;
-use super::walk::Placement;
-
-/// The most values that one pass sums.
-const SUMS: usize = SUMS_IN_A_PASS;
+use super::writing::Writing;
 
 /// A problem's passes, ready to run.
 #[derive(Clone, Debug)]
 pub(super) struct Passes {
+    spec: Arc<Spec>,
+    early: Option<Early>,
     /// For each of the graph's reductions.
     reducing: Vec<Pass>,
-    /// The outputs with a value for each element or block, and the pass that finds those.
-    writing: (Operands, Pass),
+    /// For the other outputs with a value for each element or block.
+    writing: Writing,
     /// Each field of the outputs with a value for each set, and its table.
     per_set: Vec<(Operand, usize, usize)>,
     /// How many tables all of the above have.
@@ -32,108 +33,118 @@ pub(super) struct Passes {
     stored: Operands,
 }
 
+/// Outputs that are written first and then read, and not worked out in each pass. A residual's sum is the usual one.
 #[derive(Clone, Debug)]
-struct Pass {
-    /// The tables to fill first.
-    recipes: Vec<Recipe>,
-    steps: Steps,
-}
-
-impl Pass {
-    fn to(graph: &Graph, roots: &[Id], contents: &mut Contents) -> Self {
-        let read = graph.reach(roots.iter().copied(), |id| graph.scope(id) <= Scope::Set);
-        let recipes = contents.plan(graph, read.into_iter().filter(|&id| graph.scope(id) <= Scope::Set));
-        Self { recipes, steps: Steps::new(graph, roots, contents) }
-    }
+struct Early {
+    writing: Writing,
+    /// The inputs that the later passes read, and the passes for a call in which one of those would be overwritten.
+    still_read: Operands,
+    otherwise: Box<Passes>,
 }
 
 impl Passes {
-    /// For a `spec` whose outputs are all stored, or all summed alike.
-    pub fn of(spec: &Spec) -> Self {
+    /// For a `spec` whose outputs are all stored.
+    pub fn of(spec: &Arc<Spec>) -> Self {
+        Self::beginning_with(spec, &early_outputs(spec))
+    }
+
+    fn beginning_with(spec: &Arc<Spec>, written: &[(Operand, Id)]) -> Self {
         let (graph, mut contents) = (&spec.graph, Contents::default());
+        let first: Operands = written.iter().map(|&(output, _)| output).collect();
+        let early = (!first.is_empty()).then(|| {
+            let later = graph.reach(graph.results().iter().map(|it| it.1), |id| written.iter().any(|it| it.1 == id));
+            Early {
+                writing: Writing::of(spec, first, &mut contents, &[]),
+                still_read: later.into_iter().filter_map(|id| graph[id].input()).collect(),
+                otherwise: Box::new(Self::beginning_with(spec, &[])),
+            }
+        });
         let reducing = spec.phases.reductions.iter().map(|reduction| {
-            let pass = Pass::to(graph, &reduction.values, &mut contents);
+            let pass = Pass::to(graph, &reduction.values, &mut contents, written);
             contents.expect(&reduction.statistics);
             pass
         });
         let reducing = reducing.collect();
 
-        let by_element = spec.stored_by_element() | spec.summed();
-        let Pass { mut recipes, steps } = Pass::to(graph, &roots(spec, by_element), &mut contents);
+        let mut writing = Writing::of(spec, spec.stored_by_element() - first, &mut contents, written);
         let fields = |output| graph.values_of(output).enumerate().map(move |(field, id)| (output, field, id));
         let per_set = || spec.stored_by_set().flat_map(fields);
-        recipes.extend(contents.plan(graph, per_set().map(|(.., id)| id)));
-        let stored = spec.used_as(Usage::Stored);
+        writing.pass.recipes.extend(contents.plan(graph, per_set().map(|(.., id)| id)));
+        let per_set =
+            per_set().filter_map(|(output, field, id)| Some((output, field, contents.position(id)?))).collect();
         Self {
+            spec: spec.clone(),
+            early,
             reducing,
-            writing: (by_element, Pass { recipes, steps: if stored.is_empty() { steps } else { steps.kept_apart() } }),
-            per_set: per_set()
-                .filter_map(|(output, field, id)| Some((output, field, contents.position(id)?)))
-                .collect(),
+            writing,
+            per_set,
             tables: contents.len(),
-            stored,
+            stored: spec.used_as(Usage::Stored),
         }
     }
 
     pub fn run(&self, task: &mut Task, whole: &Region) {
-        if !self.stored.is_empty() {
-            return task.for_each_wave(self.stored, whole, &|task, sets| self.store(task, sets));
+        if let Some(Early { writing, still_read, otherwise }) = &self.early
+            && still_read.filter_map(|input| task.call.holders[input]).any(|holder| writing.outputs.has(holder))
+        {
+            return otherwise.run(task, whole);
         }
-        // The elements that share a sum are a set like any other, so no thread needs its own copy of the output.
-        let (outputs, pass) = &self.writing;
-        if let Some(first) = outputs.first().and_then(|first| task.tensors[first].as_ref()) {
-            let sets = whole.grouped_by(&first.placement.strides);
-            task.for_each_wave(*outputs, &sets, &|task, sets| write_sums(task, sets, *outputs, pass));
-        }
+        task.for_each_wave(self.stored, whole, |task, sets| self.store(task, sets));
     }
 
     /// Writes every stored output of whole `sets`.
     fn store(&self, task: &mut Task, sets: &Region) {
         let (mut tables, positions) = (Tables::new(self.tables, sets), sets.only_sets());
-        for (reduction, pass) in task.call.spec.phases.reductions.iter().zip(&self.reducing) {
+        if let Some(Early { writing, .. }) = &self.early {
+            tables.fill(task, &positions, &writing.pass.recipes);
+            writing.run(task, sets, &tables);
+        }
+        for (reduction, pass) in self.spec.phases.reductions.iter().zip(&self.reducing) {
             tables.fill(task, &positions, &pass.recipes);
-            learn(task, &mut tables, sets, reduction, &pass.steps);
+            learn(&self.spec, task, &mut tables, sets, reduction, &pass.steps);
         }
-        let (outputs, pass) = &self.writing;
-        tables.fill(task, &positions, &pass.recipes);
-        self.per_set
-            .iter()
-            .for_each(|&(output, field, table)| task.write(output, field, &positions, tables.get(table)));
-        if !outputs.is_empty() {
-            write(task, sets, &tables, *outputs, &pass.steps);
+        tables.fill(task, &positions, &self.writing.pass.recipes);
+        for &(output, field, table) in &self.per_set {
+            task.write(output, field, &positions, tables.get(table));
         }
+        self.writing.run(task, sets, &tables);
     }
 }
 
-/// The values of these outputs, before the rounding that storing does anyway.
-fn roots(spec: &Spec, outputs: Operands) -> Vec<Id> {
-    let unrounded = |&(output, id): &(Operand, Id)| match spec.graph[id] {
-        Node::Round(dtype, value) if spec.tensor(output).usage == Usage::Stored && dtype == spec.dtype(output) => value,
-        _ => id,
+/// The outputs of floats that a reduction depends on, and that depend on none, each with its value.
+fn early_outputs(spec: &Spec) -> Vec<(Operand, Id)> {
+    let graph = &spec.graph;
+    let reduced = graph.reach(spec.phases.reductions.iter().flat_map(|it| &it.values).copied(), |_| false);
+    let is_early = |&(output, id): &(Operand, Id)| {
+        let is_float = spec.stored_by_element().has(output) && spec.dtype(output).saturation().is_none();
+        let is_computed = graph.scope(id) == Scope::Element && graph[id].input().is_none();
+        let waits = || graph.reach([id], |_| false).into_iter().any(|id| matches!(graph[id], Node::Reduce(..)));
+        is_float && is_computed && graph.dtype(id) == spec.dtype(output) && reduced.contains(&id) && !waits()
     };
-    spec.graph.results().iter().filter(|result| outputs.has(result.0)).map(unrounded).collect()
+    graph.results().iter().copied().filter(is_early).collect()
 }
 
 /// Fills the tables of a reduction's statistics.
-fn learn(task: &mut Task, tables: &mut Tables, sets: &Region, reduction: &Reduction, steps: &Steps) {
-    let (graph, values): (&Graph, _) = (&task.call.spec.graph, Values { sources: Sources { task, tables }, steps });
+fn learn(spec: &Spec, task: &mut Task, tables: &mut Tables, sets: &Region, reduction: &Reduction, steps: &Steps) {
+    let (graph, values): (&Graph, _) = (&spec.graph, Values { sources: Sources { task, tables }, steps });
     match reduction.fold {
         Fold::Moments { centered, .. } => {
-            let moments = measure(&MomentsOf { values, centered }, sets).into_flattened();
+            let measure = if centered { measure::<Squares<true>, 1> } else { measure::<Squares<false>, 1> };
+            let moments = measure(values, sets, task.threads).into_flattened();
             for &id in &reduction.statistics {
                 let Node::Reduce(statistic, _) = graph[id] else { unreachable!("a statistic is a reduction's") };
                 tables.learn_moments(statistic, &moments);
             }
-            if task.call.spec.step == Step::Moments {
+            if spec.step == Step::Moments {
                 store_moments(task, sets, &moments);
             }
         }
         Fold::Largest => {
-            let largest = reduce(&values, sets);
+            let largest = reduce(&values, sets, task.threads);
             tables.learn(largest.iter().copied().map(f32::from_bits));
         }
         Fold::Sums(count) => {
-            let totals = measure(&values, sets);
+            let totals = measure::<Plain, SUMS_IN_A_PASS>(values, sets, task.threads);
             (0..count).for_each(|position| tables.learn(totals.iter().map(|totals| totals[position] as f32)));
         }
     }
@@ -145,99 +156,6 @@ fn store_moments(task: &mut Task, sets: &Region, moments: &[Moments]) {
     walk.for_each(|offset, set| stored[offset..][..3].copy_from_slice(&moments[set].stored()));
 }
 
-fn write(task: &mut Task, region: &Region, tables: &Tables, outputs: Operands, steps: &Steps) {
-    if let Some(halves) = task.halves(region) {
-        return task.fork(outputs, &halves, |task, half| write(task, half, tables, outputs, steps));
-    }
-    // The last step can write straight into its output, unless an input is read from there.
-    let is_direct = |&output: &Operand| task.call.spec.dtype(output) == DType::F32 && !task.call.replacing.has(output);
-    let direct = steps.last_root().and_then(|root| { outputs }.nth(root)).filter(is_direct);
-    let mut write_tile = |scratch: &mut Scratch, tile: &Region| {
-        let mut run =
-            |task: &Task, floats: Option<&mut [f32]>| steps.run(scratch, Sources { task, tables }, tile, floats);
-        let written = direct.filter(|&output| task.lend(output, tile, |task, floats| run(task, Some(floats))));
-        if written.is_none() {
-            run(task, None);
-        }
-        for (root, output) in outputs.enumerate().filter(|&(_, output)| Some(output) != written) {
-            task.write(output, 0, tile, steps.kept(scratch, root));
-        }
-    };
-    steps.with_scratch(|scratch| region.for_each_part(Along::All, TILE, &mut |tile| write_tile(scratch, tile)));
-}
-
-fn write_sums(task: &mut Task, sets: &Region, outputs: Operands, Pass { recipes, steps }: &Pass) {
-    let (mut tables, positions) = (Tables::new(recipes.len(), sets), sets.only_sets());
-    tables.fill(task, &positions, recipes);
-    let values = Values { sources: Sources { task, tables: &tables }, steps };
-    let totals =
-        if task.call.spec.graph.period() == 1 { measure(&values, sets).to_vec() } else { values.sum_in_order(sets) };
-    for (position, output) in outputs.enumerate() {
-        let sums: Vec<_> = totals.iter().map(|totals| totals[position] as f32).collect();
-        task.write(output, 0, &positions, &sums);
-    }
-}
-
-/// What a pass reduces.
-#[derive(Clone, Copy)]
-struct Values<'a> {
-    sources: Sources<'a>,
-    steps: &'a Steps,
-}
-
-impl Values<'_> {
-    fn at<'a, const N: usize>(&'a self, scratch: &'a mut Scratch, tile: &Region) -> [Option<&'a [f32]>; N] {
-        self.steps.run(scratch, self.sources, tile, None);
-        std::array::from_fn(|root| self.steps.root(scratch, self.sources, root))
-    }
-
-    /// Each set's sums, from tiles that keep the order of the axes. Blocks and runs then stay whole across sets.
-    fn sum_in_order(&self, sets: &Region) -> Vec<[f64; SUMS]> {
-        let (mut totals, placement) = (vec![[0.0; SUMS]; sets.sets()], Placement::per_set(sets));
-        self.steps.with_scratch(|scratch| {
-            sets.for_each_part(Along::All, TILE, &mut |tile| {
-                for (position, values) in self.at::<SUMS>(scratch, tile).into_iter().flatten().enumerate() {
-                    placement.walk(tile).for_each(|set, element| totals[set][position] += f64::from(values[element]));
-                }
-            });
-        });
-        totals
-    }
-}
-
-impl measure::Source<SUMS> for Values<'_> {
-    type Total = f64;
-
-    fn with_scratch(&self, work: impl FnOnce(&mut Scratch)) {
-        self.steps.with_scratch(work);
-    }
-
-    fn read<'a>(&'a self, scratch: &'a mut Scratch, tile: &Region) -> [Option<&'a [f32]>; SUMS] {
-        self.at(scratch, tile)
-    }
-}
-
-struct MomentsOf<'a> {
-    values: Values<'a>,
-    centered: bool,
-}
-
-impl measure::Source<1> for MomentsOf<'_> {
-    type Total = Moments;
-
-    fn with_scratch(&self, work: impl FnOnce(&mut Scratch)) {
-        self.values.steps.with_scratch(work);
-    }
-
-    fn is_centered(&self) -> bool {
-        self.centered
-    }
-
-    fn read<'a>(&'a self, scratch: &'a mut Scratch, tile: &Region) -> [Option<&'a [f32]>; 1] {
-        self.values.at(scratch, tile)
-    }
-}
-
 /// The bits of each set's largest magnitude.
 impl reduce::Reduction for Values<'_> {
     type Result = u32;
@@ -245,14 +163,8 @@ impl reduce::Reduction for Values<'_> {
 
     fn of_pieces(&self, pieces: &Region, largest: &mut [u32]) {
         let len = pieces.size(Along::Reduced);
-        self.steps.with_scratch(|scratch| {
-            for_each_tile_of_rows(pieces, largest, |tile, largest| {
-                let [values] = self.at(scratch, tile);
-                let rows = values.unwrap_or_default().chunks_exact(len);
-                vectorized!(for (row, largest) in rows.zip(largest) {
-                    *largest = largest_bits(row);
-                });
-            })
+        for_each_few_rows(*self, pieces, largest, |_, rows, largest| {
+            vectorized!(rows.chunks_exact(len).zip(largest).for_each(|(row, largest)| *largest = largest_bits(row)));
         });
     }
 

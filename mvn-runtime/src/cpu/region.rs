@@ -8,11 +8,11 @@ use mvn_codegen::{Dim, Geometry, Operand, PerOperand, Sizes, Spec};
 /// Rank 8, one more for the groups or for a batch that is not there, and one for each length of block.
 pub(super) const MAX_AXES: usize = 13;
 
-/// The elements that are worked on at a time: enough to pay for finding them, and few enough to stay in the cache.
-pub(super) const TILE: usize = 4096;
+/// The elements that are read and written at a time: enough to pay for finding them in every tensor.
+pub(super) const TILE: usize = 1 << 14;
 
-/// The work, in elements, below which a second thread does not pay.
-pub(super) const GRAIN: usize = 1 << 15;
+/// The work, in elements, that pays for waking a thread.
+pub(super) const GRAIN: usize = 1 << 16;
 
 /// What a set costs besides its elements, in elements.
 const SET_COST: usize = 16;
@@ -104,6 +104,7 @@ impl Along {
 }
 
 /// A box that is not empty. Its elements, and its sets, are numbered with the last range running fastest.
+#[derive(Clone)]
 pub(super) struct Region {
     ranges: ArrayVec<Range, MAX_AXES>,
     sets: usize,
@@ -139,8 +140,19 @@ impl Region {
         self.sets
     }
 
-    pub fn is_worth_sharing(&self) -> bool {
-        self.sets.saturating_mul(self.set_len + SET_COST) > GRAIN
+    /// How many of the threads that are `available` its work pays for.
+    #[inline]
+    pub fn threads_that_pay(&self, available: usize) -> usize {
+        (self.sets.saturating_mul(self.set_len + SET_COST) / GRAIN).clamp(1, available)
+    }
+
+    /// About `count` parts, in order, from halving it for as long as `cut` can.
+    pub fn shares(&self, count: usize, cut: impl Fn(&Self) -> Option<[Self; 2]>) -> Vec<Self> {
+        let mut shares = vec![self.clone()];
+        for _ in 0..count.next_power_of_two().ilog2() {
+            shares = shares.into_iter().flat_map(|share| cut(&share).map_or_else(|| vec![share], Vec::from)).collect();
+        }
+        shares
     }
 
     /// One position for each set.
@@ -184,12 +196,12 @@ impl Region {
         }
     }
 
-    /// Visits parts of at most `limit` sets, each with its share of `per_set`.
-    pub fn for_each_batch<T>(&self, limit: usize, mut per_set: &mut [T], mut visit: impl FnMut(&Self, &mut [T])) {
+    /// Visits parts of at most `limit` sets, each with the number of its first.
+    pub fn for_each_batch(&self, limit: usize, mut visit: impl FnMut(&Self, usize)) {
+        let mut first = 0;
         self.for_each_part(Along::Kept, limit, &mut |batch| {
-            let (own, rest) = std::mem::take(&mut per_set).split_at_mut(batch.sets());
-            per_set = rest;
-            visit(batch, own);
+            visit(batch, first);
+            first += batch.sets();
         });
     }
 

@@ -2,12 +2,9 @@
 //! and clearing it would cost as much as a pass.
 
 use std::cell::Cell;
-use std::ops::Deref;
 
-use super::tensor::Reader;
-
-/// The values in a cache line.
-const LINE: usize = 16;
+use super::floats::Floats;
+use super::tile::Reader;
 
 thread_local! {
     static IDLE: Cell<Option<Box<Scratch>>> = const { Cell::new(None) };
@@ -17,7 +14,10 @@ thread_local! {
 #[derive(Default)]
 pub(super) struct Scratch {
     pub readers: Vec<Reader>,
+    /// For strips.
     pub buffers: Vec<Floats>,
+    /// For the tiles of outputs that cannot be written a strip at a time.
+    pub outputs: Vec<Floats>,
 }
 
 impl Scratch {
@@ -39,35 +39,5 @@ impl Scratch {
     fn grow(&mut self, readers: usize, buffers: usize) {
         self.readers.resize_with(readers.max(self.readers.len()), Reader::default);
         self.buffers.resize_with(buffers.max(self.buffers.len()), Floats::default);
-    }
-}
-
-/// A tile's values. They start at a cache line, so that no vector lies across two.
-#[derive(Default)]
-pub(super) struct Floats {
-    storage: Vec<f32>,
-    start: usize,
-    len: usize,
-}
-
-impl Floats {
-    /// Room for `len` values, which are all to be written.
-    #[inline]
-    pub fn resized(&mut self, len: usize) -> &mut [f32] {
-        if self.storage.len() < len + LINE {
-            self.storage = vec![0.0; len + LINE];
-            self.start = self.storage.as_ptr().align_offset(size_of::<[f32; LINE]>()).min(LINE);
-        }
-        self.len = len;
-        &mut self.storage[self.start..][..len]
-    }
-}
-
-impl Deref for Floats {
-    type Target = [f32];
-
-    #[inline]
-    fn deref(&self) -> &[f32] {
-        &self.storage[self.start..][..self.len]
     }
 }

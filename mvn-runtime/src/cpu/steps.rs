@@ -1,27 +1,48 @@
-//! Some of a graph's values for one tile, worked out one operation at a time.
+//! Some of a graph's values for one tile, worked out one operation and one strip at a time.
+
+use std::ops::Range;
 
 use arrayvec::ArrayVec;
 use mvn_codegen::Operand;
 use mvn_codegen::graph::{Graph, Id, Scope};
 
-use super::normalize::Runs;
-use super::operation::{Core, MAX_ARGUMENTS, Operation};
-use super::region::{Along, Region, TILE};
+use super::floats::Floats;
+use super::operation::Operation;
+use super::region::{Region, TILE};
 use super::scratch::Scratch;
-use super::tables::{Contents, Tables};
+use super::tables::{Contents, Recipe, Tables};
 use super::task::Task;
 use super::tensor::View;
+use super::tile::{Loaded, Strip, Tile};
+use super::vector::{Arguments, MAX_ARGUMENTS, Sheet};
+use super::walk::Walk;
+
+/// One trip through the elements of some sets.
+#[derive(Clone, Debug)]
+pub(super) struct Pass {
+    /// The tables to fill first.
+    pub recipes: Vec<Recipe>,
+    pub steps: Steps,
+}
+
+impl Pass {
+    /// The values of the outputs that are already `written` are read from those.
+    pub fn to(graph: &Graph, roots: &[Id], contents: &mut Contents, written: &[(Operand, Id)]) -> Self {
+        let shared = reached(graph, roots, written).into_iter().filter(|&id| graph.scope(id) <= Scope::Set);
+        Self { recipes: contents.plan(graph, shared), steps: Steps::new(graph, roots, contents, written) }
+    }
+}
 
 /// The way from the inputs and the tables to a few values, the *roots*.
 #[derive(Clone, Debug)]
 pub(super) struct Steps {
-    /// What is read and not computed. Each has a reader.
-    leaves: Vec<Leaf>,
+    /// What is read and not computed. Each has a reader, and says whether it is needed as a dense sheet.
+    leaves: Vec<(Leaf, bool)>,
     steps: Vec<Step>,
     roots: Vec<Place>,
     buffers: usize,
-    /// The long runs of a rotation make larger tiles, whose memory a thread should not hold for life.
-    has_large_tiles: bool,
+    /// The elements that blocks and rotations keep together.
+    period: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -51,12 +72,107 @@ pub(super) struct Sources<'a> {
     pub tables: &'a Tables,
 }
 
+/// Takes a root's position, the numbers of some elements of a tile, and its values for those.
+pub(super) type Sink<'a> = dyn FnMut(usize, Range<usize>, &[f32]) + 'a;
+
+/// What a pass works out.
+#[derive(Clone, Copy)]
+pub(super) struct Values<'a> {
+    pub sources: Sources<'a>,
+    pub steps: &'a Steps,
+}
+
+impl Values<'_> {
+    /// Gives `sink` the roots in each strip of a tile. Strips end at multiples of `grain`.
+    pub fn visit(self, scratch: &mut Scratch, tile: &Region, grain: usize, sink: &mut Sink) {
+        self.run(scratch, tile, grain, None, sink);
+    }
+
+    /// The same, but the [last root](Steps::last_root) goes straight into `destination` if there is one.
+    pub fn run(
+        self,
+        scratch: &mut Scratch,
+        tile: &Region,
+        grain: usize,
+        mut destination: Option<&mut [f32]>,
+        sink: &mut Sink,
+    ) {
+        let (Self { sources, steps }, Scratch { readers, buffers, .. }, tile) = (self, scratch, Tile::of(tile));
+        let readers = readers.iter_mut().zip(&steps.leaves);
+        let leaves: Vec<_> =
+            readers.map(|(reader, &(leaf, is_dense))| reader.load(sources.view(leaf), &tile, is_dense)).collect();
+        let (widened, buffers) = buffers.split_at_mut(leaves.len());
+        let direct = destination.as_ref().and(steps.last_root());
+        let mut run = |strip: &Strip| {
+            let numbers = || strip.numbers.clone();
+            for (leaf, buffer) in leaves.iter().zip(&mut *widened) {
+                if let Loaded::Narrow(tensor, first) = leaf {
+                    tensor.gather(
+                        &Walk::adjacent(first + numbers().start, numbers().len()),
+                        buffer.resized(numbers().len()),
+                    );
+                }
+            }
+            let places = Places { leaves: &leaves, widened, strip };
+            for (position, step) in steps.steps.iter().enumerate() {
+                let mut buffer = std::mem::take(&mut buffers[step.buffer]);
+                let results = match &mut destination {
+                    Some(destination) if position + 1 == steps.steps.len() => &mut destination[numbers()],
+                    _ => buffer.resized(numbers().len()),
+                };
+                let mut sheets = [Sheet::default(); MAX_ARGUMENTS];
+                sheets
+                    .iter_mut()
+                    .zip(&step.arguments)
+                    .for_each(|(sheet, &place)| *sheet = places.sheet(place, buffers));
+                step.operation.run(Arguments {
+                    sheets: &sheets[..step.arguments.len()],
+                    row_len: strip.row_len,
+                    results,
+                });
+                buffers[step.buffer] = buffer;
+            }
+            for (position, &root) in steps.roots.iter().enumerate().filter(|&(position, _)| Some(position) != direct) {
+                sink(position, numbers(), &places.sheet(root, buffers).values[..numbers().len()]);
+            }
+        };
+        let is_narrow = |leaf: &Loaded| matches!(leaf, Loaded::Narrow(..));
+        match steps.steps.len() > usize::from(direct.is_some()) || leaves.iter().any(is_narrow) {
+            true => tile.for_each_strip(grain.max(steps.period), run),
+            // No value waits in a buffer.
+            false => run(&tile.as_one_strip()),
+        }
+    }
+}
+
+/// Where a strip's values are.
+struct Places<'a> {
+    leaves: &'a [Loaded<'a>],
+    widened: &'a [Floats],
+    strip: &'a Strip,
+}
+
+impl Places<'_> {
+    #[inline(always)]
+    fn sheet<'a>(&'a self, place: Place, buffers: &'a [Floats]) -> Sheet<'a> {
+        match place {
+            Place::Buffer(buffer) => Sheet::dense(&buffers[buffer], self.strip.row_len),
+            Place::Leaf(leaf) => match self.leaves[leaf] {
+                Loaded::Floats(sheet) => self.strip.of(sheet),
+                Loaded::Narrow(..) => Sheet::dense(&self.widened[leaf], self.strip.row_len),
+            },
+        }
+    }
+}
+
 impl Steps {
-    /// A buffer is used again once its node's last reader has run, which keeps a tile's work in the cache.
-    pub fn new(graph: &Graph, roots: &[Id], contents: &Contents) -> Self {
-        let pass = graph.pass(roots, &[]);
+    /// A buffer is used again once its node's last reader has run, which keeps a strip's work in the cache.
+    fn new(graph: &Graph, roots: &[Id], contents: &Contents, written: &[(Operand, Id)]) -> Self {
+        let held: Vec<_> = written.iter().map(|&(_, id)| id).collect();
+        let (pass, reached) = (graph.pass(roots, &held), reached(graph, roots, written));
+        let held = held.into_iter().filter(|id| reached.contains(id)).collect();
         let (inputs, nodes): (Vec<_>, Vec<_>) = pass.nodes.iter().partition(|&&id| graph[id].input().is_some());
-        let (leaves, operations) = ([inputs, pass.shared].concat(), operations(graph, &nodes, roots));
+        let (leaves, operations) = ([inputs, held, pass.shared].concat(), operations(graph, &nodes, roots));
         let place = |tenants: &[Id], id: &Id| match tenants.iter().position(|tenant| tenant == id) {
             Some(buffer) => Place::Buffer(buffer),
             None => Place::Leaf(leaves.iter().position(|leaf| leaf == id).expect("a value is computed or read")),
@@ -70,24 +186,19 @@ impl Steps {
             steps.push(Step { operation, arguments: arguments.iter().map(|id| place(&tenants, id)).collect(), buffer });
             tenants.splice(buffer..tenants.len().min(buffer + 1), [id]);
         }
-        let leaf = |&id: &Id| match (contents.position(id), graph[id].input()) {
+        let output = |id| written.iter().find(|output| output.1 == id).map(|output| output.0);
+        let leaf = |&id: &Id| match (contents.position(id), graph[id].input().or(output(id))) {
             (Some(table), _) => Leaf::Table(table, graph.scope(id)),
             (None, Some(input)) => Leaf::Input(input, graph[id].field()),
             (None, None) => unreachable!("{:?} has no table", graph[id]),
         };
-        let has_large_tiles = graph.period() > TILE as u64;
+        let is_dense = |id| {
+            let mut readers = operations.iter().filter(|(.., arguments)| arguments.contains(id));
+            roots.contains(id) || readers.any(|(_, operation, _)| operation.reads_densely())
+        };
         let roots = roots.iter().map(|id| place(&tenants, id)).collect();
-        Self { leaves: leaves.iter().map(leaf).collect(), steps, roots, buffers: tenants.len(), has_large_tiles }
-    }
-
-    /// With every root in a buffer, so that outputs can be written over the inputs.
-    pub fn kept_apart(mut self) -> Self {
-        for root in self.roots.iter_mut().filter(|root| matches!(root, Place::Leaf(_))) {
-            let arguments = [*root].into_iter().collect();
-            self.steps.push(Step { operation: Operation::Copy, arguments, buffer: self.buffers });
-            (*root, self.buffers) = (Place::Buffer(self.buffers), self.buffers + 1);
-        }
-        self
+        let leaves = leaves.iter().map(|id| (leaf(id), is_dense(id))).collect();
+        Self { leaves, steps, roots, buffers: tenants.len(), period: graph.period() as usize }
     }
 
     /// The position of the root that the last step gives, unless it gives several.
@@ -99,85 +210,15 @@ impl Steps {
 
     #[inline]
     pub fn with_scratch(&self, work: impl FnOnce(&mut Scratch)) {
-        Scratch::lend(self.leaves.len(), self.buffers, !self.has_large_tiles, work);
+        // The long runs of a rotation make larger tiles, whose memory a thread should not hold for life.
+        Scratch::lend(self.leaves.len(), self.leaves.len() + self.buffers, self.period <= TILE, work);
     }
+}
 
-    /// The last step writes to `destination`, if there is one, and not to its buffer.
-    pub fn run(&self, scratch: &mut Scratch, sources: Sources, tile: &Region, mut destination: Option<&mut [f32]>) {
-        self.load(scratch, sources, &self.roots, tile);
-        for (position, step) in self.steps.iter().enumerate() {
-            let mut buffer = std::mem::take(&mut scratch.buffers[step.buffer]);
-            let destination = destination.take_if(|_| position + 1 == self.steps.len());
-            let results = destination.unwrap_or_else(|| buffer.resized(tile.size(Along::All)));
-            if self.try_by_runs(scratch, sources, step, tile, results).is_none() {
-                self.load(scratch, sources, &step.arguments, tile);
-                self.with_values(scratch, sources, &step.arguments, |values| step.operation.run(values, results));
-            }
-            scratch.buffers[step.buffer] = buffer;
-        }
-    }
-
-    /// The values of the root at this `position`, if there is one.
-    pub fn root<'a>(&self, scratch: &'a Scratch, sources: Sources<'a>, position: usize) -> Option<&'a [f32]> {
-        self.roots.get(position).map(|&root| self.value(scratch, sources, root))
-    }
-
-    /// The same, if the steps were [`kept_apart`](Self::kept_apart).
-    pub fn kept<'a>(&self, scratch: &'a Scratch, position: usize) -> &'a [f32] {
-        match self.roots[position] {
-            Place::Buffer(buffer) => &scratch.buffers[buffer],
-            Place::Leaf(_) => unreachable!("the roots are kept apart"),
-        }
-    }
-
-    #[inline(always)]
-    fn load(&self, scratch: &mut Scratch, sources: Sources, places: &[Place], tile: &Region) {
-        for &place in places {
-            if let Place::Leaf(leaf) = place {
-                scratch.readers[leaf].load(sources.view(self.leaves[leaf]), tile);
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn value<'a>(&self, scratch: &'a Scratch, sources: Sources<'a>, place: Place) -> &'a [f32] {
-        match place {
-            Place::Leaf(leaf) => scratch.readers[leaf].tile(sources.view(self.leaves[leaf])),
-            Place::Buffer(buffer) => &scratch.buffers[buffer],
-        }
-    }
-
-    #[inline(always)]
-    fn with_values(&self, scratch: &Scratch, sources: Sources, places: &[Place], visit: impl FnOnce(&[&[f32]])) {
-        let mut values = [&[][..]; MAX_ARGUMENTS];
-        values.iter_mut().zip(places).for_each(|(values, &place)| *values = self.value(scratch, sources, place));
-        visit(&values[..places.len()]);
-    }
-
-    /// A norm need not spread its sets' values over the tile first.
-    fn try_by_runs(
-        &self,
-        scratch: &mut Scratch,
-        sources: Sources,
-        step: &Step,
-        tile: &Region,
-        results: &mut [f32],
-    ) -> Option<()> {
-        let Operation::Weighted(Core::Normalize(count)) = step.operation else { return None };
-        let (value, (per_set, weights)) = (step.arguments[0], step.arguments[1..].split_at(count));
-        let mut tables = ArrayVec::<_, 3>::new();
-        for &place in per_set {
-            let Place::Leaf(leaf) = place else { return None };
-            tables.push(sources.view_by_set(self.leaves[leaf]));
-        }
-        let walk = tables[0].placement.walk(tile);
-        let runs = Runs::of(&tables, &walk)?;
-        self.load(scratch, sources, &[value], tile);
-        self.load(scratch, sources, weights, tile);
-        let values = self.value(scratch, sources, value);
-        self.with_values(scratch, sources, weights, |weights| runs.normalize(values, weights, results));
-        Some(())
-    }
+/// The nodes that a pass to `roots` meets, as far as the tables and the outputs that are `written`.
+fn reached(graph: &Graph, roots: &[Id], written: &[(Operand, Id)]) -> Vec<Id> {
+    graph
+        .reach(roots.iter().copied(), |id| graph.scope(id) <= Scope::Set || written.iter().any(|output| output.1 == id))
 }
 
 /// The operations that give `nodes`, in order, each with its node and its arguments. A fused node has none.
@@ -203,11 +244,5 @@ impl<'a> Sources<'a> {
             Leaf::Input(input, field) => self.task.input(input).field(field),
             Leaf::Table(table, scope) => self.tables.view(table, scope),
         }
-    }
-
-    /// Even a value of the call has an entry for each set.
-    #[inline]
-    fn view_by_set(self, leaf: Leaf) -> View<'a> {
-        self.view(if let Leaf::Table(table, _) = leaf { Leaf::Table(table, Scope::Set) } else { leaf })
     }
 }

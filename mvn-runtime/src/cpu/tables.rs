@@ -11,7 +11,7 @@ use super::moments::Moments;
 use super::region::Region;
 use super::task::Task;
 use super::tensor::View;
-use super::vector::vectorized;
+use super::vector::{Arguments, Sheet, vectorized};
 use super::walk::Placement;
 
 thread_local! {
@@ -120,8 +120,8 @@ impl Tables {
                 Node::Given(statistic, input) => {
                     self.learn_moments(statistic, &given(task.input(input), positions, statistic));
                 }
-                Node::Apply(function, _) => self.derive(arguments, |from, table| apply(function, from, table)),
-                Node::Round(dtype, _) => self.derive(arguments, |from, table| round_to(dtype, from[0], table)),
+                Node::Apply(function, _) => self.derive(arguments, |on| apply(function, on)),
+                Node::Round(dtype, _) => self.derive(arguments, |on| round_to(dtype, on.sheets[0].values, on.results)),
                 _ => unreachable!("{node:?} is needed before it is known"),
             }
         }
@@ -129,11 +129,11 @@ impl Tables {
 
     /// Adds the table that `write` makes of some earlier ones.
     #[inline(always)]
-    fn derive(&mut self, arguments: &[usize], write: impl FnOnce(&[&[f32]], &mut [f32])) {
-        let (sets, (known, table)) = (self.sets, self.next());
-        let mut from = [&[][..]; 4];
-        from.iter_mut().zip(arguments).for_each(|(from, argument)| *from = &known[argument * sets..][..sets]);
-        write(&from[..arguments.len()], table);
+    fn derive(&mut self, arguments: &[usize], write: impl FnOnce(Arguments)) {
+        let (sets, (known, results)) = (self.sets, self.next());
+        let sheets: ArrayVec<_, 4> =
+            arguments.iter().map(|table| Sheet::dense(&known[table * sets..][..sets], sets)).collect();
+        write(Arguments { sheets: &sheets, row_len: sets, results });
     }
 
     /// The known entries, and the next table, which is to be written.

@@ -1,18 +1,19 @@
 //! A share of a call: what it may read and write, and how it is divided among threads.
 
-use bytemuck::cast_slice_mut;
-use mvn_codegen::{Operand, Operands, PerOperand, Spec};
+use mvn_codegen::{Operand, Operands, PerOperand};
 
 use super::region::{Along, Region, Strides};
 use super::tensor::{Tensor, View};
-use crate::buffer::Borrowed;
+use super::threads::{self, SHARES_PER_THREAD};
 
 /// The most sets whose statistics a task holds. It keeps scratch memory from growing with the call.
-const WAVE: usize = 4096;
+const WAVE_SETS: usize = 4096;
+
+/// The elements that are sure to stay in a core's cache from one pass to the next.
+const WAVE_ELEMENTS: usize = 1 << 16;
 
 /// What all tasks of a call have in common.
 pub(super) struct Call<'a> {
-    pub spec: &'a Spec,
     /// The elements in a set.
     pub set_len: usize,
     /// ε, α and the scalars.
@@ -27,6 +28,8 @@ pub(super) struct Call<'a> {
 
 pub(super) struct Task<'a> {
     pub call: &'a Call<'a>,
+    /// How many threads it may keep busy, with its own.
+    pub threads: usize,
     /// A tensor with no elements is not here.
     pub tensors: PerOperand<Option<Tensor<'a>>>,
 }
@@ -44,72 +47,86 @@ impl Task<'_> {
         }
     }
 
-    /// Lets `write` store a region of an f32 output that no input is read from. False if its elements are not adjacent.
-    pub fn lend(&mut self, output: Operand, region: &Region, write: impl FnOnce(&Task, &mut [f32])) -> bool {
-        let Some(Tensor { placement, bytes: Borrowed::Unique(bytes), .. }) = &mut self.tensors[output] else {
-            return false;
-        };
-        let Some(offsets) = placement.walk(region).contiguous() else { return false };
-        let lent = std::mem::take(bytes);
-        write(self, &mut cast_slice_mut(lent)[offsets]);
-        if let Some(tensor) = &mut self.tensors[output] {
-            tensor.bytes = Borrowed::Unique(lent);
-        }
-        true
-    }
-
-    /// The tensors of a `call` for part of the outputs, which may read what an earlier part wrote.
-    pub fn for_part<'b>(&'b mut self, call: &'b Call<'b>) -> Task<'b> {
-        let tensors =
-            self.tensors.iter_mut().filter(|(operand, _)| call.spec.has(*operand)).map(|(operand, tensor)| {
-                (operand, tensor.as_mut().map(|tensor| tensor.lent(call.spec.outputs().has(operand))))
-            });
-        Task { call, tensors: tensors.collect() }
-    }
-
     pub fn zero(&mut self, output: Operand) {
         if let Some(tensor) = &mut self.tensors[output] {
             tensor.elements_mut::<u8>().fill(0);
         }
     }
 
-    /// Cuts a region that is worth it across its longest steps in memory.
-    pub fn halves(&self, region: &Region) -> Option<[Region; 2]> {
-        region.is_worth_sharing().then(|| region.halves_in_memory(&self.call.order, Along::All))?
+    /// Does a job that writes `outputs` on a *wave* of whole sets at a time.
+    ///
+    /// Threads take different sets for as long as those lie apart, so that a job's second pass finds them in the cache.
+    /// Any threads that are left are for the job to use, within each pass.
+    pub fn for_each_wave(&mut self, outputs: Operands, sets: &Region, job: impl Fn(&mut Task, &Region) + Sync) {
+        let call = self.call;
+        let cut = |sets: &Region| call.sets_apart(sets).or_else(|| call.fewer_sets(sets));
+        self.share(outputs, sets, cut, |task, share| task.waves(share, &job));
     }
 
-    /// Does a job that writes `outputs` on a few whole sets at a time.
-    ///
-    /// Sets go to other threads for as long as they lie apart, so that a job's second pass finds them in the cache.
-    /// What is left is for the job to share, within each pass.
-    pub fn for_each_wave(&mut self, outputs: Operands, sets: &Region, job: &(impl Fn(&mut Task, &Region) + Sync)) {
-        let has_whole_sets = |halves: &[Region; 2]| halves[0].sets() < sets.sets();
-        let apart = self.halves(sets).filter(|halves| has_whole_sets(halves) && self.separates(outputs, halves));
-        let too_many = || (sets.sets() > WAVE).then(|| sets.halves_in_memory(&self.call.order, Along::Kept))?;
-        match apart.or_else(too_many) {
-            Some(halves) => self.fork(outputs, &halves, |task, half| task.for_each_wave(outputs, half, job)),
+    fn waves(&mut self, sets: &Region, job: &impl Fn(&mut Task, &Region)) {
+        let is_too_large = self.threads == 1 && sets.size(Along::All) > WAVE_ELEMENTS;
+        match is_too_large.then(|| self.call.sets_apart(sets)).flatten().or_else(|| self.call.fewer_sets(sets)) {
+            Some(halves) => halves.iter().for_each(|half| self.waves(half, job)),
             None => job(self, sets),
         }
     }
 
-    /// Whether, in each of `outputs`, all of the first half lies before all of the second.
-    fn separates(&self, outputs: Operands, halves: &[Region; 2]) -> bool {
-        outputs.filter_map(|output| self.tensors[output].as_ref()).all(|tensor| tensor.separates(halves))
+    /// Does a job that writes `outputs` on parts of `region` at once, as far as `cut` parts those outputs too.
+    pub fn share(
+        &mut self,
+        outputs: Operands,
+        region: &Region,
+        cut: impl Fn(&Region) -> Option<[Region; 2]>,
+        job: impl Fn(&mut Task, &Region) + Sync,
+    ) {
+        let threads = region.threads_that_pay(self.threads);
+        if threads == 1 {
+            return job(self, region);
+        }
+        let shares = self.shares(outputs, region, threads * SHARES_PER_THREAD, cut);
+        let mut tasks = self.split(outputs, &shares);
+        threads::share(threads, tasks.iter_mut().zip(&shares), |(task, share)| job(task, share));
     }
 
-    /// Does a job that writes `outputs` on both halves: at once if the outputs can be parted, and else in turn.
-    pub fn fork(&mut self, outputs: Operands, halves: &[Region; 2], job: impl Fn(&mut Task, &Region) + Sync) {
-        if !self.separates(outputs, halves) {
-            return halves.iter().for_each(|half| job(self, half));
-        }
-        let mut first = Task { call: self.call, tensors: PerOperand::default() };
-        let mut second = Task { call: self.call, tensors: PerOperand::default() };
-        let left_out = self.call.spec.outputs() - outputs;
+    /// About `count` parts of `region`, or fewer: all of one lies before all of the next in each of `outputs`.
+    pub fn shares(
+        &self,
+        outputs: Operands,
+        region: &Region,
+        count: usize,
+        cut: impl Fn(&Region) -> Option<[Region; 2]>,
+    ) -> Vec<Region> {
+        let tensors = || outputs.filter_map(|output| self.tensors[output].as_ref());
+        region.shares(count, |region| cut(region).filter(|halves| tensors().all(|tensor| tensor.separates(halves))))
+    }
+
+    /// A task for each share, which may write its own part of `outputs` and read all the other tensors.
+    pub fn split(&mut self, outputs: Operands, shares: &[Region]) -> Vec<Task<'_>> {
+        let (call, threads) = (self.call, (self.threads / shares.len()).max(1));
+        let mut tasks: Vec<_> = shares.iter().map(|_| Task { call, threads, tensors: PerOperand::default() }).collect();
         for (operand, tensor) in self.tensors.iter_mut() {
-            if let Some(tensor) = tensor.as_mut().filter(|_| !left_out.has(operand)) {
-                [first.tensors[operand], second.tensors[operand]] = tensor.split(&halves[1]).map(Some);
+            let Some(mut rest) = tensor.as_mut().map(|tensor| tensor.lent(outputs.has(operand))) else { continue };
+            for (task, share) in tasks.iter_mut().zip(shares).rev() {
+                task.tensors[operand] = Some(rest.split_off(share));
             }
         }
-        rayon::join(|| job(&mut first, &halves[0]), || job(&mut second, &halves[1]));
+        tasks
+    }
+}
+
+impl Call<'_> {
+    /// Cuts a region across its longest steps in memory.
+    pub fn halves(&self, region: &Region) -> Option<[Region; 2]> {
+        region.halves_in_memory(&self.order, Along::All)
+    }
+
+    /// The same, if that leaves its sets whole.
+    pub fn sets_apart(&self, sets: &Region) -> Option<[Region; 2]> {
+        self.halves(sets).filter(|[first, _]| first.sets() < sets.sets())
+    }
+
+    /// Cuts between sets, however they lie, if there are too many for a wave.
+    fn fewer_sets(&self, sets: &Region) -> Option<[Region; 2]> {
+        (sets.sets() > WAVE_SETS).then(|| sets.halves_in_memory(&self.order, Along::Kept))?
     }
 }

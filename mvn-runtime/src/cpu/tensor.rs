@@ -1,6 +1,4 @@
-//! One buffer, read and written a tile at a time as dense f32.
-
-use std::ops::Range;
+//! One buffer, read and written as f32.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use float8::{F8E4M3, F8E5M2};
@@ -8,11 +6,12 @@ use half::{bf16, f16};
 use mvn_codegen::DType;
 
 use super::convert::{Narrow, Widen};
-use super::normalize::{LONG_RUN, VECTOR, for_each_vector};
-use super::region::{Along, Region};
-use super::scratch::Floats;
+use super::region::Region;
 use super::walk::{Placement, Walk};
 use crate::buffer::Borrowed;
+
+/// The longest run of one value that is spread with no loop.
+const SHORT_RUN: usize = 16;
 
 /// A tensor, or the part of one that a task may write. Its bytes are whole elements, and aligned.
 pub(super) struct Tensor<'a> {
@@ -21,7 +20,7 @@ pub(super) struct Tensor<'a> {
     pub bytes: Borrowed<'a>,
 }
 
-impl Tensor<'_> {
+impl<'a> Tensor<'a> {
     #[inline]
     pub fn view(&self) -> View<'_> {
         let bytes = match &self.bytes {
@@ -53,37 +52,41 @@ impl Tensor<'_> {
         }
     }
 
-    /// Whether [`split`](Self::split) can give each half all that it needs.
+    /// Whether [`split_off`](Self::split_off) can give each half all that it needs.
     pub fn separates(&self, [first, second]: &[Region; 2]) -> bool {
         matches!(self.bytes, Borrowed::Shared(_)) || self.placement.last(first) < self.placement.first(second)
     }
 
-    /// Parts an output where `second` starts, and shares an input.
-    pub fn split(&mut self, second: &Region) -> [Tensor<'_>; 2] {
+    /// Gives away an output from the start of `region` on, and shares an input.
+    pub fn split_off(&mut self, region: &Region) -> Self {
         let (dtype, placement) = (self.dtype, self.placement);
         match &mut self.bytes {
-            Borrowed::Shared(bytes) => {
-                [*bytes; 2].map(|bytes| Tensor { dtype, placement, bytes: Borrowed::Shared(bytes) })
-            }
+            Borrowed::Shared(bytes) => Self { dtype, placement, bytes: Borrowed::Shared(bytes) },
             Borrowed::Unique(bytes) => {
-                let at = placement.first(second);
-                let (front, back) = bytes.split_at_mut(at * dtype.bytes());
-                [(placement, front), (Placement { origin: placement.origin + at, ..placement }, back)]
-                    .map(|(placement, bytes)| Tensor { dtype, placement, bytes: Borrowed::Unique(bytes) })
+                let at = placement.first(region);
+                let back = bytes.split_off_mut(at * dtype.bytes()..).expect("a region lies within its tensor");
+                Self {
+                    dtype,
+                    placement: Placement { origin: placement.origin + at, ..placement },
+                    bytes: Borrowed::Unique(back),
+                }
             }
         }
     }
 
     /// Rounds and stores one field's value for each element of `region`.
     pub fn write(&mut self, field: usize, region: &Region, values: &[f32]) {
-        let walk = self.placement.walk(region);
+        self.scatter(field, &self.placement.walk(region), values);
+    }
+
+    pub fn scatter(&mut self, field: usize, walk: &Walk, values: &[f32]) {
         match self.dtype {
-            DType::F16 => scatter::<f16>(values, &walk, self.elements_mut()),
-            DType::BF16 => scatter::<bf16>(values, &walk, self.elements_mut()),
-            DType::F8E4M3 => scatter::<F8E4M3>(values, &walk, self.elements_mut()),
-            DType::F8E5M2 => scatter::<F8E5M2>(values, &walk, self.elements_mut()),
-            DType::I8 => scatter::<i8>(values, &walk, self.elements_mut()),
-            DType::F32 => scatter::<f32>(values, &walk, &mut self.elements_mut()[field..]),
+            DType::F16 => scatter::<f16>(values, walk, self.elements_mut()),
+            DType::BF16 => scatter::<bf16>(values, walk, self.elements_mut()),
+            DType::F8E4M3 => scatter::<F8E4M3>(values, walk, self.elements_mut()),
+            DType::F8E5M2 => scatter::<F8E5M2>(values, walk, self.elements_mut()),
+            DType::I8 => scatter::<i8>(values, walk, self.elements_mut()),
+            DType::F32 => scatter::<f32>(values, walk, &mut self.elements_mut()[field..]),
             dtype => unreachable!("nothing is rounded to {dtype}"),
         }
     }
@@ -118,7 +121,7 @@ impl<'a> View<'a> {
         self.gather(&self.placement.walk(region), values);
     }
 
-    fn gather(self, walk: &Walk, values: &mut [f32]) {
+    pub fn gather(self, walk: &Walk, values: &mut [f32]) {
         match self.dtype {
             DType::F16 => gather::<f16>(self.elements(), walk, values),
             DType::BF16 => gather::<bf16>(self.elements(), walk, values),
@@ -129,47 +132,33 @@ impl<'a> View<'a> {
     }
 }
 
-/// Reads tiles of one tensor. It keeps the last, since a broadcast tensor gives the same one over and over.
-#[derive(Default)]
-pub(super) struct Reader {
-    values: Floats,
-    last: Option<Walk>,
-    /// Where the tile lies in the tensor, if it can be read as it is.
-    offsets: Option<Range<usize>>,
-}
-
-impl Reader {
-    pub fn load(&mut self, tensor: View, region: &Region) {
-        let walk = tensor.placement.walk(region);
-        self.offsets = walk.contiguous().filter(|_| tensor.dtype == DType::F32);
-        if self.offsets.is_none() && self.last.as_ref() != Some(&walk) {
-            tensor.gather(&walk, self.values.resized(region.size(Along::All)));
-            self.last = Some(walk);
-        }
-    }
-
-    /// A value for each element of the region that was loaded last from `tensor`.
-    #[inline]
-    pub fn tile<'a>(&'a self, tensor: View<'a>) -> &'a [f32] {
-        self.offsets.clone().map_or(&self.values, |offsets| &tensor.elements()[offsets])
-    }
-
-    /// Makes it fit for another tensor.
-    pub fn forget(&mut self) {
-        self.last = None;
-    }
-}
-
 fn gather<T: Widen>(from: &[T], walk: &Walk, to: &mut [f32]) {
     if let Some(offsets) = walk.contiguous() {
         return T::widen_all(&from[offsets], to);
     }
+    if let Some(round) = walk.round() {
+        let mut done = round.len();
+        gather(from, &round, &mut to[..done]);
+        while done < to.len() {
+            let more = done.min(to.len() - done);
+            to.copy_within(..more, done);
+            done += more;
+        }
+        return;
+    }
     match walk.run.stride {
-        0 if (VECTOR..LONG_RUN).contains(&walk.run.len) => walk.for_each_run(|offset, run| {
-            let (value, to) = (from[offset].widen(), &mut to[run]);
-            for_each_vector::<VECTOR>(to.len(), |at| to[at..][..VECTOR].fill(value));
-        }),
-        0 => walk.for_each_run(|offset, run| to[run].fill(from[offset].widen())),
+        // Whole vectors are quicker than a loop's setup. The next runs write over what is too much.
+        0 if walk.run.len <= SHORT_RUN => walk.for_each_run(
+            #[inline(always)]
+            |offset, run| match to[run.start..].first_chunk_mut() {
+                Some(vectors) => *vectors = [from[offset].widen(); SHORT_RUN],
+                None => to[run].fill(from[offset].widen()),
+            },
+        ),
+        0 => walk.for_each_run(
+            #[inline(always)]
+            |offset, run| to[run].fill(from[offset].widen()),
+        ),
         1 => walk.for_each_run(|offset, run| T::widen_all(&from[offset..][..run.len()], &mut to[run])),
         _ => walk.for_each(|offset, number| to[number] = from[offset].widen()),
     }

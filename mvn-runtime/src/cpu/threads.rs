@@ -1,13 +1,48 @@
-//! Starts rayon's threads. Left to itself, rayon panics where the system refuses one.
+//! Starts rayon's threads, and shares work with them. Left to itself, rayon panics where the system refuses a thread.
 
 use std::error::Error;
-use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{LazyLock, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use rayon::ThreadPoolBuilder;
 
 /// The address space of a thread: its stack, and the arena that glibc's allocator gives it.
 const THREAD_BYTES: usize = (2 + 64) << 20;
+
+/// With more shares than threads, a thread that starts late or runs slowly holds up the others less.
+pub(super) const SHARES_PER_THREAD: usize = 4;
+
+/// How long a caller stays awake for its helpers. Being woken costs about as much.
+const PATIENCE: Duration = Duration::from_micros(100);
+
+/// Does `jobs` on the calling thread and on helpers from the pool, `threads` at most in all.
+///
+/// Rayon's own ways would put the caller to sleep, and wait for a thread to wake both before and after the work.
+pub(super) fn share<T>(
+    threads: usize,
+    jobs: impl DoubleEndedIterator<Item = T> + ExactSizeIterator + Send,
+    work: impl Fn(T) + Sync,
+) {
+    let helpers = threads.min(jobs.len()) - 1;
+    let (jobs, busy) = (Mutex::new(jobs), AtomicUsize::new(helpers));
+    let jobs = || jobs.lock().unwrap_or_else(PoisonError::into_inner);
+    rayon::in_place_scope(|scope| {
+        for _ in 0..helpers {
+            scope.spawn(|_| {
+                // From the other end, so that the caller gets the same memory in each pass and each call.
+                std::iter::from_fn(|| jobs().next_back()).for_each(&work);
+                busy.fetch_sub(1, Ordering::Relaxed);
+            });
+        }
+        std::iter::from_fn(|| jobs().next()).for_each(&work);
+        let start = Instant::now();
+        while busy.load(Ordering::Relaxed) > 0 && start.elapsed() < PATIENCE {
+            thread::yield_now();
+        }
+    });
+}
 
 /// After this, rayon has a pool for the calling thread. Where no other thread starts, that is the caller alone.
 #[inline]

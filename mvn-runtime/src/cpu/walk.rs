@@ -1,10 +1,10 @@
 //! From a region to offsets in a buffer.
 
-use std::ops::Range;
+use std::ops;
 
 use arrayvec::ArrayVec;
 
-use super::region::{MAX_AXES, Region, Strides};
+use super::region::{MAX_AXES, Range, Region, Strides};
 use super::vector::vectorized;
 
 /// Where a buffer keeps each position of the index space.
@@ -41,10 +41,24 @@ impl Placement {
         self.first(region) + reach
     }
 
+    /// The step from each position of `ranges` to the next, if it is always the same. A lone position has 0.
+    #[inline]
+    pub fn stride(&self, ranges: &[Range]) -> Option<usize> {
+        let mut ranges = ranges.iter().rev().filter(|range| range.len > 1).peekable();
+        let stride = ranges.peek().map_or(0, |range| self.strides[range.axis]);
+        let continues = |next, range: &Range| (self.strides[range.axis] == next).then(|| next * range.len);
+        ranges.try_fold(stride, continues).and(Some(stride))
+    }
+
     #[inline]
     pub fn walk(&self, region: &Region) -> Walk {
-        let mut walk = Walk { first: self.first(region), outer: ArrayVec::new(), run: Steps { len: 1, stride: 1 } };
-        for range in region.ranges().iter().filter(|range| range.len > 1) {
+        self.walk_from(self.first(region), region.ranges().iter())
+    }
+
+    #[inline]
+    pub fn walk_from<'a>(&self, first: usize, ranges: impl Iterator<Item = &'a Range>) -> Walk {
+        let mut walk = Walk::adjacent(first, 1);
+        for range in ranges.filter(|range| range.len > 1) {
             let (outer, stride) = (walk.run, self.strides[range.axis]);
             walk.run = Steps { len: range.len, stride };
             if outer.stride == stride * range.len {
@@ -73,46 +87,50 @@ pub(super) struct Walk {
 }
 
 impl Walk {
+    #[inline]
+    pub fn adjacent(first: usize, len: usize) -> Self {
+        Self { first, outer: ArrayVec::new(), run: Steps { len, stride: 1 } }
+    }
+
     /// The offsets, if they are adjacent.
-    pub fn contiguous(&self) -> Option<Range<usize>> {
+    pub fn contiguous(&self) -> Option<ops::Range<usize>> {
         (self.outer.is_empty() && self.run.stride == 1).then(|| self.first..self.first + self.run.len)
     }
 
-    /// Whether it goes over the same offsets again and again.
-    pub fn repeats(&self) -> bool {
-        self.outer.first().is_some_and(|steps| steps.stride == 0)
+    /// One round of it, if it goes over the same offsets again and again.
+    pub fn round(&self) -> Option<Self> {
+        let outer = self.outer.split_first().filter(|(first, _)| first.stride == 0)?.1.iter().copied().collect();
+        Some(Self { outer, ..*self })
     }
 
-    /// Gives each *sheet* of evenly spaced runs: its first offset, the steps from run to run, and its elements' numbers.
-    pub fn for_each_sheet(&self, mut visit: impl FnMut(usize, Steps, Range<usize>)) {
-        let (&rows, outer) = self.outer.split_last().unwrap_or((&Steps { len: 1, stride: 0 }, &[]));
-        let (mut done, len) = (0, rows.len * self.run.len);
-        let mut visit = |first| {
-            vectorized!(visit(first, rows, done..done + len));
-            done += len;
-        };
-        if outer.is_empty() { visit(self.first) } else { for_each_offset(self.first, outer, &mut visit) }
+    pub fn len(&self) -> usize {
+        self.outer.iter().map(|steps| steps.len).product::<usize>() * self.run.len
     }
 
     /// Gives each run's first offset, and the numbers of its elements.
-    pub fn for_each_run(&self, mut visit: impl FnMut(usize, Range<usize>)) {
-        self.for_each_sheet(
-            #[inline(always)]
-            |first, rows, numbers| {
-                let len = self.run.len;
-                for row in 0..rows.len {
-                    let start = numbers.start + row * len;
-                    visit(first + row * rows.stride, start..start + len);
+    pub fn for_each_run(&self, mut visit: impl FnMut(usize, ops::Range<usize>)) {
+        let (&runs, outer) = self.outer.split_last().unwrap_or((&Steps { len: 1, stride: 0 }, &[]));
+        let (mut done, len) = (0, self.run.len);
+        for_each_offset(self.first, outer, &mut |first| {
+            vectorized!({
+                let (Steps { len: count, stride }, mut offset, mut start, len) = (runs, first, done, len);
+                for _ in 0..count {
+                    visit(offset, start..start + len);
+                    (offset, start) = (offset + stride, start + len);
                 }
-            },
-        );
+            });
+            done += runs.len * len;
+        });
     }
 
     /// Gives each element's offset and number.
     pub fn for_each(&self, mut visit: impl FnMut(usize, usize)) {
-        self.for_each_run(|first, numbers| {
-            numbers.enumerate().for_each(|(step, number)| visit(first + step * self.run.stride, number));
-        });
+        self.for_each_run(
+            #[inline(always)]
+            |first, numbers| {
+                numbers.enumerate().for_each(|(step, number)| visit(first + step * self.run.stride, number));
+            },
+        );
     }
 }
 

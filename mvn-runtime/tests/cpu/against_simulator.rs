@@ -37,13 +37,13 @@ fn in_every_geometry() {
 
 #[test]
 fn at_the_ends_of_lanes_tiles_and_strips() {
-    for len in [1, 7, 8, 9, 15, 16, 17, 2048, 2049, 4095, 4096, 4097, 8193] {
+    for len in [1, 7, 8, 9, 15, 16, 17, 31, 32, 33, 2048, 2049, 16384, 16385] {
         agree(&Norm::layer(), &fused(DType::F32, &[3, len]));
         agree(&Norm::axes(&[0]), &fused(DType::F32, &[len, 3]));
     }
-    for width in [63, 64, 65, 127, 128, 129] {
+    for width in [63, 64, 65, 511, 513] {
         agree(&Norm::axes(&[0]), &fused(DType::F32, &[33, width]));
-        agree(&Norm::group(3).channel_axis(-1), &fused(DType::F32, &[1, 19, 3 * width]));
+        agree(&Norm::group(3).channel_axis(-1), &fused(DType::F32, &[1, 33, 3 * width]));
     }
 }
 

@@ -127,7 +127,7 @@ impl Call {
     }
 }
 
-/// Each way in which the device cuts its work, at sizes that make it cut.
+/// Each way in which the device cuts the work of one thread, at sizes that make it cut.
 pub fn geometries() -> Vec<(Norm, Vec<usize>)> {
     vec![
         (Norm::layer(), vec![300, 257]),

@@ -1,14 +1,28 @@
 //! What must not change a result: the threads, the other sets, and working in place.
 
-use mvn_runtime::{ANY, Args, Cpu, DType, Layout, Norm, Role, Step};
+use mvn_runtime::{ANY, Args, Cpu, DType, Formula, Layout, Norm, Role, Step};
 use rayon::ThreadPoolBuilder;
 
 use crate::call::{Call, fused, geometries, noise, trained};
 
+/// Each way in which the device shares its work, at sizes that pay for several threads.
+fn shared() -> Vec<(Norm, Vec<usize>)> {
+    vec![
+        (Norm::layer(), vec![801, 257]),
+        (Norm::layer(), vec![15001, 3]),
+        (Norm::layer(), vec![1, 200_001]),
+        (Norm::group(1), vec![2, 6, 150, 150]),
+        (Norm::group(32).channel_axis(-1), vec![1, 45, 45, 96]),
+        (Norm::instance().channel_axis(-1), vec![1, 20, 10, 1100]),
+        (Norm::axes(&[0]), vec![3, 50001]),
+        (Norm::axes(&[0, 2, 3]), vec![400, 11, 7, 7]),
+    ]
+}
+
 #[test]
 fn with_any_number_of_threads() {
     let pools = [1, 2, 7].map(|threads| ThreadPoolBuilder::new().num_threads(threads).build().unwrap());
-    for (norm, shape) in geometries() {
+    for (norm, shape) in shared() {
         for step in [Step::Normalize, Step::Moments, Step::Backward] {
             let call = Call::new(&norm.clone().step(step), &trained(DType::F32, &shape));
             let [one, others @ ..] = pools.each_ref().map(|pool| pool.install(|| call.clone().on_cpu()));
@@ -19,7 +33,7 @@ fn with_any_number_of_threads() {
 
 #[test]
 fn in_place() {
-    for (norm, shape) in geometries() {
+    for (norm, shape) in geometries().into_iter().chain(shared()) {
         let call = Call::new(&norm, &fused(DType::F32, &shape));
         assert!(call.clone().in_place().outputs().eq(call.on_cpu().outputs()), "{shape:?}");
     }
@@ -64,7 +78,7 @@ fn in_the_dx_of_a_first_sample_alone_and_in_a_batch() {
 
 #[test]
 fn as_a_row_and_as_a_column_among_others() {
-    for (len, columns) in [(5, 3), (77, 1), (77, 300), (5001, 19)] {
+    for (len, columns) in [(5, 3), (77, 1), (77, 300), (5001, 19), (33001, 2)] {
         for mean in [true, false] {
             let x = noise(2, len * columns);
             let transposed: Vec<_> =
@@ -78,7 +92,7 @@ fn as_a_row_and_as_a_column_among_others() {
 
 #[test]
 fn whether_or_not_the_outputs_can_be_parted_among_threads() {
-    let (shape, sets) = ([70, 90, 16], 70 * 90);
+    let (shape, sets) = ([70, 90, 32], 70 * 90);
     let dense = Call::new(&Norm::layer(), &fused(DType::F32, &shape)).on_cpu();
     let crossed = Call::new(&Norm::layer(), &fused(DType::F32, &shape).strides(Role::Sum, &[1, 70, sets])).on_cpu();
     for role in [Role::Y, Role::Mean, Role::Rstd] {
@@ -86,26 +100,62 @@ fn whether_or_not_the_outputs_can_be_parted_among_threads() {
     }
 }
 
+/// Rows with a scale and a bias, and every gradient: what the short cut takes.
+fn rows(dtype: DType, shape: &[usize]) -> Layout {
+    let row = &shape[shape.len() - 1..];
+    Layout::new(dtype, shape).scale(dtype, row).bias(dtype, row).dx(dtype).dscale(DType::F32).dbias(DType::F32)
+}
+
 #[test]
-fn of_dense_rows_whether_or_not_their_statistics_are_saved() {
-    let short = (1..=17).flat_map(|len| [vec![len], vec![1, len], vec![37, len]]);
-    let long = [vec![5000, 8], vec![1, 64], vec![1, 65], vec![3, 24, 777], vec![9, 4096], vec![2, 4097]];
-    for shape in short.chain(long) {
+fn in_the_gradients_of_rows_with_any_number_of_threads() {
+    let call = Call::new(&Norm::layer().step(Step::Backward), &rows(DType::F32, &[1030, 257]));
+    let pools = [1, 3].map(|threads| ThreadPoolBuilder::new().num_threads(threads).build().unwrap());
+    let [one, three] = pools.map(|pool| pool.install(|| call.clone().on_cpu()));
+    assert!(one.tensors == three.tensors);
+}
+
+/// A dx with gaps takes the general way.
+#[test]
+fn in_the_dx_of_rows_with_and_without_the_short_cut() {
+    for shape @ [_, len] in [[1, 32], [37, 33], [3, 100], [170, 777], [2, 16384]] {
         for dtype in [DType::F32, DType::F16, DType::BF16] {
-            let (bare, row) = (Layout::new(dtype, &shape), &shape[shape.len() - 1..]);
-            let (scaled, biased) = (bare.clone().scale(dtype, row), bare.clone().bias(dtype, row));
             for (norm, layout) in [
-                (Norm::layer(), scaled.clone().bias(dtype, row)),
-                (Norm::rms().scale_offset(1.0), scaled.clone()),
-                (Norm::rms().round_before_scale(true), scaled),
-                (Norm::layer().epsilon_outside(true), biased),
-                (Norm::rms(), bare),
+                (Norm::layer(), rows(dtype, &shape)),
+                (Norm::rms().scale_offset(1.0), rows(dtype, &shape).strides(Role::X, &[len + 3, 1])),
+                (Norm::layer(), Layout::new(dtype, &shape).dx(DType::F32)),
             ] {
-                let [plain, saving] = [layout.clone(), layout.rstd()].map(|layout| Call::new(&norm, &layout).on_cpu());
-                assert!(plain.tensors[Role::Y] == saving.tensors[Role::Y], "{norm:?} of {dtype} {shape:?}");
+                let (norm, with_gaps) = (norm.step(Step::Backward), layout.clone().strides(Role::Dx, &[2 * len, 2]));
+                let [short_cut, passes] = [layout, with_gaps].map(|layout| Call::new(&norm, &layout).on_cpu());
+                let [ours, theirs] = [&short_cut, &passes].map(|call| call.tensors[Role::Dx].as_ref().unwrap());
+                assert!(ours.values().eq(theirs.values().step_by(2)), "{norm:?} of {dtype} {shape:?}");
             }
         }
     }
+}
+
+#[test]
+fn of_a_set_whether_or_not_its_neighbours_have_a_large_mean() {
+    let (len, mut x) = (100, noise(4, 300));
+    let as_rows = |x: &[f32]| moments(&Norm::layer(), &[3, len], x, None);
+    let before = as_rows(&x);
+    x[len..2 * len].iter_mut().for_each(|value| *value += 1000.0);
+    let after = as_rows(&x);
+    assert!(before[..3] == after[..3] && before[6..] == after[6..]);
+    let transposed: Vec<_> = (0..x.len()).map(|at| x[at % 3 * len + at / 3]).collect();
+    assert_eq!(after, moments(&Norm::axes(&[0]), &[len, 3], &transposed, None));
+}
+
+/// A sum is usually stored first and read back, which must not happen while its input is still needed.
+#[test]
+fn with_an_output_in_place_of_an_input_that_a_later_pass_reads() {
+    let formula: Formula = "sum = h + x; y = rms(sum) * h".parse().unwrap();
+    let layout = Layout::default().input("h", DType::F32, &[5, 70]).input("x", DType::F32, &[5, 70]);
+    let norm = Norm::layer().formula(&formula).prepare(&Cpu, &layout).unwrap();
+    let (mut h, x, [mut sum, mut y, mut y_in_place]) = (noise(5, 350), noise(6, 350), [[0.0f32; 350]; 3]);
+    let args = || Args::of(&formula).input("x", &x);
+    norm.run(args().input("h", &h).output("sum", &mut sum).output("y", &mut y)).unwrap();
+    norm.run(args().output("sum", &mut h).in_place("h", "sum").output("y", &mut y_in_place)).unwrap();
+    assert!(h == sum && y == y_in_place);
 }
 
 #[test]
