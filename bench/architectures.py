@@ -128,6 +128,9 @@ class FullCache:
     def __init__(self, layers: tuple[Tensor, ...]) -> None:
         self.layers = layers
 
+    def get_seq_length(self, layer: int = 0) -> int:
+        return int(self.layers[2 * layer].shape[2]) - 1
+
     def update(self, key: Tensor, value: Tensor, layer: int, *_: object, **__: object) -> tuple[Tensor, Tensor]:
         keys, values = self.layers[2 * layer], self.layers[2 * layer + 1]
         keys[:, :, -1:], values[:, :, -1:] = key, value

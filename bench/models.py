@@ -41,11 +41,16 @@ def distance(tensors: tuple[Tensor, ...], originals: tuple[Tensor, ...]) -> floa
 
 def compile_sides(architecture: Architecture, args: argparse.Namespace, device: str) -> tuple[dict[str, Run], Row]:
     """A side is wrong if it strays from eager PyTorch."""
-    model, arguments = made(architecture, args.small, device)
-    want = step(architecture, model, arguments)
+    # Several models share one `forward`. Past this limit, `torch.compile` would run it eagerly.
+    torch._dynamo.config.recompile_limit = len(ARCHITECTURES) * len(BACKENDS)
     row: Row = {"case": architecture.name, "target": architecture.target, "us": {}, "wall_us": {}, "failed": {}}
     row |= {"error": {}, "compile_s": {}}
     runs: dict[str, Run] = {}
+    try:
+        model, arguments = made(architecture, args.small, device)
+        want = step(architecture, model, arguments)
+    except Exception as error:  # Such as a missing library. The other models are still timed.
+        return runs, row | {"failed": dict.fromkeys(args.sides, f"{type(error).__name__}: {error}")}
     for side in args.sides:
         own = copy.deepcopy(model) if side == "patched" else model
         if side == "patched":
