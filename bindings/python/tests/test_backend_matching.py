@@ -259,6 +259,25 @@ def test_a_convolutions_bias_moves_into_the_formula() -> None:
     assert seen.calls == ["conv2d", "evaluate", "conv2d"]
 
 
+@pytest.mark.parametrize("learns", [False, True])
+def test_a_products_bias_moves_only_if_it_needs_a_gradient(learns: bool) -> None:
+    model = nn.Sequential(nn.Linear(3, 8), nn.LayerNorm(8, elementwise_affine=False)).requires_grad_(learns)
+    seen = assert_like_eager(model, leaf(2, 5, 3))
+    assert seen.formulas == [f"y1 = norm(x1{' + p1' * learns}, 1e-5) as f32"]
+    assert seen.calls == ["linear", "evaluate"]
+
+
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+def test_a_copy_for_a_convolution_is_dropped_if_that_would_undo_it(layout: torch.memory_format) -> None:
+    def function(x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+        total = x + 1
+        return F.group_norm(total, 2), F.conv2d(total.contiguous(), w)
+
+    x, w = leaf(2, 4, 5, 5).to(memory_format=torch.channels_last), leaf(4, 4, 3, 3).to(memory_format=layout)
+    seen = assert_like_eager(function, x.detach(), w.detach())
+    assert ("contiguous" in seen.calls) == (layout == torch.contiguous_format)
+
+
 def test_batch_norm_updates_its_running_statistics() -> None:
     model = nn.Sequential(nn.BatchNorm2d(6, momentum=0.3), nn.ReLU(inplace=True))
     (formula,) = assert_like_eager(model, leaf(3, 6, 2, 2), then="aot_eager").formulas

@@ -21,6 +21,11 @@ CASES = {
     "rows that a permutation shows": (lambda x: rms(x.flatten(2).mT.mT), IMAGES, False, TIE),
     "channels": (lambda x: F.normalize(x, dim=1), IMAGES, False, None),
     "channels, then padding": (lambda x: F.pad(F.normalize(x, dim=1), (1, 1)), IMAGES, False, f"{LOSES} pad"),
+    "channels, then idle dropout and padding": (
+        lambda x: F.pad(F.dropout(F.normalize(x, dim=1), training=False), (1, 1)),
+        *(IMAGES, False, f"{LOSES} pad"),
+    ),
+    "of which one row is used": (lambda x: rms(x)[0] @ x.T, ROWS, True, f"{LOSES} a slice"),
     "channels, then a transposition": (lambda x: F.layer_norm(x.mT, (64,)), IMAGES, False, f"{LOSES} a transposition"),
     "after a concatenation": (lambda x: rms(torch.cat((x, x))), ROWS, True, f"{LOSES} cat"),
     "after one that is stored anyway": (lambda x: (rms(y := torch.cat((x, x))), y @ x.T), ROWS, True, None),

@@ -59,7 +59,15 @@ def _ports(match: Match) -> list[Port]:
 
 def _bytes(port: Port) -> int:
     tensor: Tensor = example(port.node)
-    return int(math.prod(map(usual, tensor.shape)) * tensor.itemsize)
+    return int(_elements(tensor) * tensor.itemsize)
+
+
+def _elements(tensor: Tensor) -> int:
+    return int(math.prod(map(usual, tensor.shape)))
+
+
+def _elements_shown(view: Step) -> int:
+    return sum(_elements(example(node)) for node in view.results if node.users)
 
 
 def _size(match: Match, axis: int) -> int:
@@ -101,34 +109,45 @@ def _lost_fusions(match: Match) -> Iterator[tuple[Port, str]]:
     program = region.program
     for port in match.inputs.values():
         node = _viewed(program, port.node)
-        maker, others = program.step_of[node], [step for step in readers(program, node) if step not in region.members]
+        maker, others = program.step_of[node], [*_outside_readers(match, node)]
         if port.shape == match.shape and _is_fused(maker) and not maker.terms and all(map(_is_fused, others)):
             yield port, _name(maker)
     for port, *_ in match.outputs.values():
-        later = [step for step in readers(program, port.node) if step not in region.members]
+        later, users = [*_outside_readers(match, port.node)], region.outsiders(port.node)
         # A pointwise reader that the formula left waits for something else, so Inductor stores the tensor too.
         if later and all(_is_fused(step) and not step.terms for step in later):
             yield port, _name(later[0])
+        elif all(map(only_views, users)) and 2 * sum(map(_elements_shown, users)) <= _elements(example(port.node)):
+            yield port, "a slice"
     # Inductor chooses the layouts of images itself, and PyTorch's say nothing about those.
     for port in _ports(match) if len(match.axes) == 1 else ():
         if port.shape == match.shape and port.outwards[0] != lead.outwards[0]:
             yield port, "a transposition"
 
 
-def _only_views(step: Step) -> bool:
+def only_views(step: Step) -> bool:
     return all(operator.is_view for operator in step.operators) and bool(step.operators or step.terms)
+
+
+def _only_moves(step: Step) -> bool:
+    """Inductor drops a copy, such as the one that dropout makes in inference, or fuses it."""
+    return step.is_view or only_views(step)
 
 
 def _viewed(program: Program, node: fx.Node) -> fx.Node:
     step = program.step_of[node]
-    return _viewed(program, step.nodes[0].all_input_nodes[0]) if _only_views(step) else node
+    return _viewed(program, step.nodes[0].all_input_nodes[0]) if _only_moves(step) else node
 
 
-def readers(program: Program, node: fx.Node) -> Iterable[Step]:
-    """Through any views."""
+def readers(program: Program, node: fx.Node, passes: Callable[[Step], bool]) -> Iterable[Step]:
+    """The steps that use a node, directly or through those that `passes` holds for."""
     for user in node.users:
         step = program.step_of[user]
-        yield from readers(program, user) if _only_views(step) else [step]
+        yield from readers(program, user, passes) if passes(step) else [step]
+
+
+def _outside_readers(match: Match, node: fx.Node) -> Iterable[Step]:
+    return (step for step in readers(match.region.program, node, _only_moves) if step not in match.region.members)
 
 
 def _is_fused(step: Step) -> bool:

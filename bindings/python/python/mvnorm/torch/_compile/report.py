@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from torch import fx
 
+_NO_MODULES = ("_modules", "_orig_mod", "__dict__")
 _log = logging.getLogger("mvnorm")
 _open: list[CompileReport] = []
 
@@ -59,7 +60,7 @@ def place_of(node: fx.Node) -> str:
     if modules := node.meta.get("nn_module_stack"):
         # As in L['self'].blocks[0].norm, or L['self']._modules['blocks']._modules['0'].
         path, _ = [*modules.values()][-1]
-        if names := [name for name in re.findall(r"\w+", path)[2:] if name not in ("_modules", "_orig_mod")]:
+        if names := [name for name in re.findall(r"\w+", path)[2:] if name not in _NO_MODULES]:
             return ".".join(names)
     frames = re.findall(r'File "(?:[^"]*[/\\])?([^"]*)", line (\d+)', node.meta.get("stack_trace") or "")
     return ":".join(frames[-1]) if frames else node.name

@@ -1,8 +1,9 @@
 """Puts a call of `mvnorm::evaluate` in the place of each match."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -11,11 +12,14 @@ from mvnorm._native import Error
 from mvnorm.torch import _signature
 from mvnorm.torch._compile.builder import Builder, aten
 from mvnorm.torch._compile.launch import first_of, laid_out, order_of
-from mvnorm.torch._compile.policy import readers
+from mvnorm.torch._compile.policy import only_views, readers
 from mvnorm.torch._compile.siblings import Siblings, siblings
 from mvnorm.torch._match import Match, Port
 from mvnorm.torch._match.calls import example
+from mvnorm.torch._match.program import Step
 from mvnorm.torch._match.terms import Shape, Term, shape_of, size_of
+
+Order = tuple[int, ...]
 
 _UNUSED_EPSILON = 1e-5  # Each norm in the text has its own.
 
@@ -35,6 +39,18 @@ def rehearse(match: Match) -> None:
         signature.derivation.step(tuple(seeded), tuple(wanted), True).allowed()
 
 
+class _Freedom(NamedTuple):
+    """How an output may lie, whatever PyTorch's strides for it are. An order lists the axes from the outermost."""
+
+    orders: set[Order] | None
+    """Those that its users ask for, or None if one of them needs PyTorch's."""
+    copies: dict[fx.Node, set[Order]]
+    """The program's copies of it that only convolutions read, with the orders that those ask for."""
+
+    def allows(self, order: Order) -> bool:
+        return self.orders is not None and self.orders <= {order}
+
+
 class Rewriter:
     def __init__(self, may_keep_layouts: bool) -> None:
         """With `may_keep_layouts`, the graph's results may keep channels_last where PyTorch's norms drop it."""
@@ -45,7 +61,7 @@ class Rewriter:
     def replace(self, matches: Sequence[tuple[Match, fx.Node]]) -> None:
         """Each match comes with the node whose place it takes."""
         # Before any call changes the graph that the matches describe.
-        free = {port: self._is_free(match, port) for match, _ in matches for port in match.results}
+        free = {port: self._freedom(match, port) for match, _ in matches for port in match.results}
         joined = self._joined(matches)
         results: dict[int, list[fx.Node]] = {}
         for index, (match, slot) in enumerate(matches):
@@ -88,16 +104,27 @@ class Rewriter:
         return _input(build, match, port, self._replaced.get(port.node, port.node))
 
     def _deliver(
-        self, build: Builder, match: Match, ports: list[Port], result: fx.Node, free: dict[Port, bool], is_sliced: bool
+        self,
+        build: Builder,
+        match: Match,
+        ports: list[Port],
+        result: fx.Node,
+        free: dict[Port, _Freedom],
+        is_sliced: bool,
     ) -> None:
         for port in ports:
             node, order = _output(build, port, result), order_of(example(port.node))
-            if not _is_only_returned(port) if is_sliced else order_of(example(node)) != order and not free[port]:
+            own = order_of(example(node))
+            if not (_is_only_returned(port) if is_sliced else own == order or free[port].allows(own)):
                 node = build.call(laid_out, node, list(order))
             elif port is not ports[0] or (port.is_overwritten and match.has_gradient):
                 node = build.call(aten.clone.default, node)
             self._replaced[port.node] = node
             port.node.replace_all_uses_with(node)
+            for copy, orders in free[port].copies.items():
+                if orders == {order_of(example(node))}:
+                    copy.replace_all_uses_with(node)
+                    self._erase(copy)
 
     def _joined(self, matches: Sequence[tuple[Match, fx.Node]]) -> dict[int, Siblings]:
         """By the index of the first. Their results are slices, which Inductor would copy if they were returned."""
@@ -118,31 +145,36 @@ class Rewriter:
         early = {node for node in match.views & members if node < slot}
         for node in sorted(members, reverse=True):
             if not node.users:
-                self._erased.add(node)
-                node.graph.erase_node(node)
+                self._erase(node)
             elif node in early:
                 last.append(node)
 
-    def _is_free(self, match: Match, port: Port) -> bool:
-        """Whether an output may lie as the formula's input does, whatever PyTorch's strides for it are."""
-        program, order = match.region.program, order_of(example(match.lead.node))
-        if shape_of(example(match.lead.node)) != shape_of(example(port.node)):
-            return False
+    def _erase(self, node: fx.Node) -> None:
+        self._erased.add(node)
+        node.graph.erase_node(node)
+
+    def _freedom(self, match: Match, port: Port) -> _Freedom:
+        program = match.region.program
         # PyTorch's InstanceNorm, and its GroupNorm on a GPU, make a contiguous copy that the program did not ask for.
         copies = [step.is_view for step in match.region.members if _changes_layout(step.nodes[0])]
         may_leave = self._may_keep_layouts and len(match.axes) > 1 and not any(copies)
+        may_leave &= shape_of(example(match.lead.node)) == shape_of(example(port.node))
         # A gradient comes with PyTorch's strides, and autograd would copy it to any others.
         may_leave &= not match.has_gradient
 
-        def accepts(user: fx.Node) -> bool:
-            step = program.step_of[user]
-            if step.is_view:
-                return _keeps_axes(step.terms, example(port.node)) and all(map(accepts, user.users))
-            if aten.convolution.default in step.operators:
-                return order_of(example(user)) == order
-            return may_leave and user.op == "output"
+        def orders(users: Iterable[fx.Node], may_leave: bool) -> set[Order] | None:
+            ends = [end for user in users for end in ends_of(user) if not (may_leave and end.op == "output")]
+            are_convolutions = all(aten.convolution.default in program.step_of[end].operators for end in ends)
+            return {order_of(example(end)) for end in ends} if are_convolutions else None
 
-        return all(accepts(user) for user in port.node.users if user in match.views or not match.region.has(user))
+        def ends_of(user: fx.Node) -> list[fx.Node]:
+            step = program.step_of[user]
+            passes = step.is_view and _keeps_axes(step.terms, example(port.node))
+            return [end for later in user.users for end in ends_of(later)] if passes else [user]
+
+        users = [user for user in port.node.users if user in match.views or not match.region.has(user)]
+        needless = [user for user in users if _only_copies(program.step_of[user], port) and not port.is_overwritten]
+        return _Freedom(orders(users, may_leave), {user: orders([user], False) or set() for user in needless})
 
 
 def _evaluate(build: Builder, match: Match, text: str, inputs: dict[str, fx.Node]) -> list[fx.Node]:
@@ -156,13 +188,19 @@ def _is_only_returned(port: Port) -> bool:
 
 
 def _is_returned(match: Match, node: fx.Node) -> bool:
-    return any(step.nodes[0].op == "output" for step in readers(match.region.program, node))
+    return any(step.nodes[0].op == "output" for step in readers(match.region.program, node, only_views))
 
 
 def _changes_layout(node: fx.Node) -> bool:
     before, after = example(node.all_input_nodes[0]), example(node)
     is_alike = isinstance(before, Tensor) and isinstance(after, Tensor) and shape_of(before) == shape_of(after)
     return is_alike and order_of(before) != order_of(after)
+
+
+def _only_copies(step: Step, port: Port) -> bool:
+    (node, *others), original = step.nodes, example(port.node)
+    is_alike = step.is_view and not others and _keeps_axes(step.terms, original)
+    return is_alike and node.args[0] is port.node and example(node).requires_grad == original.requires_grad
 
 
 def _keeps_axes(terms: Sequence[Term], tensor: Tensor) -> bool:

@@ -14,7 +14,8 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from mvnorm.torch._compile.builder import Builder, aten
-from mvnorm.torch._match.calls import example, is_item, is_plain
+from mvnorm.torch._compile.rotary import Respeller, Rotation
+from mvnorm.torch._match.calls import changes_state, example, is_item, is_plain, is_pytorchs_own
 from mvnorm.torch._match.terms import shape_of, size_of
 
 Rule = Callable[..., fx.Node | None]
@@ -50,6 +51,13 @@ def _convolution(build: Builder, node: fx.Node, *args: Any, **kwargs: Any) -> fx
     product.meta["example_value"] = torch.empty_like(result).requires_grad_(result.requires_grad)
     along_channels = (*shape_of(example(bias)), *[1] * (example(args[1]).dim() - 2))
     return build.add(operator.add, product, build.reshape(build.cast(bias, result.dtype), along_channels))
+
+
+def _linear(build: Builder, node: fx.Node, *args: Any, **kwargs: Any) -> fx.Node | None:
+    """A product adds its bias for nothing. But the bias's gradient takes a pass, which a formula can spare."""
+    learns = len(args) == 3 and args[2] is not None and example(args[2]).requires_grad and example(node).requires_grad
+    rule = _convolution if learns and example(args[1]).dim() == 2 and len(node.users) == 1 else _product
+    return rule(build, node, *args, **kwargs)
 
 
 def _batch_norm(
@@ -106,7 +114,8 @@ def _patched_group_norm(build: Builder, node: fx.Node, x: fx.Node, groups: Any, 
 
 _RULES: dict[object, Rule] = {
     **{getattr(torch, f"conv{kind}{rank}d"): _convolution for kind in ("", "_transpose") for rank in (1, 2, 3)},
-    **dict.fromkeys([functional.linear, functional.scaled_dot_product_attention], _product),
+    functional.linear: _linear,
+    functional.scaled_dot_product_attention: _product,
     **dict.fromkeys([torch.matmul, operator.matmul, torch.bmm, torch.mm], _product),
     functional.batch_norm: _batch_norm,
     torch.ops.mvnorm.group_norm.default: _patched_group_norm,
@@ -119,19 +128,43 @@ def split_calls(graph: fx.Graph, may_draw: bool) -> Iterator[None]:
 
     With `may_draw`, dropout is split too, and so draws other numbers than eager PyTorch does.
     """
-    rules, splits = _RULES | ({functional.dropout: _dropout} if may_draw else {}), []
+    rules, respeller = _RULES | ({functional.dropout: _dropout} if may_draw else {}), Respeller(graph)
+    splits = []
     for node in list(graph.nodes):
         if node.target in rules and _has_plain_examples(node):
             build = Builder(node)
             with torch.set_grad_enabled(example(node).requires_grad):
                 result = rules[node.target](build, node, *node.args, **node.kwargs)
             if result is not None:
-                splits.append(_Split(node, result, build.nodes))
+                splits.append(_Split([node], node, result, build.nodes))
+        elif (rotation := respeller.found_at(node)) and (calls := _calls_of(rotation)):
+            build = Builder(node)
+            with torch.set_grad_enabled(example(rotation.result).requires_grad):
+                result = respeller.respell(build, rotation)
+            if result is not None:
+                splits.append(_Split(calls, rotation.result, result, build.nodes))
     yield
     remaining = set(graph.nodes)
     for split in splits:
         if remaining.issuperset(split.parts):
             split.undo()
+
+
+def _calls_of(rotation: Rotation) -> list[fx.Node]:
+    """In order. There are none if the program uses one of them for something else, or switches a mode among them."""
+    given, found = {rotation.x, *rotation.tables}, set[fx.Node]()
+    waiting = [rotation.last, *(user for user in rotation.result.users if user < rotation.last)]
+    while waiting:
+        if (node := waiting.pop()) not in given | found:
+            found.add(node)
+            waiting += node.all_input_nodes
+    inner = found - {rotation.result}
+    if not all(is_pytorchs_own(node) and found.issuperset(node.users) for node in inner):
+        return []
+    node = min(found)
+    while node is not rotation.last and not changes_state(node):
+        node = node.next
+    return sorted(found) if node is rotation.last else []
 
 
 def _has_plain_examples(node: fx.Node) -> bool:
@@ -142,26 +175,29 @@ def _has_plain_examples(node: fx.Node) -> bool:
 
 
 class _Split:
-    def __init__(self, call: fx.Node, result: fx.Node, parts: list[fx.Node]) -> None:
-        self.parts, self._result = parts, result
-        self._target, self._arguments, self._meta = call.target, (call.args, call.kwargs), call.meta
+    """Puts `parts`, which give `result`, in the place of `calls`, which give `old`."""
+
+    def __init__(self, calls: list[fx.Node], old: fx.Node, result: fx.Node, parts: list[fx.Node]) -> None:
+        self.parts, self._old, self._result = parts, old, result
+        self._calls = {call: (call.args, call.kwargs) for call in calls}
         # An argument may be replaced meanwhile. The part that reads it then has the new one in its place.
         self._places = {arg: (part, index) for part in parts for index, arg in enumerate(_arguments(part))}
-        result.meta["example_value"] = example(call)
-        call.replace_all_uses_with(result)
-        call.graph.erase_node(call)
+        result.meta["example_value"] = example(old)
+        old.replace_all_uses_with(result, lambda user: user not in calls)
+        for call in reversed(calls):
+            call.graph.erase_node(call)
 
     def undo(self) -> None:
-        def current(arg: fx.Node) -> fx.Node:
-            part, index = self._places[arg]
-            return _arguments(part)[index]
-
-        args, kwargs = fx.map_arg(self._arguments, current)
-        call = Builder(self.parts[0]).add(self._target, *args, **kwargs)
-        call.meta = self._meta
-        self._result.replace_all_uses_with(call)
+        graph = self._result.graph
+        current = {arg: _arguments(part)[index] for arg, (part, index) in self._places.items()}
+        with graph.inserting_before(self.parts[-1]):
+            for call, arguments in self._calls.items():
+                current[call] = graph.create_node(call.op, call.target, *fx.map_arg(arguments, current.__getitem__))
+                current[call].meta = call.meta
+        self._result.replace_all_uses_with(current[self._old])
         for part in reversed(self.parts):
-            part.graph.erase_node(part)
+            if not part.users:  # Rotations share their tables.
+                graph.erase_node(part)
 
 
 def _arguments(node: fx.Node) -> list[fx.Node]:
@@ -179,6 +215,13 @@ def answer_questions(graph: fx.Graph) -> None:
                 _replace(node, build.size(size_of(value)))
             if not node.users:
                 graph.erase_node(node)
+        elif _asks_for_a_type(node):
+            node.target, node.args = "to", (node.args[0], example(node).dtype)
+
+
+def _asks_for_a_type(node: fx.Node) -> bool:
+    is_type_as = node.target == "type_as" and len(node.args) == 2 and _has_plain_examples(node)
+    return is_type_as and example(node.args[0]).device == example(node).device
 
 
 def _is_a_question(node: fx.Node) -> bool:

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import torch
 from torch import fx
 
 from mvnorm.torch._match.algebra import Expression
@@ -89,10 +90,16 @@ class Matcher:
             step.position = max(step.position, slot.position) if step.is_view else slot.position
         return slot.nodes[0]
 
-    def _match(self, seed: Step, reduction: Term) -> Match | None:
-        region = grow(Region(self.program, seed, reduction), self._spent, Frame)
+    def _check(self, region: Region) -> None:
         frame = Frame(region)
-        has_gradient = any(example(port.node).requires_grad for port in frame.outputs.values())
+        # Whether a formula's cast can stand for the program's depends on the values that reach it.
+        if any(term.dtype == torch.int8 for term in region.terms()):
+            express(region, frame.outputs, _has_gradient(frame), self._rounds_all)
+
+    def _match(self, seed: Step, reduction: Term) -> Match | None:
+        region = grow(Region(self.program, seed, reduction), self._spent, self._check)
+        frame = Frame(region)
+        has_gradient = _has_gradient(frame)
         values = express(region, frame.outputs, has_gradient, self._rounds_all)
         if not any(value.divides_by_a_spread for value in values.values()):
             return None
@@ -113,6 +120,10 @@ class Matcher:
             views=frozenset(step.nodes[0] for step in region.members if step.is_view and region.is_derived(step)),
             region=region,
         )
+
+
+def _has_gradient(frame: Frame) -> bool:
+    return any(example(port.node).requires_grad for port in frame.outputs.values())
 
 
 class _Exposed(Unfit):

@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 
-from mvnorm.torch._match.terms import COMPARISONS, STATISTICS, Term
+from mvnorm.torch._match.terms import COMPARISONS, STATISTICS, Term, Unfit
 
 _NORMS = ("norm", "rms")
 _SPREADS = ("var", "mean_square")
+_I8_LIMIT = 127.001  # with room for the rounding of a scale such as 1 / 127
 
 
 @dataclass(eq=False)
@@ -74,6 +75,11 @@ class Algebra:
             return self.make("var", uncentred)
         if op == "cast" and _is_exact(first, detail):
             return first
+        if op == "cast" and detail == torch.int8:
+            if _least(first) < -_I8_LIMIT:
+                raise Unfit("may give -128, which a formula's int8 lacks")
+            cast = Expression(op, (_unclamped(first),), detail, first.is_per_set, first.is_parameter)
+            return self._made.setdefault((op, args, detail), cast)
         if op == first.op == "+" and last.is_parameter and first.args[1].is_parameter and not first.is_parameter:
             # Two biases then take one addition for each element.
             return self.make("+", first.args[0], self.make("+", first.args[1], last))
@@ -116,6 +122,51 @@ def _is_exact(value: Expression, dtype: torch.dtype) -> bool:
         return _is_exact(value.args[0], dtype)
     own = value.detail.dtype if value.op == "input" else value.detail if value.op == "cast" else torch.float32
     return dtype in (own, torch.float32)
+
+
+def _unclamped(value: Expression) -> Expression:
+    """Without the clamps that a cast to int8 has of itself."""
+    sign = {"min": 1, "max": -1}.get(value.op, 0)
+    is_needless = sign and value.args[1].op == "number" and sign * value.args[1].detail >= 127
+    return _unclamped(value.args[0]) if is_needless else value
+
+
+def _least(value: Expression) -> float:
+    """A bound from below, for a value that is clamped, or divided by a scale from its own `amax`."""
+    if value.op == "number":
+        return float(value.detail)
+    if value.op in ("max", "min"):
+        return (max if value.op == "max" else min)(map(_least, value.args))
+    if value.op == "/":
+        return -_over(*value.args)
+    if value.op == "*":
+        return -min(_times(*value.args), _times(*value.args[::-1]))
+    return -math.inf
+
+
+def _over(value: Expression, divisor: Expression) -> float:
+    """A bound on the magnitude of value / divisor."""
+    op, args = divisor.op, divisor.args
+    if op == "amax" and args == (value,):
+        return 1.0
+    if op == "max":
+        return min(_over(value, arg) for arg in args)
+    if op in ("*", "/", "+") and (number := _positive(args[1])):
+        return _over(value, args[0]) * {"*": 1 / number, "/": number, "+": 1}[op]
+    return math.inf
+
+
+def _times(value: Expression, factor: Expression) -> float:
+    """A bound on the magnitude of value * factor."""
+    if factor.op == "/" and (number := _positive(factor.args[0])):
+        return number * _over(value, factor.args[1])
+    if factor.op == "*" and (number := _positive(factor.args[1])):
+        return number * _times(value, factor.args[0])
+    return math.inf
+
+
+def _positive(value: Expression) -> float | None:
+    return value.detail if value.op == "number" and value.detail > 0 else None
 
 
 def _uncentred(value: Expression) -> Expression | None:

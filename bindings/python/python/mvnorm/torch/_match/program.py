@@ -32,6 +32,8 @@ class Step:
     """Those that it computes, each after its arguments. There are none if no formula can hold it."""
     operators: list[Any] = field(default_factory=list)
     obstacle: str | None = None
+    shows_a_write: bool = False
+    """Whether it works in place, and another value than its result changes with that."""
 
     @property
     def is_view(self) -> bool:
@@ -108,7 +110,8 @@ class Program:
         written = storages(recorder.written) & storages(calls.arguments(node))
         if any(torch.Tag.inplace_view in operator.tags for operator in recorder.operators):
             self._redescribed |= written
-        if not written or self._could_be_out_of_place(node, result, written):
+        step.shows_a_write = bool(written) and not self._could_be_out_of_place(node, result, written)
+        if not step.shows_a_write:
             self._hold(step, _used(node, value))
         for storage in written:
             self._writers[storage].append(step)
@@ -150,20 +153,35 @@ class Program:
     def _hold(self, step: Step, results: Iterable[Term]) -> None:
         """Gives the step its terms, if formulas have them all."""
         terms = list(self._own_terms(results, set()))
-        if any(term.op in ("tensor", "part") for term in terms):
+        if any(term.op in ("tensor", "part", "round") for term in terms):
             return
-        if any(term.op == "rotate" for term in terms):
-            # A rotation reads past the steps that cut and negate, which nothing else may need.
-            given = [self._read(node) for node in step.nodes[0].all_input_nodes if isinstance(example(node), Tensor)]
-            skipped = set(self._makers(given, {arg for term in terms for arg in term.args}))
-            inside = {node for each in (step, *skipped) for node in each.nodes}
-            if any(not inside.issuperset(node.users) for each in skipped for node in each.nodes):
-                return
-            for each in skipped:
-                self.steps.remove(each)
-                step.nodes += each.nodes
-                self.step_of.update(dict.fromkeys(each.nodes, step))
-        step.terms = terms
+        reads_past = any(term.op == "rotate" or (term.op == "cast" and term.dtype == torch.int8) for term in terms)
+        if not reads_past or self._absorb(step, {arg for term in terms for arg in term.args}):
+            step.terms = terms
+
+    def _absorb(self, step: Step, ends: set[Term]) -> bool:
+        """Makes the calls that cut, negate or round its arguments a part of the step, unless anything else could tell.
+
+        `ends` are the terms that the step reads in place of their results.
+        """
+        call = step.nodes[0]
+        given = [self._read(node) for node in call.all_input_nodes if isinstance(example(node), Tensor)]
+        skipped = set(self._makers(given, ends))
+        nodes = sorted(node for each in skipped for node in each.nodes)
+        writers = {writer for end in ends & self.holder.keys() for writer in self.writers(end)}
+        if writers - skipped or any(each.shows_a_write or each.setting != step.setting for each in skipped):
+            return False
+        if any(user is not call and user not in nodes for node in nodes for user in node.users):
+            return False
+        for node in nodes:
+            call.prepend(node)
+            self.step_of[node] = step
+        step.nodes += nodes
+        for each in skipped:
+            self.steps.remove(each)
+        for storage in storages([*map(example, nodes)]):
+            self._writers[storage] = [step if each in skipped else each for each in self._writers[storage]]
+        return True
 
     def _own_terms(self, terms: Iterable[Term], seen: set[Term]) -> Iterator[Term]:
         for term in terms:

@@ -92,6 +92,7 @@ def _fitted(term: Term, tensor: Tensor) -> Term:
     if term.op == "tensor" and term.dtype != tensor.dtype:
         return opaque(tensor)
     moves_only = term.op in (*VIEWS, "part", "tensor")
-    if not (moves_only or tensor.dtype in CASTS or (term.op in COMPARISONS and tensor.dtype == torch.bool)):
+    is_written = tensor.dtype in CASTS and (tensor.is_floating_point() or term.op == "cast")
+    if not (moves_only or is_written or (term.op in COMPARISONS and tensor.dtype == torch.bool)):
         raise Unfit(f"computes in {str(tensor.dtype).removeprefix('torch.')}")
     return Term("reshape", (term,), shape_of(tensor), tensor.dtype)

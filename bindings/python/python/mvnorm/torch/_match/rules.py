@@ -117,7 +117,28 @@ def _softplus(x: Term, beta: float = 1, threshold: float = 20) -> Term:
 
 @rule("_to_copy")
 def _convert(x: Term, dtype: torch.dtype | None = None, **_: object) -> Term:
-    return x if dtype in (None, x.dtype) else Term("cast", (x,), x.shape, dtype or x.dtype)
+    if dtype is None or dtype == x.dtype:
+        return x
+    return Term("cast", (_unrounded(x) if dtype == torch.int8 else x,), x.shape, dtype)
+
+
+@rule("round")
+def _round(x: Term, decimals: int = 0) -> Term:
+    if decimals != 0:
+        raise Unfit("rounds to decimal places")
+    return apply("round", x)
+
+
+def _unrounded(x: Term) -> Term:
+    """PyTorch's cast to int8 truncates, so programs round first. A formula's cast does that itself."""
+    if x.op == "round":
+        return Term("reshape", x.args, x.shape)
+    if x.op == "reshape":
+        return _unrounded(x.args[0]).reshape(x.shape)
+    # Rounding and clamping to a whole number can change places.
+    if x.op in ("clamp_min", "clamp_max") and x.args[1].op == "number" and x.args[1].detail.is_integer():
+        return apply(x.op, _unrounded(x.args[0]), x.args[1])
+    raise Unfit("truncates to int8")
 
 
 # Views.

@@ -15,7 +15,7 @@ Size = Any
 Shape = tuple[Size, ...]
 
 FLOATS = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32"}
-CASTS = FLOATS | {torch.float8_e4m3fn: "f8e4m3", torch.float8_e5m2: "f8e5m2"}
+CASTS = FLOATS | {torch.float8_e4m3fn: "f8e4m3", torch.float8_e5m2: "f8e5m2", torch.int8: "i8"}
 MASKS = (torch.bool, torch.uint8)
 
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
@@ -34,6 +34,7 @@ class Term:
 
     - `tensor` is made by something that has no terms, `number` is `detail`, and `symbol` is a number that varies.
     - `part` is the elements of its argument at `detail`, which is an axis, a start, a stop and a step.
+    - `round` is to the nearest whole number. Formulas have it only as a part of a cast to int8.
     - `cast` converts to `dtype`, and `if` chooses by its first argument.
     - `clamp_min` and `clamp_max` are `max` and `min` but for the gradient at a tie, which goes to the first argument.
 
