@@ -41,6 +41,10 @@ impl Entry {
     }
 }
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "an entry is on the heap already, and a call has no time for another pointer"
+)]
 pub enum Prepared {
     Cpu(cpu::Prepared),
     Cuda(cuda::Prepared),

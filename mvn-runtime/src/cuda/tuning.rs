@@ -44,7 +44,7 @@ pub struct Tuning<'a> {
 }
 
 impl<'a> Tuning<'a> {
-    /// It times on the calling thread's default stream, and does best while nothing else runs on the GPU.
+    /// It times on a stream of its own, and does best while nothing else runs on the GPU.
     pub fn new(context: &'a Arc<CudaContext>) -> Self {
         Self { context }
     }
@@ -72,10 +72,13 @@ impl<'a> Tuning<'a> {
         let gpu = describe(self.context)?;
         let planned_bytes = planned.workspace_bytes(None, None)? as u64;
         let x_bytes = problem.sets(sizes) * problem.set_len(sizes) * problem.spec.element_bytes();
-        let most_bytes = planned_bytes.max(x_bytes / 100 + 1_000_000);
+        // A caller who needed no workspace, or no care about cooperative launches, still needs none.
+        let most_bytes = if planned_bytes == 0 { 0 } else { planned_bytes.max(x_bytes / 100 + 1_000_000) };
+        let may_cooperate = Plan::new(problem, &gpu)?.variants().iter().any(|it| it.schedule.is_cooperative());
         let with_plan = |strategy: Strategy| {
             let plan = Plan::with_strategy(problem, &gpu, strategy.clone()).ok()?;
-            (plan.workspace_bytes(sizes) <= most_bytes).then_some((strategy, plan))
+            let is_allowed = may_cooperate || !strategy.schedule.is_cooperative();
+            (is_allowed && plan.workspace_bytes(sizes) <= most_bytes).then_some((strategy, plan))
         };
         let ranked = Plan::ranked(problem, &gpu, &self.machine()?);
         let candidates: Vec<_> = ranked.into_iter().filter_map(with_plan).take(CANDIDATES).collect();
@@ -122,8 +125,8 @@ struct Bench {
 
 impl Bench {
     fn new(context: &Arc<CudaContext>, problem: &Problem, sizes: Sizes, workspace_bytes: u64) -> Result<Self, Error> {
-        // Unlike a new stream, this one leaves cudarc's tracking of the caller's buffers as it is.
-        let (stream, spec) = (context.per_thread_stream(), &problem.spec);
+        // Capturing a default stream would make other threads' work on the null stream fail.
+        let (stream, spec) = (context.new_stream()?, &problem.spec);
         let bytes =
             |tensor| (problem.span(tensor, sizes) * spec.dtype(tensor).bytes() as u64).next_multiple_of(ALIGNMENT);
         let (each, cache) =

@@ -11,8 +11,8 @@ use crate::ptx::WARP;
 use crate::schedule::Interleave;
 use crate::{Hints, Path, Schedule, Sharing, Tiling};
 
-/// Longer sets need more blocks than a cluster has.
-const LONGEST: u64 = 1 << 17;
+/// The most of a set that one block takes. A set that is too long for a cluster is better split.
+const LONGEST_PIECE: u64 = 4096;
 
 /// The steps that a block takes before a set is shared with another.
 const STEPS: u64 = 3;
@@ -48,7 +48,8 @@ impl Request<'_> {
     fn order(self) -> Option<Order> {
         let problem = self.problem;
         let is_wanted = problem.spec.batch_invariant && problem.keeps_last_axis && problem.block.is_none();
-        let len = self.set_len().constant().filter(|&len| is_wanted && self.measures() && len <= LONGEST)?;
+        let longest = LONGEST_PIECE * self.gpu.max_cluster();
+        let len = self.set_len().constant().filter(|&len| is_wanted && self.measures() && len <= longest)?;
         let most = if problem.spec.is_backward() { 4 } else { 8 };
         let depth = len.div_ceil(most).next_power_of_two().clamp(LEAST_DEPTH, WARP.into());
         let vectors = len.div_ceil(depth).min(most);
