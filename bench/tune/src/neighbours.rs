@@ -8,7 +8,7 @@ pub fn neighbours(problem: &Problem, gpu: &Gpu, strategy: &Strategy) -> Vec<Stra
         other_hints(problem, schedule).into_iter().map(move |hints| Schedule { hints, ..schedule })
     };
     let waves = |waves: &'static [u32]| waves.iter().map(|waves| waves * gpu.multiprocessors);
-    let grids = waves(&[1, 2, 4, 8, 16]).flat_map(|blocks| match strategy.schedule.sharing {
+    let grids = waves(&[1, 2, 3, 4, 8, 16, 1000]).flat_map(|blocks| match strategy.schedule.sharing {
         Sharing::Split { measure_blocks, apply_blocks } => vec![
             Sharing::Split { measure_blocks: blocks, apply_blocks },
             Sharing::Split { measure_blocks, apply_blocks: blocks },
@@ -16,7 +16,11 @@ pub fn neighbours(problem: &Problem, gpu: &Gpu, strategy: &Strategy) -> Vec<Stra
         _ => Vec::new(),
     });
     let totals = strategy.totals.iter().flat_map(|totals| {
-        let adding = [(8, 32), (16, 16), (32, 4)].map(|(team, teams)| Tiling::Rows { team, teams, path: Path::Direct });
+        let adding = [(8, 16), (8, 32), (8, 64), (16, 16), (32, 4), (32, 16)].map(|(team, teams)| Tiling::Rows {
+            team,
+            teams,
+            path: Path::Direct,
+        });
         let (schedule, hints) = (totals.adding[0], totals.adding[0].hints);
         let triggered = Schedule { hints: Hints { early_trigger: !hints.early_trigger, ..hints }, ..schedule };
         let schedules = adding.map(|tiling| Schedule { tiling, ..schedule }).into_iter().chain([triggered]);
