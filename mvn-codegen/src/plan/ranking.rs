@@ -42,11 +42,11 @@ impl Plan {
         ranked.into_iter().map(|(_, strategy)| strategy).collect()
     }
 
-    /// The planner's plan, but with one of the candidates for the calls that it was listed for.
-    pub fn preferring(problem: &Problem, gpu: &Gpu, candidate: &Strategy) -> Result<Self, SpecError> {
-        let (mut plan, count) = (Self::new(problem, gpu)?, problem.own_sizes().map_or(0, |sizes| sizes.count));
-        plan.add_route(problem, Calls { samples: count..=count, ..Calls::ALL }, candidate);
-        plan.routes.rotate_right(1);
-        Ok(plan)
+    /// The problem's own plan, but with one of the candidates for the calls that it was listed for.
+    pub fn preferring(mut self, problem: &Problem, candidate: &Strategy) -> Self {
+        let count = problem.own_sizes().map_or(0, |sizes| sizes.count);
+        self.add_route(problem, Calls { samples: count..=count, ..Calls::ALL }, candidate);
+        self.routes.rotate_right(1);
+        self
     }
 }

@@ -1,6 +1,6 @@
 //! A geometry's dimensions, sorted by the part they play in a tiling.
 
-use super::{MAX_SEATS, Schedule, Tiling};
+use super::{MAX_SEATS, Schedule, Tiling, gcd};
 use crate::geometry::{is_contiguous, volume};
 use crate::{Dim, Extent, Geometry, Operand, PerOperand};
 
@@ -110,6 +110,11 @@ impl Frame {
                 }
             }
         }
+    }
+
+    /// The sets that an interleaved vector of this `width` has elements of.
+    pub fn runs(&self, width: u64) -> u64 {
+        width / gcd(self.group_len, width)
     }
 }
 

@@ -34,8 +34,8 @@ impl Device for Arc<CudaContext> {
 #[derive(Clone, Debug)]
 pub struct Prepared {
     context: Arc<CudaContext>,
-    problem: Problem,
-    plan: Plan,
+    pub(super) problem: Problem,
+    pub(super) plan: Plan,
     /// For each of the plan's variants. Only an operation of [`OnDemand`] lacks any.
     functions: Vec<OnceLock<Function>>,
     wait_for: fn(&mut (dyn FnMut() + Send)),

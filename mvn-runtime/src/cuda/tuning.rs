@@ -68,13 +68,13 @@ impl<'a> Tuning<'a> {
     }
 
     /// The candidate that beats the planner's own plan by most, if any does.
-    fn winner(&self, planned: &Prepared, problem: &Problem, sizes: Sizes) -> Result<Option<Strategy>, Error> {
-        let gpu = describe(self.context)?;
+    fn winner(&self, planned: &Prepared, sizes: Sizes) -> Result<Option<Strategy>, Error> {
+        let (problem, gpu) = (&planned.problem, describe(self.context)?);
         let planned_bytes = planned.workspace_bytes(None, None)? as u64;
         let x_bytes = problem.sets(sizes) * problem.set_len(sizes) * problem.spec.element_bytes();
         // A caller who needed no workspace, or no care about cooperative launches, still needs none.
         let most_bytes = if planned_bytes == 0 { 0 } else { planned_bytes.max(x_bytes / 100 + 1_000_000) };
-        let may_cooperate = Plan::new(problem, &gpu)?.variants().iter().any(|it| it.schedule.is_cooperative());
+        let may_cooperate = planned.plan.variants().iter().any(|it| it.schedule.is_cooperative());
         let with_plan = |strategy: Strategy| {
             let plan = Plan::with_strategy(problem, &gpu, strategy.clone()).ok()?;
             let is_allowed = may_cooperate || !strategy.schedule.is_cooperative();
@@ -109,8 +109,8 @@ impl Device for Tuning<'_> {
     fn prepare(&self, norm: &Norm, layout: &Layout) -> Result<Prepared, Error> {
         let problem = norm.problem(layout)?;
         let (sizes, planned) = (self.sizes_of(&problem)?, self.context.prepare(norm, layout)?);
-        let Some(winner) = self.winner(&planned, &problem, sizes)? else { return Ok(planned) };
-        let plan = Plan::preferring(&problem, &describe(self.context)?, &winner)?;
+        let Some(winner) = self.winner(&planned, sizes)? else { return Ok(planned) };
+        let plan = planned.plan.clone().preferring(&problem, &winner);
         // SAFETY: both are fresh from their constructors, and the winner was listed for the problem.
         unsafe { Prepared::with_plan(self.context, problem, plan) }
     }

@@ -48,7 +48,7 @@ fn one_is_preferred_only_for_the_batch_and_the_alignment_that_it_was_listed_for(
     let problem = case.problem().unwrap();
     let mut candidates = Plan::candidates(&problem, &Gpu::H100).into_iter();
     let candidate = candidates.find(|it| it.schedule.is_cooperative()).unwrap();
-    let plan = Plan::preferring(&problem, &Gpu::H100, &candidate).unwrap();
+    let plan = Plan::new(&problem, &Gpu::H100).unwrap().preferring(&problem, &candidate);
     let takes_it = |batch, address| {
         let (first, ..) = launches(&plan, &case.clone().with_batch(batch).call(&problem, |_| address)).unwrap()[0];
         plan.variants()[first].schedule == candidate.schedule

@@ -177,7 +177,7 @@ impl<'a> Breadth<'a> {
         let request = self.parts().0;
         let stashed = move |cluster: u64, (block, chunks): (Schedule, u64)| {
             let steps = chunks.div_ceil(cluster);
-            let hints = Hints { steps_ahead: if request.gpu.sm >= 90 { 2 } else { 0 }, ..block.hints };
+            let hints = Hints { steps_ahead: request.steps_ahead(), ..block.hints };
             let schedule = Schedule { sharing: Sharing::among(chunks.div_ceil(steps) as u32), hints, ..block };
             let schedule = request.stashing(schedule, steps, u64::MAX, self.scratch(block));
             (steps > 1 && steps <= 2 * u64::from(schedule.stash + 1)).then_some(schedule)

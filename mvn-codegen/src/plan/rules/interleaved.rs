@@ -92,18 +92,22 @@ impl<'a> Strips<'a> {
     }
 
     /// A bound on the shared memory in which a block's sums meet.
-    fn scratch(self, threads: u64, columns: u64, cluster: u64) -> u64 {
+    fn sums_bytes(self, threads: u64, columns: u64, cluster: u64) -> u64 {
         let subtotals = threads * self.width * 4 * self.request.problem.spec.phases.summed.len() as u64;
         let partials = (threads * (self.runs() | 1) + self.groups(columns) * cluster + 64) * self.request.reductions();
         let shared =
             (self.request.demand.shared_values * 4).max(PARTIAL_BYTES) * self.groups(columns).next_multiple_of(4);
-        partials * PARTIAL_BYTES + shared + subtotals + self.windows(threads, columns)
+        partials * PARTIAL_BYTES + shared + subtotals
     }
 
-    /// The same for a block whose threads may hold more than the rules give them.
+    /// That and the windows, for a block whose threads hold the most that the rules give them.
+    fn scratch(self, threads: u64, columns: u64, cluster: u64) -> u64 {
+        self.sums_bytes(threads, columns, cluster) + self.windows(threads, columns)
+    }
+
+    /// The same for any block.
     pub fn scratch_of(self, block: Schedule, columns: u64) -> u64 {
-        let scratch = self.scratch(block.threads().into(), columns, block.cluster().into());
-        scratch - self.windows(block.threads().into(), columns) + self.windows_of(block)
+        self.sums_bytes(block.threads().into(), columns, block.cluster().into()) + self.windows_of(block)
     }
 
     /// A chunk of whole runs of pixels lets a transposed tensor go by vectors.
@@ -238,7 +242,7 @@ impl<'a> Strips<'a> {
         let block = self.block(columns, threads, self.pixels.div_ceil(most), 2, most)?;
         let steps = self.steps(&block);
         let cluster = self.steps(&Schedule { sharing: Sharing::Alone, ..block }).div_ceil(steps) as u32;
-        let hints = Hints { steps_ahead: if request.gpu.sm >= 90 { 2 } else { 0 }, ..block.hints };
+        let hints = Hints { steps_ahead: request.steps_ahead(), ..block.hints };
         let scratch = self.scratch(block.threads().into(), columns, most);
         let schedule = request.stashing(
             Schedule { sharing: Sharing::among(cluster), hints, ..block },

@@ -6,7 +6,7 @@ use super::shaping::RESERVED_SHARED_BYTES;
 use crate::graph::Usage;
 use crate::plan::cost::{Bytes, Load, Waits};
 use crate::ptx::WARP;
-use crate::schedule::{Access, Frame, Subtotals, Turns, gcd};
+use crate::schedule::{Access, Frame, Subtotals, Turns};
 use crate::{Gpu, Operand, Problem, Sink, Sizes, Tiling, Variant};
 
 const SECTOR_BYTES: u64 = 32;
@@ -228,7 +228,7 @@ impl Launch<'_> {
             + f64::from(schedule.hints.blocks_ahead > 0) * LOOK_AHEAD;
         let chunk = f64::from(schedule.vectors) * vector * (1.0 + self.request.lack_of_registers(schedule) * SPILLING);
         let runs = match schedule.tiling {
-            Tiling::Interleaved { .. } => width / gcd(self.frame.group_len, schedule.width.into()) as f64,
+            Tiling::Interleaved { .. } => self.frame.runs(schedule.width.into()) as f64,
             Tiling::Rows { .. } => 0.0,
         };
         let reducing = self.stages() * runs * RUN + partials.div_ceil(self.team()) as f64 * PARTIAL;

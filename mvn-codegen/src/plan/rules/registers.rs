@@ -3,7 +3,7 @@
 use super::Request;
 use crate::graph::Pass;
 use crate::ptx::WARP;
-use crate::schedule::{Access, Frame, Subtotals, Turns, gcd};
+use crate::schedule::{Access, Frame, Subtotals, Turns};
 use crate::{Hints, Operand, Operands, Schedule, Sink, Tiling, Variant};
 
 /// The registers of each of a multiprocessor's four schedulers, and the most that a thread can have.
@@ -160,7 +160,7 @@ impl Thread {
     fn sets(&self) -> u64 {
         match self.variant.schedule.tiling {
             Tiling::Rows { .. } => 1,
-            Tiling::Interleaved { .. } => self.width / gcd(self.frame.group_len, self.width),
+            Tiling::Interleaved { .. } => self.frame.runs(self.width),
         }
     }
 

@@ -75,8 +75,7 @@ impl Request<'_> {
             let len = LenRange { max: self.longest_on_chip(&schedule).min(self.len.max), ..self.len };
             return Schedule { len, ..schedule };
         }
-        let steps_ahead = if self.gpu.sm >= 90 { 2 } else { 0 };
-        let schedule = Schedule { hints: Hints { steps_ahead, ..schedule.hints }, ..schedule };
+        let schedule = Schedule { hints: Hints { steps_ahead: self.steps_ahead(), ..schedule.hints }, ..schedule };
         self.stashing(schedule, u64::MAX, ELASTIC_STASH_BYTES, scratch)
     }
 
@@ -97,6 +96,11 @@ impl Request<'_> {
         let hints = Hints { steps_ahead: 1, resident_blocks: blocks, ..schedule.hints };
         let schedule = Schedule { sharing: Sharing::Cooperative { blocks: resident }, hints, ..schedule };
         Some(self.overlapped(Schedule { stash: self.chunks_in(room, schedule) as u32, ..schedule }))
+    }
+
+    /// How far a block with a small stash asks L2 for its own chunks.
+    pub(super) fn steps_ahead(self) -> u32 {
+        if self.gpu.sm >= 90 { 2 } else { 0 }
     }
 
     /// Keeps as many of a block's `steps` in shared memory as fit in `bytes`, and beside its other `scratch`.
