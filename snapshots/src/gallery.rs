@@ -86,8 +86,8 @@ fn interleaved(columns: u32, rows: u32, fold: u32) -> Tiling {
     Tiling::Interleaved { columns, rows, fold }
 }
 
-/// A plain kernel of each family, for features to be added to.
-pub fn families() -> Vec<Sample> {
+/// A plain kernel of each kind, for features to be added to.
+pub fn specimens() -> Vec<Sample> {
     vec![
         Sample::new(Case::rows("rows", F16, &[2, 512]), rows(64, 1), 8),
         Sample::new(Case::rows("peeled", F16, &[2, 251]), peeled(32), 8),
@@ -137,7 +137,7 @@ fn long_rows() -> Vec<Sample> {
         Sample::new(Case::rows("long_cluster", F32, &[2, 128]), rows(32, 1), 2).sharing(Sharing::Cluster(2)),
         Sample::new(Case::rows("long_split", F32, &[1, 1000]), rows(32, 1), 2).split(),
         Sample::new(Case::rows("long_cooperative", F32, &[1, 1000]).rms(), rows(32, 1), 2)
-            .with(|schedule| (schedule.stash, schedule.hints.steps_ahead) = (1, 1))
+            .with(|schedule| (schedule.stash, schedule.hints.trips_ahead) = (1, 1))
             .sharing(Sharing::Cooperative { blocks: 8 }),
     ]
 }

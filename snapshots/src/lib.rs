@@ -9,5 +9,5 @@ mod planned;
 pub use case::Case;
 pub use features::{Feature, features};
 pub use formulas::formulas;
-pub use gallery::{Sample, families, gallery};
+pub use gallery::{Sample, gallery, specimens};
 pub use planned::{matrix, models, planned};

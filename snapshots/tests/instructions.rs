@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use mvn_codegen::Variant;
 use mvn_codegen::ptx::{Op, Opcode, Verified};
-use mvn_snapshots::{Sample, families, features, gallery, planned};
+use mvn_snapshots::{Sample, features, gallery, planned, specimens};
 
 fn params(kernels: &[Verified]) -> BTreeSet<&str> {
     kernels.iter().flat_map(|kernel| &kernel.params).map(|param| &*param.name).collect()
@@ -19,8 +19,10 @@ fn count(kernels: &[Verified], mnemonic: &str) -> usize {
 
 #[test]
 fn a_feature_brings_its_own_parameters_and_instructions() {
-    for (family, feature) in families().iter().flat_map(|family| features().into_iter().map(move |it| (family, it))) {
-        let (mut off, mut on) = (family.clone(), family.clone());
+    for (specimen, feature) in
+        specimens().iter().flat_map(|specimen| features().into_iter().map(move |it| (specimen, it)))
+    {
+        let (mut off, mut on) = (specimen.clone(), specimen.clone());
         (off.case, on.case) = ((feature.off)(off.case), feature.apply(on.case));
         if !on.case.is_valid() {
             continue;
@@ -34,7 +36,7 @@ fn a_feature_brings_its_own_parameters_and_instructions() {
 
 #[test]
 fn a_kernel_with_no_feature_has_no_trace_of_one() {
-    let plain = families().swap_remove(0).kernels();
+    let plain = specimens().swap_remove(0).kernels();
     assert_eq!(params(&plain), BTreeSet::from(["x", "y", "epsilon"]));
     assert_eq!([count(&plain, "ld.global"), count(&plain, "st.global")], [1, 1]);
     assert_eq!(count(&plain, "cvt.rn.f16"), 4, "each pair of results is rounded once");

@@ -2,7 +2,7 @@
 
 use mvn_codegen::ptx::print_module;
 use mvn_runtime::{Args, Simulator};
-use mvn_snapshots::{Sample, families, gallery};
+use mvn_snapshots::{Sample, gallery, specimens};
 
 #[test]
 fn the_text_is_as_reviewed() {
@@ -21,7 +21,7 @@ fn the_text_is_as_reviewed() {
 /// No planner vouches for these schedules.
 #[test]
 fn every_sample_runs_without_a_fault() {
-    for sample in gallery().into_iter().chain(families()) {
+    for sample in gallery().into_iter().chain(specimens()) {
         let names: Vec<_> = sample.kernels().iter().map(|kernel| kernel.name.clone()).collect();
         assert_eq!(simulate(&sample), Ok(names), "{}", sample.case.name);
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use mvn_codegen::Variant;
 use mvn_codegen::ptx::{Op, Space, Verified};
-use mvn_snapshots::{Case, families, features, models, planned};
+use mvn_snapshots::{Case, features, models, planned, specimens};
 
 fn assert_table(name: &str, table: &str) {
     insta::with_settings!({ snapshot_path => "../tables", prepend_module_to_snapshot => false, omit_expression => true }, {
@@ -47,9 +47,9 @@ fn summary(name: &str, kernel: &Verified) -> String {
 }
 
 #[test]
-fn each_feature_on_each_family() {
+fn each_feature_on_each_specimen() {
     let mut table = header();
-    for mut sample in families() {
+    for mut sample in specimens() {
         let plain = sample.case.clone();
         let featured = features().into_iter().map(|feature| feature.apply(plain.clone()));
         for case in [plain.clone()].into_iter().chain(featured) {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use mvn_codegen::Problem;
 use mvn_runtime::{ANY, Activation, Args, DType, Layout, Norm, Role, Step};
 
-use crate::Route;
+use crate::Bend;
 use crate::data::Data;
 use crate::number::QUANTIZED;
 
@@ -82,7 +82,7 @@ pub struct Case {
     pub declared: Vec<(usize, usize)>,
     /// Answers that do not come from the oracle: an output, its values, and the absolute and relative tolerance.
     pub stated: Vec<(Role, Data, [f64; 2])>,
-    pub route: Route,
+    pub bend: Bend,
     /// Whether its plan takes the sizes that requests choose as arguments, as the bindings' plans do.
     pub opened: bool,
 }
@@ -116,7 +116,7 @@ impl Case {
             in_place: Vec::new(),
             declared: Vec::new(),
             stated: Vec::new(),
-            route: Route::Planned,
+            bend: Bend::None,
             opened: false,
         };
         case.tensor(Role::X, dtype, shape).tensor(Role::Y, dtype, shape)

@@ -4,11 +4,11 @@
 //! [`judge`] holds every output to the accuracy bound. [`table`] lists the cases. [`formula`] does all that for
 //! operations that a text describes.
 
+mod bend;
 mod buffers;
 mod case;
 pub mod data;
 mod device;
-pub mod family;
 pub mod formula;
 pub mod gradient;
 pub mod huge;
@@ -19,16 +19,16 @@ pub mod oracle;
 pub mod process;
 pub mod properties;
 pub mod random;
-mod route;
+pub mod specimen;
 #[cfg(unix)]
 pub mod stand_in;
 pub mod table;
 pub mod terms;
 mod walk;
 
+pub use bend::{Bend, Launch, launches};
 pub use buffers::{Buffer, Buffers};
 pub use case::{Case, Sets, Tensor};
 pub use device::{Device, Simulated, check, check_all, each};
 pub use judge::{Verdict, judge, judge_set};
-pub use route::{Launch, Route, launches};
 pub use walk::{Walk, Walks};

@@ -4,7 +4,7 @@ use mvn_runtime::DType::{BF16, F16, F32};
 use mvn_runtime::{ANY, Role, Step};
 
 use crate::data::{At, Data};
-use crate::{Buffers, Case, Device, Route, Sets, Verdict, each, judge};
+use crate::{Bend, Buffers, Case, Device, Sets, Verdict, each, judge};
 
 /// In batch-invariant mode, a set has the same bits alone and among others, at any position and any address.
 ///
@@ -43,7 +43,7 @@ pub fn batch_invariance(device: &dyn Device, most: usize) {
             crowd.named("in a crowd"),
             few.clone().shift(Role::X, 1).named("x moved"),
             few.clone().shift(output, 3).shift(Role::Dy, 1).named("others moved"),
-            Case { route: Route::AsForBatch(1 << 20), ..few }.named("as in a larger crowd"),
+            Case { bend: Bend::AsForBatch(1 << 20), ..few }.named("as in a larger crowd"),
         ];
         let wanted = probe_bits(device, alone)?.remove(0);
         others.into_iter().try_for_each(|case| {

@@ -1,4 +1,4 @@
-//! Random shapes, strides, alignments, flags and routes, from a fixed seed.
+//! Random shapes, strides, alignments, flags and bends, from a fixed seed.
 
 use mvn_runtime::{ANY, Activation, DType, Role, Step};
 use proptest::prelude::*;
@@ -10,7 +10,7 @@ use proptest::{bool::weighted, collection, option};
 use crate::data::{At, Data};
 use crate::gradient::GRADIENTS;
 use crate::number::{FLOATS, QUANTIZED};
-use crate::{Case, Route, Sets, Tensor};
+use crate::{Bend, Case, Sets, Tensor};
 
 /// The most elements of a case that the simulator gets through quickly.
 pub const SMALL: usize = 20_000;
@@ -35,7 +35,7 @@ pub fn config(usual: u32) -> ProptestConfig {
 
 /// The first `count` of one endless list of cases, forward and backward, small and large.
 pub fn cases(count: u32) -> Vec<Case> {
-    let planned = |case: Case| Case { route: Route::Planned, block: None, ..case };
+    let planned = |case: Case| Case { bend: Bend::None, block: None, ..case };
     let operation = prop_oneof![
         64 => forward_call(SMALL),
         32 => backward_call(SMALL),
@@ -55,7 +55,7 @@ pub fn forward_call(most: usize) -> BoxedStrategy<Case> {
 
 /// A backward call with up to `most` elements.
 pub fn backward_call(most: usize) -> BoxedStrategy<Case> {
-    call(backward(most).boxed(), vec![Route::SmallGpu, Route::InTurns, Route::InTurns]).boxed()
+    call(backward(most).boxed(), vec![Bend::SmallGpu, Bend::InTurns, Bend::InTurns]).boxed()
 }
 
 /// How a tensor lies.
@@ -202,18 +202,18 @@ prop_compose! {
 }
 
 prop_compose! {
-    fn call(operation: BoxedStrategy<Case>, more_routes: Vec<Route>)(
+    fn call(operation: BoxedStrategy<Case>, more_bends: Vec<Bend>)(
         case in operation,
-        route in select([more_routes, vec![
-            Route::Planned, Route::AsForBatch(1 << 20), Route::Cluster(4), Route::Split,
-            Route::Stepped { cluster: 1, stash: 0 }, Route::Stepped { cluster: 2, stash: 1 },
+        bend in select([more_bends, vec![
+            Bend::None, Bend::AsForBatch(1 << 20), Bend::Cluster(4), Bend::Split,
+            Bend::Looping { cluster: 1, stash: 0 }, Bend::Looping { cluster: 2, stash: 1 },
         ]].concat()),
         warps in option::weighted(0.3, 1..=32u32),
         open in option::weighted(0.3, 0..5usize),
         opened in weighted(0.4),
     ) -> Case {
-        let is_planned = matches!(route, Route::Planned | Route::AsForBatch(_) | Route::SmallGpu | Route::InTurns);
-        let case = Case { route, opened, block: warps.filter(|_| is_planned).map(|warps| 32 * warps), ..case };
+        let is_planned = matches!(bend, Bend::None | Bend::AsForBatch(_) | Bend::SmallGpu | Bend::InTurns);
+        let case = Case { bend, opened, block: warps.filter(|_| is_planned).map(|warps| 32 * warps), ..case };
         let open = open.map(|axis| case.clone().declaring(axis % case.shape().len(), ANY));
         open.filter(|open| open.problem().is_ok()).unwrap_or(case)
     }

@@ -30,7 +30,7 @@ pub fn label(&Strategy { schedule, ref totals }: &Strategy) -> String {
         (hints.early_trigger, " trigger".to_owned()),
         (hints.prefetch, " prefetch".to_owned()),
         (hints.blocks_ahead > 0, format!(" ahead={}", hints.blocks_ahead)),
-        (hints.steps_ahead > 0, format!(" steps={}", hints.steps_ahead)),
+        (hints.trips_ahead > 0, format!(" trips={}", hints.trips_ahead)),
         (hints.resident_blocks > 0, format!(" resident={}", hints.resident_blocks)),
     ];
     let options: String = options.into_iter().filter_map(|(applies, text)| applies.then_some(text)).collect();

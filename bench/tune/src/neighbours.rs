@@ -55,7 +55,7 @@ fn other_hints(problem: &Problem, schedule: Schedule) -> Vec<Hints> {
         Hints { prefetch: !hints.prefetch, ..hints },
     ];
     if schedule.stash > 0 {
-        found.extend([0, 1, 2, 3].map(|steps_ahead| Hints { steps_ahead, ..hints }));
+        found.extend([0, 1, 2, 3].map(|trips_ahead| Hints { trips_ahead, ..hints }));
     }
     if let (Tiling::Rows { teams, .. }, false) = (schedule.tiling, schedule.is_cooperative()) {
         let block_bytes = volume(&problem.geometry.reduced).factor as u32 * teams * problem.spec.element_bytes() as u32;

@@ -56,7 +56,7 @@ pub struct Facts {
 }
 
 /// The values of each node in one bundle.
-pub struct Lanes {
+pub struct Scratch {
     start: usize,
     values: Vec<Value>,
 }
@@ -155,35 +155,40 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    pub fn lanes(&self) -> Lanes {
-        Lanes { start: 0, values: vec![Value::default(); self.facts.len() * self.bundle.offsets.len()] }
+    pub fn scratch(&self) -> Scratch {
+        Scratch { start: 0, values: vec![Value::default(); self.facts.len() * self.bundle.offsets.len()] }
     }
 
     /// Computes `pass` all over a set, and visits each element.
-    pub fn each(&self, set: &Set, pass: &[Id], lanes: &mut Lanes, mut visit: impl FnMut(Element)) {
+    pub fn each(&self, set: &Set, pass: &[Id], scratch: &mut Scratch, mut visit: impl FnMut(Element)) {
         let (elements, bundle) = (&self.walk.elements, &self.bundle);
         for number in (0..elements.len()).step_by(bundle.block).filter(|&number| bundle.start(number) == number) {
-            self.fill(set, pass, lanes, set.first + elements.at(number));
-            (0..bundle.offsets.len()).for_each(|lane| visit(Element { of: self, set, lanes, lane }));
+            self.fill(set, pass, scratch, set.first + elements.at(number));
+            (0..bundle.offsets.len()).for_each(|place| visit(Element { of: self, set, scratch, place }));
         }
     }
 
     /// Computes `pass` at one position of a set.
-    pub fn at<'b>(&'b self, set: &'b Set, pass: &[Id], lanes: &'b mut Lanes, position: usize) -> Element<'b> {
+    pub fn at<'b>(&'b self, set: &'b Set, pass: &[Id], scratch: &'b mut Scratch, position: usize) -> Element<'b> {
         let start = self.bundle.start(position);
-        self.fill(set, pass, lanes, start);
-        Element { of: self, set, lanes, lane: self.bundle.offsets.partition_point(|offset| start + offset < position) }
+        self.fill(set, pass, scratch, start);
+        Element {
+            of: self,
+            set,
+            scratch,
+            place: self.bundle.offsets.partition_point(|offset| start + offset < position),
+        }
     }
 
-    fn fill(&self, set: &Set, pass: &[Id], lanes: &mut Lanes, start: usize) {
+    fn fill(&self, set: &Set, pass: &[Id], scratch: &mut Scratch, start: usize) {
         let width = self.bundle.offsets.len();
-        lanes.start = start;
+        scratch.start = start;
         for &id in pass {
-            for lane in 0..width {
-                let slot = id.number() * width + lane;
-                lanes.values[slot] = match self.graph[id] {
-                    Node::BlockMax(len, _) if lane % len as usize > 0 => lanes.values[slot - 1],
-                    _ => Element { of: self, set, lanes, lane }.compute(id),
+            for place in 0..width {
+                let slot = id.number() * width + place;
+                scratch.values[slot] = match self.graph[id] {
+                    Node::BlockMax(len, _) if place % len as usize > 0 => scratch.values[slot - 1],
+                    _ => Element { of: self, set, scratch, place }.compute(id),
                 };
             }
         }
@@ -195,25 +200,25 @@ pub fn is_plain(node: &Node) -> bool {
     !matches!(node, Node::Reduce(..) | Node::Given(..) | Node::Apply(Function::Normalize, _))
 }
 
-/// One lane of a bundle in a set.
+/// One place of a bundle in a set.
 #[derive(Clone, Copy)]
 pub struct Element<'a> {
     of: &'a Evaluator<'a>,
     set: &'a Set,
-    lanes: &'a Lanes,
-    lane: usize,
+    scratch: &'a Scratch,
+    place: usize,
 }
 
 impl Element<'_> {
     pub fn position(self) -> usize {
-        self.lanes.start + self.of.bundle.offsets[self.lane]
+        self.scratch.start + self.of.bundle.offsets[self.place]
     }
 
     /// A node's value from its arguments, whatever was stored for it.
     pub fn computed(self, id: Id) -> Value {
         match self.of.facts[id.number()].is_shared {
             true => self.set.values[id.number()],
-            false => self.lanes.values[id.number() * self.of.bundle.offsets.len() + self.lane],
+            false => self.scratch.values[id.number() * self.of.bundle.offsets.len() + self.place],
         }
     }
 
@@ -251,13 +256,14 @@ impl Element<'_> {
                 value => Value::of(value.range.map(|value| round(dtype, value))),
             },
             Node::BlockMax(len, value) => {
-                let block = (self.lane..self.lane + len as usize).map(|lane| Self { lane, ..self }.read(value).range);
+                let block =
+                    (self.place..self.place + len as usize).map(|place| Self { place, ..self }.read(value).range);
                 Value::of(block.fold(Range::default(), larger_magnitude))
             }
             Node::Rotate(distance, value) => {
                 let bit = bundle.bit(distance as usize);
-                let partner = Self { lane: self.lane ^ bit, ..self }.read(value);
-                if self.lane & bit == 0 { partner.negated() } else { partner }
+                let partner = Self { place: self.place ^ bit, ..self }.read(value);
+                if self.place & bit == 0 { partner.negated() } else { partner }
             }
             Node::Reduce(..) | Node::Given(..) | Node::Field(..) => self.computed(id),
         }

@@ -6,7 +6,7 @@ use mvn_codegen::graph::{Id, Node, Scope, Tensor, Usage};
 use rayon::prelude::*;
 
 use super::distance::{Terms, tolerance};
-use super::evaluator::{Element, Evaluator, Lanes};
+use super::evaluator::{Element, Evaluator, Scratch};
 use super::measure::Overflow;
 use super::report::Findings;
 use super::set::Set;
@@ -52,8 +52,8 @@ fn coarsest_rounding(evaluator: &Evaluator, root: Id, nodes: &[Id]) -> f64 {
 
 impl Gradient<'_> {
     /// The set with this `first` position, if the bound covers it.
-    fn set(&self, first: usize, lanes: &mut Lanes) -> Option<Set> {
-        Some(self.evaluator.measure(first, &self.nodes, Overflow::Exact, lanes)).filter(|set| set.is_covered)
+    fn set(&self, first: usize, scratch: &mut Scratch) -> Option<Set> {
+        Some(self.evaluator.measure(first, &self.nodes, Overflow::Exact, scratch)).filter(|set| set.is_covered)
     }
 
     /// One that no output's gradient reaches is a constant, and has none.
@@ -69,12 +69,12 @@ impl Gradient<'_> {
     /// A gradient that is no sum over sets: it has a value for each element, or for each set.
     fn stored(&self, scope: Scope) -> Findings {
         let (evaluator, sets) = (self.evaluator, &self.evaluator.walk.sets);
-        Findings::gather((0..sets.len()).into_par_iter(), evaluator, |findings, lanes, set| {
-            let Some(set) = self.set(sets.at(set), lanes) else { return findings.uncovered += 1 };
+        Findings::gather((0..sets.len()).into_par_iter(), evaluator, |findings, scratch, set| {
+            let Some(set) = self.set(sets.at(set), scratch) else { return findings.uncovered += 1 };
             if scope == Scope::Set {
-                self.add(findings, set.first, self.terms(evaluator.at(&set, &[], lanes, set.first)).over_broadcast());
+                self.add(findings, set.first, self.terms(evaluator.at(&set, &[], scratch, set.first)).over_broadcast());
             } else {
-                evaluator.each(&set, &self.pass, lanes, |at| self.add(findings, at.position(), self.terms(at)));
+                evaluator.each(&set, &self.pass, scratch, |at| self.add(findings, at.position(), self.terms(at)));
             }
         })
     }
@@ -87,28 +87,28 @@ impl Gradient<'_> {
         let (evaluator, index) = (self.evaluator, self.evaluator.tensor(self.output).1);
         let [slabs, sets, sums, within] = [(false, true), (false, false), (true, true), (true, false)]
             .map(|(is_reduced, varies)| evaluator.walk.part(index, is_reduced, varies));
-        let share = |set: &Set, sum: usize, lanes: &mut Lanes| {
+        let share = |set: &Set, sum: usize, scratch: &mut Scratch| {
             let positions = (0..within.len()).map(|number| set.first + sums.at(sum) + within.at(number));
-            positions.map(|position| self.terms(evaluator.at(set, &self.pass, lanes, position))).sum::<Terms>()
+            positions.map(|position| self.terms(evaluator.at(set, &self.pass, scratch, position))).sum::<Terms>()
         };
         let slab = |first: usize| {
             let each_set = (0..sets.len()).into_par_iter().map(|set| first + sets.at(set));
             let each_sum = (0..sums.len()).into_par_iter();
             if sets.len() <= sums.len() {
                 let kept: Vec<_> =
-                    each_set.map(|first| self.set(first, &mut evaluator.lanes())).collect::<Option<_>>()?;
-                return Some(Findings::gather(each_sum, evaluator, |findings, lanes, sum| {
-                    let total: Terms = kept.iter().map(|set| share(set, sum, lanes)).sum();
+                    each_set.map(|first| self.set(first, &mut evaluator.scratch())).collect::<Option<_>>()?;
+                return Some(Findings::gather(each_sum, evaluator, |findings, scratch, sum| {
+                    let total: Terms = kept.iter().map(|set| share(set, sum, scratch)).sum();
                     self.add(findings, first + sums.at(sum), total.over_broadcast());
                 }));
             }
             let zeros = || vec![Terms::default(); sums.len()];
-            let add_set = |(mut totals, mut lanes): (Vec<Terms>, Lanes), first| {
-                let set = self.set(first, &mut lanes)?;
-                totals.iter_mut().enumerate().for_each(|(sum, total)| *total = *total + share(&set, sum, &mut lanes));
-                Some((totals, lanes))
+            let add_set = |(mut totals, mut scratch): (Vec<Terms>, Scratch), first| {
+                let set = self.set(first, &mut scratch)?;
+                totals.iter_mut().enumerate().for_each(|(sum, total)| *total = *total + share(&set, sum, &mut scratch));
+                Some((totals, scratch))
             };
-            let parts = each_set.try_fold(|| (zeros(), evaluator.lanes()), add_set).map(|part| Some(part?.0));
+            let parts = each_set.try_fold(|| (zeros(), evaluator.scratch()), add_set).map(|part| Some(part?.0));
             let totals = parts.try_reduce(zeros, |a, b| Some(a.into_iter().zip(b).map(|(a, b)| a + b).collect()))?;
             Some(Findings::gather(each_sum, evaluator, |findings, _, sum| {
                 self.add(findings, first + sums.at(sum), totals[sum].over_broadcast());

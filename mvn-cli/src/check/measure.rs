@@ -5,7 +5,7 @@ use mvn_codegen::graph::{Id, Node, Statistic};
 
 use super::bounds::{FARTHEST_MEAN, LEAST_VARIANCE};
 use super::distance::Terms;
-use super::evaluator::{Evaluator, Lanes};
+use super::evaluator::{Evaluator, Scratch};
 use super::function::{self, larger_magnitude, ranges};
 use super::moments::Moments;
 use super::range::Range;
@@ -21,7 +21,7 @@ pub enum Overflow {
 
 impl Evaluator<'_> {
     /// Computes the shared ones among `nodes`, for the set with this `first` position.
-    pub fn measure(&self, first: usize, nodes: &[Id], overflow: Overflow, lanes: &mut Lanes) -> Set {
+    pub fn measure(&self, first: usize, nodes: &[Id], overflow: Overflow, scratch: &mut Scratch) -> Set {
         let (values, ideals) = (vec![Value::default(); self.facts.len()], vec![None; self.facts.len()]);
         let mut set =
             Set { first, values, ideals, latest: None, overflows: false, underflows: false, is_covered: true };
@@ -30,7 +30,7 @@ impl Evaluator<'_> {
             let (value, ideal) = match (&self.graph[id], self.origin.as_ref().zip(self.facts[id.number()].saved)) {
                 (_, Some((origin, saved))) => {
                     let measure =
-                        || origin.forward.measure(first, &origin.nodes, overflow, &mut origin.forward.lanes());
+                        || origin.forward.measure(first, &origin.nodes, overflow, &mut origin.forward.scratch());
                     let forward = forward.get_or_insert_with(measure);
                     let ideal = forward.ideals[saved.number()];
                     let is_in_range = !forward.overflows && !forward.underflows;
@@ -41,12 +41,12 @@ impl Evaluator<'_> {
                 }
                 (&Node::Reduce(Statistic::Largest, value), _) => {
                     let (mut largest, pass) = (Range::default(), &self.facts[id.number()].pass);
-                    self.each(&set, pass, lanes, |at| largest = larger_magnitude(largest, at.read(value).range));
+                    self.each(&set, pass, scratch, |at| largest = larger_magnitude(largest, at.read(value).range));
                     (Value::of(largest), None)
                 }
-                (&Node::Reduce(Statistic::Sum, value), _) => (self.sum(&set, id, value, lanes), None),
+                (&Node::Reduce(Statistic::Sum, value), _) => (self.sum(&set, id, value, scratch), None),
                 (&Node::Reduce(statistic, value), _) => {
-                    let mut measured = self.moments(&mut set, id, value, statistic != Statistic::MeanSquare, lanes);
+                    let mut measured = self.moments(&mut set, id, value, statistic != Statistic::MeanSquare, scratch);
                     if measured.overflows && overflow == Overflow::Nan {
                         (measured.moments.offset, measured.moments.m2) = (f64::NAN, f64::NAN);
                     }
@@ -63,7 +63,7 @@ impl Evaluator<'_> {
                     self.statistic(statistic, Measured { moments, ..Measured::default() })
                 }
                 (&Node::Apply(function, ref arguments), _) if self.origin.is_none() => {
-                    let at = self.at(&set, &[], lanes, first);
+                    let at = self.at(&set, &[], scratch, first);
                     let ranges = ranges(function, arguments, |argument| at.ideal(argument));
                     let ideal = function::exact(function, &ranges[..arguments.len()]);
                     if self.facts[id.number()].is_rstd {
@@ -74,7 +74,7 @@ impl Evaluator<'_> {
                         (at.compute(id), Some(ideal))
                     }
                 }
-                _ => (self.at(&set, &[], lanes, first).compute(id), None),
+                _ => (self.at(&set, &[], scratch, first).compute(id), None),
             };
             (set.values[id.number()], set.ideals[id.number()]) = (value, ideal);
         }
@@ -90,23 +90,23 @@ impl Evaluator<'_> {
         }
     }
 
-    fn sum(&self, set: &Set, id: Id, value: Id, lanes: &mut Lanes) -> Value {
+    fn sum(&self, set: &Set, id: Id, value: Id, scratch: &mut Scratch) -> Value {
         let (facts, mut terms, mut sum, mut error) = (&self.facts[id.number()], Terms::default(), 0.0, 0.0);
-        self.each(set, &facts.pass, lanes, |at| match at.read(value) {
+        self.each(set, &facts.pass, scratch, |at| match at.read(value) {
             Value { terms: Some(own), .. } => terms = terms + own,
             Value { range, .. } => (sum, error) = (sum + range.value, error + range.error()),
         });
         if facts.is_gradient { Value::gradient(terms) } else { Value::of(Range::point(sum).widened(0.0, error)) }
     }
 
-    fn moments(&self, set: &mut Set, id: Id, value: Id, has_mean: bool, lanes: &mut Lanes) -> Measured {
+    fn moments(&self, set: &mut Set, id: Id, value: Id, has_mean: bool, scratch: &mut Scratch) -> Measured {
         if let Some((.., measured)) = set.latest.filter(|&(of, about_mean, _)| (of, about_mean) == (value, has_mean)) {
             return measured;
         }
         let (mut magnitudes, mut errors, mut square_errors) = (0.0, 0.0, 0.0);
         let moments = Moments::of_parts(has_mean, |visit| {
             (magnitudes, errors, square_errors) = (0.0, 0.0, 0.0);
-            self.each(set, &self.facts[id.number()].pass, lanes, |at| {
+            self.each(set, &self.facts[id.number()].pass, scratch, |at| {
                 let range = at.read(value).range;
                 let error = range.error();
                 magnitudes += range.value.abs();

@@ -7,7 +7,7 @@ use mvn_runtime::DType;
 use rayon::prelude::*;
 
 use super::errors::Errors;
-use super::evaluator::{Element, Evaluator, Lanes, is_plain};
+use super::evaluator::{Element, Evaluator, Scratch, is_plain};
 use super::function::{is_decided, ranges};
 use super::measure::Overflow;
 use super::range::Range;
@@ -42,17 +42,17 @@ pub fn compare(evaluator: &Evaluator) -> Findings {
     let roots = || outputs.iter().map(|output| output.node);
     let (nodes, pass) = (graph.reach(roots(), |_| false), evaluator.pass(roots()));
     let comparison = Comparison { evaluator, outputs, nodes, pass };
-    Findings::gather((0..sets.len()).into_par_iter(), evaluator, |findings, lanes, set| {
-        comparison.add_set(findings, lanes, sets.at(set));
+    Findings::gather((0..sets.len()).into_par_iter(), evaluator, |findings, scratch, set| {
+        comparison.add_set(findings, scratch, sets.at(set));
     })
 }
 
 impl Comparison<'_> {
-    fn add_set(&self, findings: &mut Findings, lanes: &mut Lanes, first: usize) {
-        let set = self.evaluator.measure(first, &self.nodes, Overflow::Exact, lanes);
-        let (errors, mut spoiled) = (self.errors(&set, lanes), None);
+    fn add_set(&self, findings: &mut Findings, scratch: &mut Scratch, first: usize) {
+        let set = self.evaluator.measure(first, &self.nodes, Overflow::Exact, scratch);
+        let (errors, mut spoiled) = (self.errors(&set, scratch), None);
         if set.overflows && !errors.iter().all(Errors::pass) {
-            spoiled = Some(self.errors(&self.evaluator.measure(first, &self.nodes, Overflow::Nan, lanes), lanes));
+            spoiled = Some(self.errors(&self.evaluator.measure(first, &self.nodes, Overflow::Nan, scratch), scratch));
         }
         let mut is_let_off = false;
         for (which, (output, errors)) in self.outputs.iter().zip(errors).enumerate() {
@@ -74,7 +74,7 @@ impl Comparison<'_> {
     }
 
     /// Those of each output.
-    fn errors(&self, set: &Set, lanes: &mut Lanes) -> Vec<Errors> {
+    fn errors(&self, set: &Set, scratch: &mut Scratch) -> Vec<Errors> {
         let (evaluator, mut errors) = (self.evaluator, vec![Errors::default(); self.outputs.len()]);
         let mut add = |at: Element, per_set: bool| {
             for (output, errors) in self.outputs.iter().zip(&mut errors) {
@@ -89,9 +89,9 @@ impl Comparison<'_> {
                 }
             }
         };
-        add(evaluator.at(set, &[], lanes, set.first), true);
+        add(evaluator.at(set, &[], scratch, set.first), true);
         if !self.pass.is_empty() {
-            evaluator.each(set, &self.pass, lanes, |at| add(at, false));
+            evaluator.each(set, &self.pass, scratch, |at| add(at, false));
         }
         errors
     }

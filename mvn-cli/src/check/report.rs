@@ -9,7 +9,7 @@ use rayon::prelude::*;
 
 use super::distance::Distance;
 use super::errors::Errors;
-use super::evaluator::{Evaluator, Lanes};
+use super::evaluator::{Evaluator, Scratch};
 use crate::options::Options;
 
 #[derive(Default)]
@@ -23,17 +23,17 @@ pub struct Findings {
 }
 
 impl Findings {
-    /// What `add` finds for all `items`, with lanes to compute in.
+    /// What `add` finds for all `items`, with scratch to compute in.
     pub fn gather(
         items: impl ParallelIterator<Item = usize>,
         evaluator: &Evaluator,
-        add: impl Fn(&mut Self, &mut Lanes, usize) + Send + Sync,
+        add: impl Fn(&mut Self, &mut Scratch, usize) + Send + Sync,
     ) -> Self {
         let parts = items.fold(
-            || (Self::default(), evaluator.lanes()),
-            |(mut findings, mut lanes), item| {
-                add(&mut findings, &mut lanes, item);
-                (findings, lanes)
+            || (Self::default(), evaluator.scratch()),
+            |(mut findings, mut scratch), item| {
+                add(&mut findings, &mut scratch, item);
+                (findings, scratch)
             },
         );
         parts.map(|(findings, _)| findings).reduce(Self::default, Self::merge)

@@ -101,9 +101,9 @@ fn along(axes: &[Axis], is_taken: impl Fn(&Axis) -> bool) -> Counter {
     Counter::new(axes.iter().filter(|axis| is_taken(axis)).map(|axis| (axis.size, axis.stride)))
 }
 
-/// The few elements that blocks and rotations tie together: a longest block, and its partners. Each has a *lane*.
+/// The few elements that blocks and rotations tie together: a longest block, and its partners. Each has a *place*.
 pub struct Bundle {
-    /// Each lane's distance from the first.
+    /// Each place's distance from the first.
     pub offsets: Vec<usize>,
     pub block: usize,
     /// The distances of the rotations that leave a block.
@@ -126,7 +126,7 @@ impl Bundle {
         self.far.iter().fold(position & !(self.block - 1), |start, distance| start - start / distance % 2 * distance)
     }
 
-    /// The bit in which the lanes of a rotation's partners differ.
+    /// The bit in which the places of a rotation's partners differ.
     pub fn bit(&self, distance: usize) -> usize {
         self.far.iter().position(|&far| far == distance).map_or(distance, |which| self.block << which)
     }

@@ -23,14 +23,14 @@ impl Graph {
             Node::Input(input) => kept.has(input),
             ref node => node.arguments().iter().all(|argument| facts[argument.number()]),
         });
-        let across = |stage: usize| {
-            let (before, after) = phases.passes.split_at(stage + 1);
+        let across = |level: usize| {
+            let (before, after) = phases.passes.split_at(level + 1);
             let mut is_done = vec![false; self.nodes.len()];
             let earlier = before.iter().flat_map(|pass| &pass.nodes).filter(|&&id| self[id].input().is_none());
             earlier.chain(&phases.held).for_each(|id| is_done[id.number()] = is_repeatable[id.number()]);
             let later = after.iter().flat_map(|pass| &pass.nodes).filter(|id| !is_done[id.number()]);
             let results = self.results.iter().map(|(_, id)| id);
-            let reduced = phases.reductions.iter().filter(|it| it.stage > stage).flat_map(|it| &it.values);
+            let reduced = phases.reductions.iter().filter(|it| it.level > level).flat_map(|it| &it.values);
             let read = later.flat_map(|&id| self[id].arguments()).chain(results).chain(reduced);
             let mut carried: Vec<_> = read.copied().filter(|id| is_done[id.number()]).collect();
             carried.sort_unstable();

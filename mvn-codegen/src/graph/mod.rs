@@ -17,7 +17,7 @@ use std::ops::Index;
 
 use arrayvec::ArrayVec;
 pub(crate) use lower::{Binding, Objection, Statistics, lower};
-pub use phases::{Fold, Pass, Phases, Reduction};
+pub use phases::{Pass, Phases, Reducer, Reduction};
 
 use crate::formula::Function;
 use crate::{DType, Operand, Operands, PerOperand};

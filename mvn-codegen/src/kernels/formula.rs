@@ -1,4 +1,4 @@
-//! The kernel of every formula, forward and backward: for each stage a pass and its reductions, then a pass that writes.
+//! The kernel of every formula, forward and backward: for each level a pass and its reductions, then a pass that writes.
 
 use super::Family;
 use crate::graph::{Pass, Scope};
@@ -90,18 +90,18 @@ impl<'k, 'a, F: Family<'k>> Work<'k, 'a, F> {
             self.share(&[&cx.phases.load]);
             self.last = Some(Chunk::load(&self.sweep.last_tile(), &self.known));
         }
-        for (number, reduction) in (0..measured.start).flat_map(|stage| cx.phases.stage(stage)) {
+        for (number, reduction) in (0..measured.start).flat_map(|level| cx.phases.level(level)) {
             cx.k.section("gather");
             self.sets.learn(reduction, self.owner.gather_earlier(number));
         }
 
         let mut known_for_last = None;
-        for stage in measured.clone() {
-            let runs = self.tally(stage, ledger_of(stage));
-            if stage + 1 == measured.end && last_ledger.is_none() {
+        for level in measured.clone() {
+            let runs = self.tally(level, ledger_of(level));
+            if level + 1 == measured.end && last_ledger.is_none() {
                 known_for_last = self.anticipate();
             }
-            self.reduce(stage, &runs, peers);
+            self.reduce(level, &runs, peers);
         }
 
         if cx.variant.sink == Sink::Outputs {
@@ -112,19 +112,19 @@ impl<'k, 'a, F: Family<'k>> Work<'k, 'a, F> {
         }
     }
 
-    /// The pass of one stage. It gives the thread's sums for each of its reductions, and each run of a vector.
-    fn tally(&mut self, stage: usize, ledger: Option<&Ledger<'k>>) -> Vec<Vec<Sums<'k>>> {
-        let (cx, steps, run) = (self.cx, self.sweep.most_steps(), self.family.run());
+    /// The pass of one level. It gives the thread's sums for each of its reductions, and each run of a vector.
+    fn tally(&mut self, level: usize, ledger: Option<&Ledger<'k>>) -> Vec<Vec<Sums<'k>>> {
+        let (cx, trips, run) = (self.cx, self.sweep.most_trips(), self.family.run());
         let tallies: Vec<_> =
-            cx.phases.stage(stage).map(|(_, reduction)| Tally::new(cx, reduction, steps, run)).collect();
-        self.pass(&cx.phases.passes[stage], ledger, "sum", |values| {
+            cx.phases.level(level).map(|(_, reduction)| Tally::new(cx, reduction, trips, run)).collect();
+        self.pass(&cx.phases.passes[level], ledger, "sum", |values| {
             tallies.iter().map(|tally| tally.absorb(values)).collect()
         })
     }
 
-    fn reduce(&mut self, stage: usize, runs: &[Vec<Sums<'k>>], peers: &Peers<'k>) {
+    fn reduce(&mut self, level: usize, runs: &[Vec<Sums<'k>>], peers: &Peers<'k>) {
         let (cx, sweep) = (self.cx, self.sweep);
-        for ((number, reduction), runs) in cx.phases.stage(stage).zip(runs) {
+        for ((number, reduction), runs) in cx.phases.level(level).zip(runs) {
             cx.k.section("reduce");
             let whole = (sweep.pieces.constant() == Some(1)).then(|| cx.set_len().to_f32());
             let sums = peers.merge(sweep, number, self.family.collect(runs, whole));
@@ -136,7 +136,7 @@ impl<'k, 'a, F: Family<'k>> Work<'k, 'a, F> {
         }
     }
 
-    /// A block with steps has registers for the last pass's inputs only now. They then arrive during the reduction.
+    /// A block with trips has registers for the last pass's inputs only now. They then arrive during the reduction.
     fn anticipate(&self) -> Option<Known<'k>> {
         let cx = self.cx;
         (cx.schedule.hints.early_inputs && cx.variant.writes_elements() && !self.sweep.is_resident()).then(|| {

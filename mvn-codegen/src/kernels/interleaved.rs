@@ -47,13 +47,13 @@ impl<'k> Family<'k> for Interleaved<'k> {
         let Self { cx, columns, rows, .. } = *self;
         let (width, vectors) = (u64::from(cx.schedule.width), u64::from(cx.schedule.vectors));
         let (row, column) = (cx.thread / columns, cx.thread % columns);
-        let lane = Coordinate::below((self.strip * columns + column) * width, cx.extent(volume(&cx.frame.lanes)));
+        let track = Coordinate::below((self.strip * columns + column) * width, cx.extent(volume(&cx.frame.tracks)));
         let (first, pixels) =
             (chunk * (rows * vectors) + row.known_at_most(rows - 1), cx.extent(cx.frame.grid.length.all));
         let spot = |turn: u64| {
             let index = first + turn * rows;
             let live = row.less_than(rows) & index.less_than(pixels / self.fold);
-            Spot { pixel: Coordinate { index, live }, lane, width, counted: live }
+            Spot { pixel: Coordinate { index, live }, track, width, counted: live }
         };
         let corner = [chunk * (rows * vectors), self.strip * (columns * width)];
         Tile { cx, unit: self.unit, corner, spots: (0..vectors).map(spot).collect() }
@@ -82,10 +82,10 @@ impl<'k> Family<'k> for Interleaved<'k> {
         k.emit(Op::Barrier);
         // Spare teams repeat the first one's work, which is cheaper than a guard on every load.
         let group = owner.team.number().if_else(owner.has_set(), 0);
-        owner.team.gather(runs[0].fold, count, k.index(self.partials()), |partial, live| {
+        owner.team.gather(runs[0].reducer, count, k.index(self.partials()), |partial, live| {
             let run = group * per_group + partial % per_group + partial / per_group * (self.groups * per_group);
             let place = run + run / per_thread * (pitch - per_thread);
-            Sums::load(runs[0].fold, table + place * PARTIAL_BYTES, live)
+            Sums::load(runs[0].reducer, table + place * PARTIAL_BYTES, live)
         })
     }
 

@@ -52,11 +52,11 @@ impl<'k> Family<'k> for Rows<'k> {
     fn tile(&self, chunk: Index<'k>) -> Tile<'k> {
         let Self { cx, team, unit, head, body, max_edges } = *self;
         let (width, vectors) = (u64::from(cx.schedule.width), u64::from(cx.schedule.vectors));
-        let spot = |lane: Coordinate<'k>, width| Spot {
+        let spot = |track: Coordinate<'k>, width| Spot {
             pixel: Coordinate::at(cx.k.index(0)),
-            lane,
+            track,
             width,
-            counted: lane.live,
+            counted: track.live,
         };
         let bundle = cx.bundle() as u64;
         let first = (chunk * (team.size * vectors / bundle) + team.member()) * width;
@@ -91,7 +91,7 @@ impl<'k> Family<'k> for Rows<'k> {
     }
 
     fn collect(&self, runs: &[Sums<'k>], count: Option<F32<'k>>) -> Sums<'k> {
-        self.team.settle(runs[0].fold, count, |pivot| runs[0].about(pivot))
+        self.team.settle(runs[0].reducer, count, |pivot| runs[0].about(pivot))
     }
 
     fn distribute(&self, own: &[F32<'k>]) -> Vec<Vec<F32<'k>>> {

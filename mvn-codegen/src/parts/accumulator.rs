@@ -2,7 +2,7 @@
 
 use super::Sums;
 use super::sums::combine;
-use crate::graph::Fold;
+use crate::graph::Reducer;
 use crate::ptx::{Builder, F32};
 
 /// `sum + term`, and what rounding dropped from it (Kahan). An infinite sum drops nothing, and so stays infinite.
@@ -43,10 +43,10 @@ impl<'k> Accumulator<'k> {
 pub(crate) struct SetAccumulator<'k>([Accumulator<'k>; 3]);
 
 impl<'k> SetAccumulator<'k> {
-    pub fn new(k: &'k Builder, fold: Fold, most_terms: u64, most_plain_terms: u64) -> Self {
-        let empty = Sums::empty(k, fold);
+    pub fn new(k: &'k Builder, reducer: Reducer, most_terms: u64, most_plain_terms: u64) -> Self {
+        let empty = Sums::empty(k, reducer);
         let Sums { count, sum, squares, .. } = if most_terms > 1 { empty.variable().trimmed() } else { empty };
-        let is_compensated = most_terms > most_plain_terms && fold != Fold::Largest;
+        let is_compensated = most_terms > most_plain_terms && reducer != Reducer::Largest;
         let rest = |sum: F32<'k>| (is_compensated && sum.constant().is_none()).then(|| k.constant(0.0).variable());
         Self([count, sum, squares].map(|sum| Accumulator { sum, rest: rest(sum) }))
     }
@@ -55,7 +55,7 @@ impl<'k> SetAccumulator<'k> {
     pub fn add(&self, term: Sums<'k>) -> Sums<'k> {
         let terms = [term.count, term.sum, term.squares];
         let merge = |field: usize| match self.0[field] {
-            Accumulator { sum, rest: None } => combine(term.fold, sum, terms[field]),
+            Accumulator { sum, rest: None } => combine(term.reducer, sum, terms[field]),
             compensated => compensated.plus(terms[field]),
         };
         let after @ [count, sum, squares] = std::array::from_fn(merge);

@@ -45,8 +45,8 @@ impl<'k> Cluster<'k> {
         mbarrier.await_mbarrier();
         // Each few lanes merge on their own, which needs no barrier.
         let lanes = Team { size: team.size.min(blocks.max().next_power_of_two()), ..team };
-        lanes.gather(own.fold, Some(cx.set_len().to_f32()), blocks, |sender, live| {
-            Sums::load(own.fold, mailbox + sender * PARTIAL_BYTES, has_set & live)
+        lanes.gather(own.reducer, Some(cx.set_len().to_f32()), blocks, |sender, live| {
+            Sums::load(own.reducer, mailbox + sender * PARTIAL_BYTES, has_set & live)
         })
     }
 }

@@ -53,8 +53,8 @@ impl<'k> Owner<'k> {
 
     pub fn gather_partials(self, number: usize, pieces: Index<'k>) -> Sums<'k> {
         let (cx, first) = (self.team.cx, self.partials(number, pieces));
-        let fold = cx.phases.reductions[number].fold;
-        let load = |piece, live| Sums::load(fold, first + piece * PARTIAL_BYTES, self.live() & live);
-        self.team.gather(fold, Some(cx.set_len().to_f32()), pieces, load)
+        let reducer = cx.phases.reductions[number].reducer;
+        let load = |piece, live| Sums::load(reducer, first + piece * PARTIAL_BYTES, self.live() & live);
+        self.team.gather(reducer, Some(cx.set_len().to_f32()), pieces, load)
     }
 }

@@ -9,12 +9,12 @@ use crate::schedule::{MAX_SEATS, Slot, Turns};
 pub(crate) struct Seat<'k> {
     /// The unit of the first turn.
     pub unit: Coordinate<'k>,
-    turns: Option<Rotation<'k>>,
+    turns: Option<RoundRobin<'k>>,
 }
 
 /// Seat `own` of `seats` takes the positions `own`, `own + seats`, … below `size`, which lie `stride` units apart.
 #[derive(Clone, Copy)]
-struct Rotation<'k> {
+struct RoundRobin<'k> {
     own: Index<'k>,
     seats: Index<'k>,
     size: Index<'k>,
@@ -40,7 +40,7 @@ impl<'k> Seat<'k> {
         let outer = if turns.outside.is_some() { rest / stride * size } else { cx.k.index(0) };
         let live = if teams > 1 { own.less_than(seats) } else { cx.k.constant(true) };
         let unit = Coordinate { index: (outer + own) * stride + rest % stride, live };
-        Self { unit, turns: Some(Rotation { own, seats, size, stride }) }
+        Self { unit, turns: Some(RoundRobin { own, seats, size, stride }) }
     }
 
     pub fn takes_turns(self) -> bool {
@@ -51,7 +51,7 @@ impl<'k> Seat<'k> {
     /// `visit` may ask whether another turn follows.
     pub fn each_turn<T>(self, first: &Tile<'k>, visit: impl FnOnce(&Tile<'k>, &dyn Fn() -> Pred<'k>) -> T) -> T {
         let k = first.cx.k;
-        let Some(Rotation { own, seats, size, stride }) = self.turns else {
+        let Some(RoundRobin { own, seats, size, stride }) = self.turns else {
             return visit(first, &|| k.constant(false));
         };
         let tile = |passed: Index<'k>| {

@@ -3,7 +3,7 @@
 use super::function::apply;
 use super::packed::Packed;
 use super::{Moments, Owner, Sums};
-use crate::graph::{Fold, Id, Node, Reduction, Statistic};
+use crate::graph::{Id, Node, Reducer, Reduction, Statistic};
 use crate::ptx::{F32, Index, Pointer, Pred};
 use crate::schedule::Slot;
 use crate::{DType, Operand};
@@ -54,8 +54,8 @@ impl<'k> SetValues<'k> {
         let cx = self.owner.team.cx;
         cx.k.section("statistics");
         for (position, &id) in reduction.statistics.iter().enumerate() {
-            self.values[id.number()] = Some(match (sums.fold, &cx.graph[id]) {
-                (Fold::Largest | Fold::Sums(_), _) => sums.totals()[position],
+            self.values[id.number()] = Some(match (sums.reducer, &cx.graph[id]) {
+                (Reducer::Largest | Reducer::Sums(_), _) => sums.totals()[position],
                 (_, Node::Reduce(Statistic::Pivot, _)) => sums.pivot.frozen(),
                 (_, Node::Reduce(Statistic::Offset, _)) => sums.offset(),
                 _ => (-sums.offset()).mul_add(sums.sum, sums.squares) * sums.count.at_least(1.0).recip(),

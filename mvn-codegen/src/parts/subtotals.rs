@@ -18,7 +18,7 @@ pub(crate) struct Ledger<'k> {
     seat: Seat<'k>,
     layout: Option<Subtotals>,
     /// The chunks that the block takes.
-    steps: Index<'k>,
+    trips: Index<'k>,
     /// The block's place among those that share its sets, and their number.
     piece: (Index<'k>, Index<'k>),
     laps: Option<Laps<'k>>,
@@ -29,8 +29,8 @@ pub(crate) struct Ledger<'k> {
 struct Laps<'k> {
     /// The tiles of this lap, plus [`LAP`] unless it is the first for its subtotals. With one lap, they are not counted.
     tiles: Index<'k>,
-    /// The block's steps that are done.
-    steps: Index<'k>,
+    /// The block's trips that are done.
+    trips: Index<'k>,
     sheets: Vec<Sheet<'k>>,
     /// What was dropped from the sums that [`sum_rows`] deals to the thread.
     dealt: Vec<F32<'k>>,
@@ -40,8 +40,8 @@ impl<'k> Ledger<'k> {
     pub fn new(cx: &'k Context<'k>, seat: Seat<'k>, sweep: &Sweep<'k, '_>) -> Self {
         let (layout, variable) = (Subtotals::of(cx.variant, &cx.frame), || cx.k.constant(0.0).variable());
         let has_laps = |layout: &Subtotals| {
-            let spans_steps = layout.over_piece && !sweep.is_resident();
-            cx.variant.sink == Sink::Subtotals || spans_steps || (cx.schedule.laps && seat.takes_turns())
+            let spans_trips = layout.over_piece && !sweep.is_resident();
+            cx.variant.sink == Sink::Subtotals || spans_trips || (cx.schedule.laps && seat.takes_turns())
         };
         let laps = layout.filter(has_laps).map(|layout| {
             let dealt = match cx.schedule.tiling {
@@ -51,12 +51,12 @@ impl<'k> Ledger<'k> {
                 Tiling::Rows { .. } => 0,
             };
             let dealt = (0..dealt).step_by(cx.k.threads() as usize).map(|_| variable()).collect();
-            let has_several = seat.takes_turns() || sweep.most_steps() > if layout.over_piece { LAP } else { 1 };
-            let [tiles, steps] =
-                [if has_several { 2 * LAP } else { 0 }, sweep.most_steps()].map(|most| cx.k.index(0).counter(most));
-            Laps { tiles, steps, sheets: sheets(cx, layout, variable), dealt }
+            let has_several = seat.takes_turns() || sweep.most_trips() > if layout.over_piece { LAP } else { 1 };
+            let [tiles, trips] =
+                [if has_several { 2 * LAP } else { 0 }, sweep.most_trips()].map(|most| cx.k.index(0).counter(most));
+            Laps { tiles, trips, sheets: sheets(cx, layout, variable), dealt }
         });
-        Self { cx, seat, layout, steps: sweep.steps, piece: (sweep.piece, sweep.pieces), laps }
+        Self { cx, seat, layout, trips: sweep.trips, piece: (sweep.piece, sweep.pieces), laps }
     }
 
     /// Sums the values that `work_out` gives for each of the seat's turns at `first`'s spots, and writes their subtotals.
@@ -88,8 +88,8 @@ impl<'k> Ledger<'k> {
             sheets
         });
         if let Some(laps) = &self.laps {
-            laps.steps.assign(laps.steps + 1);
-        } else if self.write(layout, first, &mut sheets) && self.steps.max() > 1 {
+            laps.trips.assign(laps.trips + 1);
+        } else if self.write(layout, first, &mut sheets) && self.trips.max() > 1 {
             k.emit(Op::Barrier);
         }
     }
@@ -98,8 +98,8 @@ impl<'k> Ledger<'k> {
     fn add_to_lap(&self, layout: Subtotals, laps: &Laps<'k>, first: &Tile<'k>, sums: &[Sheet<'k>], turns_on: Pred<'k>) {
         let k = self.cx.k;
         cells(&laps.sheets).zip(cells(sums)).for_each(|(variable, sum)| variable.assign(variable + sum));
-        let steps_on = (laps.steps + 1).less_than(self.steps);
-        let is_last = !turns_on & !(steps_on & k.constant(layout.over_piece));
+        let trips_on = (laps.trips + 1).less_than(self.trips);
+        let is_last = !turns_on & !(trips_on & k.constant(layout.over_piece));
         let tiles = laps.tiles + 1;
         let goes_on = !is_last & !(tiles % LAP).is_zero();
         let next = tiles.if_else(goes_on, k.index(0).if_else(is_last, LAP));
@@ -131,7 +131,7 @@ impl<'k> Ledger<'k> {
             tile.unit = Coordinate { index: cx.block, live: cx.thread.less_than(team) };
         }
         if layout.over_piece {
-            self.write_summing_lanes(layout, &tile, sheets, Team { cx, size: team });
+            self.write_summing_tracks(layout, &tile, sheets, Team { cx, size: team });
         } else {
             for (plane, sheet) in (0..).zip(sheets) {
                 tile.spots.iter().zip(sheet).for_each(|(spot, sums)| self.write_spot(layout, plane, &tile, spot, sums));
@@ -156,9 +156,9 @@ impl<'k> Ledger<'k> {
     fn write_spot(&self, layout: Subtotals, plane: u64, tile: &Tile<'k>, spot: &Spot<'k>, sums: &mut [F32<'k>]) {
         let cx = self.cx;
         let lanes = (layout.run / spot.width).max(1);
-        let live = tile.unit.live & spot.lane.live & spot.pixel.live & (cx.thread % lanes).is_zero();
+        let live = tile.unit.live & spot.track.live & spot.pixel.live & (cx.thread % lanes).is_zero();
         let pixel = (spot.pixel.index, broadcast(cx, layout, &cx.frame.pixels, spot.pixel.index));
-        let cell = |element| self.cell(layout, plane, tile, pixel, Some(spot.lane.index + element));
+        let cell = |element| self.cell(layout, plane, tile, pixel, Some(spot.track.index + element));
         if !cx.schedule.is_peeled() && Access::of(layout.output, cx.variant, &cx.frame) == Access::Vector {
             return self.deposit(cell(0), sums, live);
         }
@@ -168,7 +168,7 @@ impl<'k> Ledger<'k> {
         }
     }
 
-    fn write_summing_lanes(&self, layout: Subtotals, tile: &Tile<'k>, sheets: &mut [Sheet<'k>], team: Team<'k>) {
+    fn write_summing_tracks(&self, layout: Subtotals, tile: &Tile<'k>, sheets: &mut [Sheet<'k>], team: Team<'k>) {
         let mut sums: Vec<_> = cells(sheets).collect();
         team.reduce(&mut sums, |a, b| a + b);
         for ((plane, sheet), sum) in (0..).zip(sheets).zip(sums) {
@@ -193,37 +193,37 @@ impl<'k> Ledger<'k> {
         for (share, Summed { column, position, live, sum }) in
             sum_rows(cx, &sums, columns, rows).into_iter().enumerate()
         {
-            let lane = Coordinate::below(
+            let track = Coordinate::below(
                 strip + column * spot.width + position % runs * layout.run,
-                cx.extent(volume(&cx.frame.lanes)),
+                cx.extent(volume(&cx.frame.tracks)),
             );
-            let live = live & lane.live;
+            let live = live & track.live;
             let rest = self.laps.as_ref().map_or(zero, |laps| laps.dealt[share]);
             let mut sum = [sum + rest];
-            self.deposit(self.cell(layout, position / runs, tile, pixel, Some(lane.index)), &mut sum, live);
+            self.deposit(self.cell(layout, position / runs, tile, pixel, Some(track.index)), &mut sum, live);
             rest.assign(sum[0]);
         }
     }
 
     /// Where a subtotal goes. With the pixel come its place among the rows that pixels make, and their number. There
-    /// is no lane where all are summed.
+    /// is no track where all are summed.
     fn cell(
         &self,
         layout: Subtotals,
         plane: impl ToIndex<'k>,
         tile: &Tile<'k>,
         (pixel, (pixel_row, pixel_rows)): (Index<'k>, (Index<'k>, Index<'k>)),
-        lane: Option<Index<'k>>,
+        track: Option<Index<'k>>,
     ) -> Pointer<'k> {
         let (cx, frame, unit) = (self.cx, &self.cx.frame, tile.unit.index);
         let one_run = (cx.k.index(0), cx.k.index(layout.run));
-        let (lane_row, lane_rows) = lane.map_or(one_run, |lane| broadcast(cx, layout, &frame.lanes, lane));
-        let lane = lane.unwrap_or(cx.k.index(0));
-        let row = (broadcast(cx, layout, &frame.units, unit).0 * pixel_rows + pixel_row) * (lane_rows / layout.run);
+        let (track_row, track_rows) = track.map_or(one_run, |track| broadcast(cx, layout, &frame.tracks, track));
+        let track = track.unwrap_or(cx.k.index(0));
+        let row = (broadcast(cx, layout, &frame.units, unit).0 * pixel_rows + pixel_row) * (track_rows / layout.run);
         let rows = if layout.planes > 1 { cx.number(Slot::SubtotalRows, MAX_SPAN) } else { cx.k.index(0) };
-        let start = (rows * plane + row + lane_row / layout.run) * (cx.number(Slot::SubtotalColumns, MAX_SPAN) * 4);
+        let start = (rows * plane + row + track_row / layout.run) * (cx.number(Slot::SubtotalColumns, MAX_SPAN) * 4);
         let column = |(dims, index): (&Vec<Dim>, _)| cx.offset(layout.output, dims, index, Extent::fixed(4));
-        let offsets = [(&frame.units, unit), (&frame.pixels, pixel), (&frame.lanes, lane)].map(column);
+        let offsets = [(&frame.units, unit), (&frame.pixels, pixel), (&frame.tracks, track)].map(column);
         offsets.into_iter().fold(cx.pointer(Slot::Subtotals) + start, |pointer, offset| pointer + offset)
     }
 }

@@ -5,13 +5,13 @@
 //! magnitudes travel in the same fields, about a pivot of 0.
 
 use super::function::larger_magnitude;
-use crate::graph::Fold;
+use crate::graph::Reducer;
 use crate::ptx::{Builder, F32, Pointer, Pred, Word};
 use crate::schedule::PARTIAL_BYTES;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Sums<'k> {
-    pub fold: Fold,
+    pub reducer: Reducer,
     pub count: F32<'k>,
     pub pivot: F32<'k>,
     /// Σ(s − pivot)
@@ -21,23 +21,23 @@ pub(crate) struct Sums<'k> {
 }
 
 /// How two of a reduction's totals become one. It is commutative, and 0 is its identity.
-pub(super) fn combine<'k>(fold: Fold, a: F32<'k>, b: F32<'k>) -> F32<'k> {
-    if fold == Fold::Largest { larger_magnitude(a, b) } else { a + b }
+pub(super) fn combine<'k>(reducer: Reducer, a: F32<'k>, b: F32<'k>) -> F32<'k> {
+    if reducer == Reducer::Largest { larger_magnitude(a, b) } else { a + b }
 }
 
 impl<'k> Sums<'k> {
-    fn new(fold: Fold, [count, pivot, sum, squares]: [F32<'k>; 4]) -> Self {
-        Self { fold, count, pivot, sum, squares }
+    fn new(reducer: Reducer, [count, pivot, sum, squares]: [F32<'k>; 4]) -> Self {
+        Self { reducer, count, pivot, sum, squares }
     }
 
-    pub fn empty(k: &'k Builder, fold: Fold) -> Self {
-        Self::of_totals(k, fold, &[])
+    pub fn empty(k: &'k Builder, reducer: Reducer) -> Self {
+        Self::of_totals(k, reducer, &[])
     }
 
     /// From the first few of its [`totals`](Self::totals).
-    pub fn of_totals(k: &'k Builder, fold: Fold, totals: &[F32<'k>]) -> Self {
+    pub fn of_totals(k: &'k Builder, reducer: Reducer, totals: &[F32<'k>]) -> Self {
         let total = |position: usize| totals.get(position).copied().unwrap_or(k.constant(0.0));
-        Self { fold, count: total(2), pivot: k.constant(0.0), sum: total(0), squares: total(1) }
+        Self { reducer, count: total(2), pivot: k.constant(0.0), sum: total(0), squares: total(1) }
     }
 
     /// The fields that merge by [`combine`]. A reduction that is not of moments has one for each of its values.
@@ -55,23 +55,23 @@ impl<'k> Sums<'k> {
 
     /// Makes constants of the fields that the reduction has no use for.
     pub fn trimmed(self) -> Self {
-        let (fold, k) = (self.fold, self.sum.k);
+        let (reducer, k) = (self.reducer, self.sum.k);
         let keep = |used: bool, value: F32<'k>| if used { value } else { k.constant(0.0) };
-        match fold {
-            Fold::Moments { centered, spread } => Self {
+        match reducer {
+            Reducer::Moments { centered, spread } => Self {
                 pivot: keep(centered, self.pivot),
                 sum: keep(centered, self.sum),
                 squares: keep(spread, self.squares),
                 ..self
             },
-            Fold::Largest => Self::of_totals(k, fold, &self.totals()[..1]),
-            Fold::Sums(count) => Self::of_totals(k, fold, &self.totals()[..count]),
+            Reducer::Largest => Self::of_totals(k, reducer, &self.totals()[..1]),
+            Reducer::Sums(count) => Self::of_totals(k, reducer, &self.totals()[..count]),
         }
     }
 
-    pub fn load(fold: Fold, from: Pointer<'k>, live: Pred<'k>) -> Self {
+    pub fn load(reducer: Reducer, from: Pointer<'k>, live: Pred<'k>) -> Self {
         let words = from.load(PARTIAL_BYTES, live);
-        Self::new(fold, std::array::from_fn(|field| words[field].as_f32()))
+        Self::new(reducer, std::array::from_fn(|field| words[field].as_f32()))
     }
 
     pub fn store(self, to: Pointer<'k>, live: Pred<'k>) {
@@ -87,7 +87,7 @@ impl<'k> Sums<'k> {
 
     /// Merges sums about the same pivot.
     pub fn plus(self, other: Self) -> Self {
-        let both = |field: fn(Self) -> F32<'k>| combine(self.fold, field(self), field(other));
+        let both = |field: fn(Self) -> F32<'k>| combine(self.reducer, field(self), field(other));
         Self { count: both(|it| it.count), sum: both(|it| it.sum), squares: both(|it| it.squares), ..other }
     }
 
@@ -97,7 +97,7 @@ impl<'k> Sums<'k> {
     }
 
     pub fn variable(self) -> Self {
-        Self::new(self.fold, self.fields().map(F32::variable))
+        Self::new(self.reducer, self.fields().map(F32::variable))
     }
 
     pub fn assign(self, value: Self) {

@@ -2,7 +2,7 @@
 
 use super::function::larger_magnitude;
 use super::{Context, SetAccumulator, Spot, Sums, Values, total, tree};
-use crate::graph::{Fold, Id, Reduction};
+use crate::graph::{Id, Reducer, Reduction};
 use crate::ptx::{Builder, F32, Pred};
 use crate::schedule::most_plain_terms;
 
@@ -20,15 +20,15 @@ enum State<'k> {
 }
 
 impl<'k> Tally<'k> {
-    /// For a thread with this many `steps` at most.
-    pub fn new(cx: &Context<'k>, reduction: &'k Reduction, steps: u64, run: usize) -> Self {
-        let (fold, runs) = (reduction.fold, 0..cx.schedule.width as usize / run);
-        let state = if matches!(fold, Fold::Moments { .. }) {
-            let empty = Running::empty(cx.k, fold);
-            State::AboutPivots(runs.map(|_| if steps > 1 { empty.variable() } else { empty }).collect())
+    /// For a thread with this many `trips` at most.
+    pub fn new(cx: &Context<'k>, reduction: &'k Reduction, trips: u64, run: usize) -> Self {
+        let (reducer, runs) = (reduction.reducer, 0..cx.schedule.width as usize / run);
+        let state = if matches!(reducer, Reducer::Moments { .. }) {
+            let empty = Running::empty(cx.k, reducer);
+            State::AboutPivots(runs.map(|_| if trips > 1 { empty.variable() } else { empty }).collect())
         } else {
             let plain = cx.spec.outputs().map(|output| most_plain_terms(cx.dtype(output))).min().unwrap_or(1);
-            State::Plain(runs.map(|_| SetAccumulator::new(cx.k, fold, steps, plain)).collect())
+            State::Plain(runs.map(|_| SetAccumulator::new(cx.k, reducer, trips, plain)).collect())
         };
         Self { reduction, run, state }
     }
@@ -45,18 +45,18 @@ impl<'k> Tally<'k> {
 
     /// One tile's sums for the run at this `position` of each vector.
     fn of_run(&self, values: &Values<'k>, position: usize) -> Sums<'k> {
-        let (Reduction { fold, values: ids, .. }, k) = (self.reduction, values.tile.cx.k);
+        let (Reduction { reducer, values: ids, .. }, k) = (self.reduction, values.tile.cx.k);
         let of_value = |&id: &Id| {
             values.tile.spots.iter().enumerate().fold(k.constant(0.0), |so_far, (number, spot)| {
                 let elements = position * self.run..(spot.width as usize).min((position + 1) * self.run);
-                if *fold != Fold::Largest {
+                if *reducer != Reducer::Largest {
                     return values.add_to(so_far, id, number, elements, spot.counted);
                 }
                 let magnitudes: Vec<_> = values.floats(id, number)[elements].iter().map(|value| value.abs()).collect();
                 larger_magnitude(so_far, spot.counted.select(tree(&magnitudes, &larger_magnitude), 0.0))
             })
         };
-        Sums::of_totals(k, *fold, &ids.iter().map(of_value).collect::<Vec<_>>())
+        Sums::of_totals(k, *reducer, &ids.iter().map(of_value).collect::<Vec<_>>())
     }
 
     fn absorb_moments(&self, values: &Values<'k>, running: &[Running<'k>]) -> Vec<Sums<'k>> {
@@ -92,8 +92,8 @@ struct Running<'k> {
 }
 
 impl<'k> Running<'k> {
-    fn empty(k: &'k Builder, fold: Fold) -> Self {
-        Self { sums: Sums::empty(k, fold), lost: k.constant(0.0) }
+    fn empty(k: &'k Builder, reducer: Reducer) -> Self {
+        Self { sums: Sums::empty(k, reducer), lost: k.constant(0.0) }
     }
 
     fn variable(self) -> Self {
@@ -113,7 +113,7 @@ impl<'k> Running<'k> {
     /// Takes in a chunk, after which there are `count` elements.
     fn absorb(self, chunk: &[Run<'k, '_>], count: F32<'k>) -> Self {
         let (old, zero) = (self.sums.trimmed(), count.k.constant(0.0));
-        let pivot = if old.fold.moves_pivots() { next_pivot(old, chunk, count) } else { zero };
+        let pivot = if old.reducer.moves_pivots() { next_pivot(old, chunk, count) } else { zero };
         let moved = Sums { squares: zero, ..old }.about(pivot);
         let (mut sums, mut squares) = (vec![moved.sum], vec![moved.squares]);
         for run in chunk {
@@ -126,7 +126,7 @@ impl<'k> Running<'k> {
         }
         let gain = total(&squares) - self.lost;
         let sums = Sums { count, pivot, sum: total(&sums), squares: old.squares + gain, ..old }.trimmed();
-        Self { sums, lost: if old.fold.has_squares() { sums.squares - old.squares - gain } else { zero } }
+        Self { sums, lost: if old.reducer.has_squares() { sums.squares - old.squares - gain } else { zero } }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::sums::combine;
 use super::{Context, SetAccumulator, Sums, tree};
-use crate::graph::Fold;
+use crate::graph::Reducer;
 use crate::ptx::{F32, Index, Op, Pred, WARP, Word};
 
 const LANES: u64 = WARP as u64;
@@ -77,23 +77,23 @@ impl<'k> Team<'k> {
     ///
     /// `own` gives a thread's sums about a guess. The first guess is 0, which suits most sets. While the mean turns
     /// out to be far from the guess, so that the variance would cancel, the guess moves there and the sums are redone.
-    pub fn settle(self, fold: Fold, count: Option<F32<'k>>, own: impl Fn(F32<'k>) -> Sums<'k>) -> Sums<'k> {
-        let (k, count) = (self.cx.k, count.filter(|_| matches!(fold, Fold::Moments { .. })));
+    pub fn settle(self, reducer: Reducer, count: Option<F32<'k>>, own: impl Fn(F32<'k>) -> Sums<'k>) -> Sums<'k> {
+        let (k, count) = (self.cx.k, count.filter(|_| matches!(reducer, Reducer::Moments { .. })));
         let merge = |pivot| {
             let own = own(pivot).trimmed();
-            let counts = count.is_none() && fold != Fold::Moments { centered: false, spread: true };
+            let counts = count.is_none() && reducer != Reducer::Moments { centered: false, spread: true };
             let mut values = [if counts { own.count } else { k.constant(0.0) }, own.sum, own.squares];
-            self.reduce(&mut values, |a, b| combine(fold, a, b));
-            Sums { fold, count: count.unwrap_or(values[0]), pivot, sum: values[1], squares: values[2] }
+            self.reduce(&mut values, |a, b| combine(reducer, a, b));
+            Sums { reducer, count: count.unwrap_or(values[0]), pivot, sum: values[1], squares: values[2] }
         };
-        if !fold.moves_pivots() {
+        if !reducer.moves_pivots() {
             return merge(k.constant(0.0));
         }
         let (guess, round) = (k.constant(0.0).variable(), k.index(1).counter(ROUNDS));
         k.repeat(|exit| {
             let sums = merge(guess);
-            let unsettled = if fold.has_squares() { self.would_cancel(sums) } else { k.constant(true) };
-            self.continue_while(fold, unsettled & round.less_than(ROUNDS), |again| exit.unless(again));
+            let unsettled = if reducer.has_squares() { self.would_cancel(sums) } else { k.constant(true) };
+            self.continue_while(reducer, unsettled & round.less_than(ROUNDS), |again| exit.unless(again));
             guess.assign(unsettled.select(guess + sums.offset(), guess));
             round.assign(round + 1);
             sums
@@ -108,8 +108,8 @@ impl<'k> Team<'k> {
     }
 
     /// Threads that shuffle or wait together must go round a loop together, and not overtake each other in scratch.
-    fn continue_while(self, fold: Fold, wanted: Pred<'k>, exit_unless: impl FnOnce(Pred<'k>)) {
-        let (k, same_everywhere) = (self.cx.k, !fold.has_squares());
+    fn continue_while(self, reducer: Reducer, wanted: Pred<'k>, exit_unless: impl FnOnce(Pred<'k>)) {
+        let (k, same_everywhere) = (self.cx.k, !reducer.has_squares());
         match self.size {
             1 | LANES => exit_unless(wanted),
             ..LANES => exit_unless(if same_everywhere { wanted } else { wanted.in_any_lane() }),
@@ -124,7 +124,7 @@ impl<'k> Team<'k> {
     /// Shares out `partials` sums, which `load` reads by position, and [settles](Self::settle) them.
     pub fn gather(
         self,
-        fold: Fold,
+        reducer: Reducer,
         count: Option<F32<'k>>,
         partials: Index<'k>,
         load: impl Fn(Index<'k>, Pred<'k>) -> Sums<'k>,
@@ -140,10 +140,10 @@ impl<'k> Team<'k> {
         };
         if turns.max() <= BATCH {
             let batch = batch(k.index(0));
-            return self.settle(fold, count, |pivot| add(&batch, pivot));
+            return self.settle(reducer, count, |pivot| add(&batch, pivot));
         }
-        self.settle(fold, count, |pivot| {
-            let total = SetAccumulator::new(k, fold, turns.max().div_ceil(BATCH), PLAIN_BATCHES);
+        self.settle(reducer, count, |pivot| {
+            let total = SetAccumulator::new(k, reducer, turns.max().div_ceil(BATCH), PLAIN_BATCHES);
             k.count_to(turns.div_ceil(BATCH), |turn| total.add(add(&batch(turn * (BATCH * self.size)), pivot)))
         })
     }

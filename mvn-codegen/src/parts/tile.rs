@@ -11,11 +11,11 @@ use crate::ptx::{F32, Index, Pointer, Pred, Word};
 use crate::schedule::{Access, Frame};
 use crate::{Dim, Operand};
 
-/// One vector: `width` elements along the lanes, all of them in range or none.
+/// One vector: `width` elements along the tracks, all of them in range or none.
 #[derive(Clone, Copy)]
 pub(crate) struct Spot<'k> {
     pub pixel: Coordinate<'k>,
-    pub lane: Coordinate<'k>,
+    pub track: Coordinate<'k>,
     pub width: u64,
     /// Whether the elements count towards their sets.
     pub counted: Pred<'k>,
@@ -25,7 +25,7 @@ pub(crate) struct Spot<'k> {
 pub(crate) struct Tile<'k> {
     pub cx: &'k Context<'k>,
     pub unit: Coordinate<'k>,
-    /// The chunk's first pixel and first lane, where sets are interleaved.
+    /// The chunk's first pixel and first track, where sets are interleaved.
     pub corner: [Index<'k>; 2],
     pub spots: Vec<Spot<'k>>,
 }
@@ -94,10 +94,10 @@ impl<'k> Fetched<'k> {
 
 impl<'k> Tile<'k> {
     fn pointer(&self, tensor: Operand, spot: &Spot<'k>, element: u64) -> Pointer<'k> {
-        let Frame { units, lanes, pixels, .. } = &self.cx.frame;
+        let Frame { units, tracks, pixels, .. } = &self.cx.frame;
         self.cx.element(
             tensor,
-            &[(units, self.unit.index), (lanes, spot.lane.index + element), (pixels, spot.pixel.index)],
+            &[(units, self.unit.index), (tracks, spot.track.index + element), (pixels, spot.pixel.index)],
         )
     }
 
@@ -105,7 +105,7 @@ impl<'k> Tile<'k> {
     fn guard(&self, tensor: Operand, spot: &Spot<'k>) -> Pred<'k> {
         let frame = &self.cx.frame;
         let matters = |dims: &[Dim]| self.cx.spec.tensor(tensor).usage != Usage::Weight || varies(dims, tensor);
-        let coordinates = [(self.unit, &frame.units), (spot.lane, &frame.lanes), (spot.pixel, &frame.pixels)];
+        let coordinates = [(self.unit, &frame.units), (spot.track, &frame.tracks), (spot.pixel, &frame.pixels)];
         let guards = coordinates.into_iter().filter(|(_, dims)| matters(dims));
         guards.fold(self.cx.k.constant(true), |all, (coordinate, _)| all & coordinate.live)
     }
@@ -135,7 +135,7 @@ impl<'k> Tile<'k> {
         let mut seen: Vec<(_, Vec<Word>)> = Vec::new();
         // A broadcast tensor is at one address for many spots.
         let mut read = |pointer: Pointer<'k>, bytes, live: Pred<'k>| {
-            let key = (pointer.address(), bytes, live.operand());
+            let key = (pointer.address(), bytes, live.source());
             let position = seen.iter().position(|(other, _)| *other == key).unwrap_or_else(|| {
                 seen.push((key, pointer.load(bytes, live)));
                 seen.len() - 1
@@ -155,7 +155,7 @@ impl<'k> Tile<'k> {
                 Access::Splat => Loaded::Runs(Runs { first: one(0), last: None, width }),
                 Access::Straddle(run) => {
                     let run = self.cx.extent(run);
-                    let boundary = run - spot.lane.index % run;
+                    let boundary = run - spot.track.index % run;
                     Loaded::Runs(Runs { first: one(0), last: Some((one(width - 1), boundary)), width })
                 }
                 Access::Gather => {
@@ -164,7 +164,7 @@ impl<'k> Tile<'k> {
                 }
                 Access::Vector | Access::Staged | Access::Shifted | Access::Transposed(_) => {
                     let pointer =
-                        staged.map_or_else(|| self.pointer(tensor, spot, 0), |set| set + spot.lane.index * size);
+                        staged.map_or_else(|| self.pointer(tensor, spot, 0), |set| set + spot.track.index * size);
                     whole(read(pointer, width * size, live))
                 }
             }
@@ -180,7 +180,7 @@ impl<'k> Tile<'k> {
         if let Some(window) = Window::of(self.cx, tensor, self.unit) {
             return window.drain(|set| {
                 for (spot, packed) in self.spots.iter().zip(values) {
-                    (set + spot.lane.index * size).store(packed.bytes(), &packed.words, spot.lane.live);
+                    (set + spot.track.index * size).store(packed.bytes(), &packed.words, spot.track.live);
                 }
             });
         }
@@ -199,7 +199,7 @@ impl<'k> Tile<'k> {
     /// Stores one value for each block of `len` elements, from the spot that has the block's first.
     pub fn store_blocks(&self, tensor: Operand, len: u64, values: &[Packed<'k>]) {
         for (spot, packed) in self.spots.iter().zip(values) {
-            let live = self.guard(tensor, spot) & (spot.lane.index % len).is_zero();
+            let live = self.guard(tensor, spot) & (spot.track.index % len).is_zero();
             self.pointer(tensor, spot, 0).store(packed.dtype.bytes() as u64, &[packed.loose(0)], live);
         }
     }

@@ -95,14 +95,14 @@ impl<'k, 'a> Transposer<'k, 'a> {
         (0..u64::from(cx.schedule.vectors)).map(move |turn| (place(turn), row.less_than(u64::from(rows))))
     }
 
-    fn place(&self, pixel: Index<'k>, lane: Index<'k>) -> Pointer<'k> {
+    fn place(&self, pixel: Index<'k>, track: Index<'k>) -> Pointer<'k> {
         let Transposition { run, size, pitch, gap, .. } = self.shape;
-        self.window + (pixel * pitch + pixel / run * gap + lane * size)
+        self.window + (pixel * pitch + pixel / run * gap + track * size)
     }
 
     /// The runs that each thread moves.
     fn turns(&self) -> u64 {
-        (self.shape.pixels / self.shape.run * self.shape.lanes).div_ceil(self.tile.cx.k.threads().into())
+        (self.shape.pixels / self.shape.run * self.shape.tracks).div_ceil(self.tile.cx.k.threads().into())
     }
 
     fn each_batch(&self, visit: impl FnOnce(&[Run<'k>])) {
@@ -114,23 +114,23 @@ impl<'k, 'a> Transposer<'k, 'a> {
         });
     }
 
-    /// A warp takes a line's worth of runs of each of a few lanes, which also keeps its threads on different banks.
+    /// A warp takes a line's worth of runs of each of a few tracks, which also keeps its threads on different banks.
     fn run(&self, number: Index<'k>) -> Run<'k> {
-        let (Tile { cx, unit, corner, .. }, Transposition { run, size, pixels, lanes, .. }) = (self.tile, self.shape);
+        let (Tile { cx, unit, corner, .. }, Transposition { run, size, pixels, tracks, .. }) = (self.tile, self.shape);
         let (runs, in_a_line) = (pixels / run, (LINE_BYTES / (run * size)).min(WARP.into()));
         let together = if runs.is_multiple_of(in_a_line) { in_a_line } else { runs };
-        let (inside, number) = (number.less_than(runs * lanes), number.known_at_most(runs * lanes - 1));
-        let (pixel, lane) =
-            ((number / (together * lanes) * together + number % together) * run, number / together % lanes);
+        let (inside, number) = (number.less_than(runs * tracks), number.known_at_most(runs * tracks - 1));
+        let (pixel, track) =
+            ((number / (together * tracks) * together + number % together) * run, number / together % tracks);
         let frame = &cx.frame;
-        let [at_pixel, at_lane] = [(corner[0] + pixel, &frame.pixels), (corner[1] + lane, &frame.lanes)]
+        let [at_pixel, at_track] = [(corner[0] + pixel, &frame.pixels), (corner[1] + track, &frame.tracks)]
             .map(|(index, dims)| Coordinate::below(index, cx.extent(volume(dims))));
         let positions =
-            [(&frame.units[..], unit.index), (&frame.lanes, at_lane.index), (&frame.pixels, at_pixel.index)];
+            [(&frame.units[..], unit.index), (&frame.tracks, at_track.index), (&frame.pixels, at_pixel.index)];
         Run {
             global: cx.element(self.tensor, &positions),
-            shared: self.place(pixel, lane),
-            live: inside & unit.live & at_pixel.live & at_lane.live,
+            shared: self.place(pixel, track),
+            live: inside & unit.live & at_pixel.live & at_track.live,
             inside,
         }
     }

@@ -39,13 +39,13 @@ impl Plan {
         let workspace = call.addresses[Operand::WORKSPACE].wrapping_add(PARTIAL_BYTES - 1) & !(PARTIAL_BYTES - 1);
         let partials = workspace.wrapping_add(route.bytes_for_sets(call.sizes));
         let (mut partial_count, mut subtotals) = (0, partials);
-        for (step, shape) in self.shapes(route, call.sizes).filter(|(_, shape)| shape.blocks > 0) {
-            if step.leaves_partials {
-                subtotals = partials.wrapping_add(step.grid.sets(count, len) * shape.pieces * self.piece_bytes);
+        for (planned, shape) in self.shapes(route, call.sizes).filter(|(_, shape)| shape.blocks > 0) {
+            if planned.leaves_partials {
+                subtotals = partials.wrapping_add(planned.grid.sets(count, len) * shape.pieces * self.piece_bytes);
             }
             let mut params = [0; MAX_PARAMS];
-            debug_assert!(step.slots.len() <= MAX_PARAMS);
-            for (param, slot) in params.iter_mut().zip(&step.slots) {
+            debug_assert!(planned.slots.len() <= MAX_PARAMS);
+            for (param, slot) in params.iter_mut().zip(&planned.slots) {
                 *param = match *slot {
                     Slot::Tensor(Operand::WORKSPACE) => workspace,
                     Slot::Tensor(operand) | Slot::Scalar(operand) => call.addresses[operand],
@@ -61,7 +61,7 @@ impl Plan {
                     Slot::Alpha => call.alpha.to_bits().into(),
                 };
             }
-            launch(step.variant, shape.grid()?, &mut params)?;
+            launch(planned.variant, shape.grid()?, &mut params)?;
             partial_count = shape.pieces;
         }
         Ok(())

@@ -169,7 +169,7 @@ fn over_sets(problem: &Problem, schedule: Schedule) -> Vec<Draft> {
     let whole = |pieces| vec![draft(0..depth, Sink::Outputs, pieces)];
     match schedule.sharing {
         Sharing::Split { measure_blocks, apply_blocks } => {
-            let measure = |stage| draft(stage..stage + 1, Sink::Partials, Pieces::Filling(measure_blocks));
+            let measure = |level| draft(level..level + 1, Sink::Partials, Pieces::Filling(measure_blocks));
             (0..depth).map(measure).chain([draft(depth..depth, Sink::Outputs, applying(apply_blocks))]).collect()
         }
         _ if depth == 0 => whole(applying(1)),

@@ -8,9 +8,9 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::{Guard, Index, Inst, Kernel, Kind, Label, Op, Opcode, Operand, Param, Pred, Reg, Register, Special};
+use super::{Guard, Index, Inst, Kernel, Kind, Label, Op, Opcode, Param, Pred, Reg, Register, Source, Special};
 
-type Expression = (Opcode, [Operand; 3]);
+type Expression = (Opcode, [Source; 3]);
 
 pub(crate) struct Builder {
     sm: u32,
@@ -81,10 +81,10 @@ impl Builder {
     }
 
     pub fn emit_if(&self, condition: Pred, op: Op) {
-        match condition.operand() {
-            Operand::Reg(predicate) => self.emit_guarded(Some(Guard { predicate, negated: false }), op),
-            Operand::Imm(0) => {}
-            Operand::Imm(_) => self.emit(op),
+        match condition.source() {
+            Source::Reg(predicate) => self.emit_guarded(Some(Guard { predicate, negated: false }), op),
+            Source::Imm(0) => {}
+            Source::Imm(_) => self.emit(op),
         }
     }
 
@@ -106,38 +106,38 @@ impl Builder {
         dst
     }
 
-    pub(super) fn compute(&self, opcode: Opcode, operands: &[Operand]) -> Reg {
-        let mut src = [Operand::Imm(0); 3];
-        src[..operands.len()].copy_from_slice(operands);
+    pub(super) fn compute(&self, opcode: Opcode, sources: &[Source]) -> Reg {
+        let mut src = [Source::Imm(0); 3];
+        src[..sources.len()].copy_from_slice(sources);
         if let Some(&known) = self.state.borrow().known.get(&(opcode, src)) {
             return known;
         }
         let dst = self.define(opcode.signature().0, |dst| Op::Compute { opcode, dst, src });
         let state = &mut *self.state.borrow_mut();
-        if !operands.iter().any(|operand| matches!(operand, Operand::Reg(reg) if state.mutable[reg.0 as usize])) {
+        if !sources.iter().any(|source| matches!(source, Source::Reg(reg) if state.mutable[reg.0 as usize])) {
             state.known.insert((opcode, src), dst);
             state.learned.push((opcode, src));
         }
         dst
     }
 
-    pub(super) fn assign(&self, dst: Reg, value: Operand) {
+    pub(super) fn assign(&self, dst: Reg, value: Source) {
         let opcode = moving(self.state.borrow().kernel.registers[dst.0 as usize].kind);
-        self.emit(Op::Compute { opcode, dst, src: [value, Operand::Imm(0), Operand::Imm(0)] });
+        self.emit(Op::Compute { opcode, dst, src: [value, Source::Imm(0), Source::Imm(0)] });
     }
 
     /// A register that may be assigned again.
-    pub(super) fn variable(&self, kind: Kind, initial: Operand) -> Reg {
+    pub(super) fn variable(&self, kind: Kind, initial: Source) -> Reg {
         let reg = self.register(kind);
         self.state.borrow_mut().mutable[reg.0 as usize] = true;
         self.assign(reg, initial);
         reg
     }
 
-    pub(super) fn in_register(&self, kind: Kind, operand: Operand) -> Reg {
-        match operand {
-            Operand::Reg(reg) => reg,
-            Operand::Imm(_) => self.compute(moving(kind), &[operand]),
+    pub(super) fn in_register(&self, kind: Kind, source: Source) -> Reg {
+        match source {
+            Source::Reg(reg) => reg,
+            Source::Imm(_) => self.compute(moving(kind), &[source]),
         }
     }
 
@@ -162,10 +162,10 @@ impl Builder {
     }
 
     fn branch_unless(&self, condition: Pred, target: Label) {
-        match condition.operand() {
-            Operand::Reg(predicate) => self.emit_guarded(Some(Guard { predicate, negated: true }), Op::Branch(target)),
-            Operand::Imm(0) => self.emit(Op::Branch(target)),
-            Operand::Imm(_) => {}
+        match condition.source() {
+            Source::Reg(predicate) => self.emit_guarded(Some(Guard { predicate, negated: true }), Op::Branch(target)),
+            Source::Imm(0) => self.emit(Op::Branch(target)),
+            Source::Imm(_) => {}
         }
     }
 

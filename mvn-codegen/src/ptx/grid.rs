@@ -1,6 +1,6 @@
 //! A barrier for all the blocks of a cooperative launch, which are resident at once.
 
-use super::{Address, Builder, Kind, Op, Opcode, Operand, Special, Word};
+use super::{Address, Builder, Kind, Op, Opcode, Source, Special, Word};
 
 /// Where the counter lies in the driver's workspace for the grid.
 const COUNTER_OFFSET: i32 = 4;
@@ -31,8 +31,8 @@ impl Builder {
 
     fn grid_counter(&self) -> Address {
         let [high, low] = [Special::GridWorkspaceHigh, Special::GridWorkspaceLow]
-            .map(|half| Operand::Reg(self.compute(Opcode::U64FromU32, &[Operand::Reg(self.special(half))])));
-        let high = Operand::Reg(self.compute(Opcode::MulU64, &[high, Operand::Imm(1 << 32)]));
+            .map(|half| Source::Reg(self.compute(Opcode::U64FromU32, &[Source::Reg(self.special(half))])));
+        let high = Source::Reg(self.compute(Opcode::MulU64, &[high, Source::Imm(1 << 32)]));
         Address { base: self.compute(Opcode::AddU64, &[high, low]), offset: COUNTER_OFFSET }
     }
 }

@@ -5,7 +5,7 @@
 
 use std::ops::{Add, Div, Mul, Rem, Sub};
 
-use super::{Builder, F32, F64, Kind, Opcode, Operand, Pred, Reg, Special, Word};
+use super::{Builder, F32, F64, Kind, Opcode, Pred, Reg, Source, Special, Word};
 
 /// Each width keeps a spare bit, which makes division by a constant one multiplication.
 const NARROW_MAX: u64 = i32::MAX as u64;
@@ -75,24 +75,24 @@ impl<'k> Index<'k> {
         (Self { addend: 0, ..self }, self.addend)
     }
 
-    pub(super) fn operand(self, wide: bool) -> Operand {
-        let Some(term) = self.term else { return Operand::Imm(self.addend) };
+    pub(super) fn source(self, wide: bool) -> Source {
+        let Some(term) = self.term else { return Source::Imm(self.addend) };
         let mut reg = match (term.wide, wide) {
-            (false, true) => self.k.compute(Opcode::U64FromU32, &[Operand::Reg(term.reg)]),
-            (true, false) => self.k.compute(Opcode::U32FromU64, &[Operand::Reg(term.reg)]),
+            (false, true) => self.k.compute(Opcode::U64FromU32, &[Source::Reg(term.reg)]),
+            (true, false) => self.k.compute(Opcode::U32FromU64, &[Source::Reg(term.reg)]),
             _ => term.reg,
         };
         if self.addend > 0 {
             let add = if wide { Opcode::AddU64 } else { Opcode::AddU32 };
-            reg = self.k.compute(add, &[Operand::Reg(reg), Operand::Imm(self.addend)]);
+            reg = self.k.compute(add, &[Source::Reg(reg), Source::Imm(self.addend)]);
         }
-        Operand::Reg(reg)
+        Source::Reg(reg)
     }
 
-    /// Emits the 32-bit or the 64-bit opcode, whichever holds both operands and the result.
+    /// Emits the 32-bit or the 64-bit opcode, whichever holds both sources and the result.
     fn combine(self, other: Self, opcodes: [Opcode; 2], max: u64) -> Self {
         let wide = max.max(self.max()).max(other.max()) > NARROW_MAX;
-        let reg = self.k.compute(opcodes[usize::from(wide)], &[self.operand(wide), other.operand(wide)]);
+        let reg = self.k.compute(opcodes[usize::from(wide)], &[self.source(wide), other.source(wide)]);
         self.k.bounded(reg, wide, max)
     }
 
@@ -111,7 +111,7 @@ impl<'k> Index<'k> {
         let [left, right] = [self, other].map(|side| Self { addend: side.addend - common, ..side });
         let wide = left.max().max(right.max()) > NARROW_MAX;
         let less = if wide { Opcode::LessU64 } else { Opcode::LessU32 };
-        self.k.apply(less, &[left.operand(wide), right.operand(wide)])
+        self.k.apply(less, &[left.source(wide), right.source(wide)])
     }
 
     pub fn is_zero(self) -> Pred<'k> {
@@ -127,7 +127,7 @@ impl<'k> Index<'k> {
         let max = self.max().max(other.max());
         let wide = max > NARROW_MAX;
         let select = if wide { Opcode::SelectB64 } else { Opcode::SelectB32 };
-        let reg = self.k.compute(select, &[self.operand(wide), other.operand(wide), condition.operand()]);
+        let reg = self.k.compute(select, &[self.source(wide), other.source(wide), condition.source()]);
         self.k.bounded(reg, wide, max)
     }
 
@@ -139,28 +139,28 @@ impl<'k> Index<'k> {
     /// A copy that may be assigned any value up to `max`.
     pub fn counter(self, max: u64) -> Self {
         let wide = max >= NARROW_MAX;
-        self.k.bounded(self.k.variable(if wide { Kind::B64 } else { Kind::B32 }, self.operand(wide)), wide, max)
+        self.k.bounded(self.k.variable(if wide { Kind::B64 } else { Kind::B32 }, self.source(wide)), wide, max)
     }
 
     /// Overwrites a [`counter`](Self::counter).
     pub fn assign(self, value: Self) {
         if let Some(term) = self.term {
-            self.k.assign(term.reg, value.operand(term.wide));
+            self.k.assign(term.reg, value.source(term.wide));
         }
     }
 
     /// The low 32 bits.
     pub fn word(self) -> Word<'k> {
-        self.k.value(self.k.in_register(Kind::B32, self.operand(false)))
+        self.k.value(self.k.in_register(Kind::B32, self.source(false)))
     }
 
     pub fn to_f32(self) -> F32<'k> {
-        let convert = || self.k.apply(Opcode::F32FromU64, &[self.operand(true)]);
+        let convert = || self.k.apply(Opcode::F32FromU64, &[self.source(true)]);
         self.constant().map_or_else(convert, |value| self.k.constant(value as f32))
     }
 
     pub fn to_f64(self) -> F64<'k> {
-        let convert = || self.k.apply(Opcode::F64FromU64, &[self.operand(true)]);
+        let convert = || self.k.apply(Opcode::F64FromU64, &[self.source(true)]);
         self.constant().map_or_else(convert, |value| self.k.constant(value as f64))
     }
 
@@ -170,11 +170,7 @@ impl<'k> Index<'k> {
         }
         let wide = self.max() > NARROW_MAX;
         let shift = if wide { Opcode::ShiftRightU64 } else { Opcode::ShiftRightU32 };
-        self.k.bounded(
-            self.k.compute(shift, &[self.operand(wide), Operand::Imm(bits.into())]),
-            wide,
-            self.max() >> bits,
-        )
+        self.k.bounded(self.k.compute(shift, &[self.source(wide), Source::Imm(bits.into())]), wide, self.max() >> bits)
     }
 
     /// Multiplies by the divisor's reciprocal, rounded up. The spare bit keeps the error under one.
@@ -185,7 +181,7 @@ impl<'k> Index<'k> {
         let wide = self.max() > NARROW_MAX;
         let (multiply, bits) = if wide { (Opcode::MulHighU64, 64) } else { (Opcode::MulHighU32, 32) };
         let reciprocal = (1u128 << (bits + divisor.ilog2())) / u128::from(divisor) + 1;
-        let high = self.k.compute(multiply, &[self.operand(wide), Operand::Imm(reciprocal as u64)]);
+        let high = self.k.compute(multiply, &[self.source(wide), Source::Imm(reciprocal as u64)]);
         self.k.bounded(high, wide, self.max()).shift_right(divisor.ilog2()).known_at_most(self.max() / divisor)
     }
 }
@@ -224,7 +220,7 @@ impl<'k, R: ToIndex<'k>> Mul<R> for Index<'k> {
         let product = |a: Self, b: Self| match a.max().saturating_mul(b.max()) {
             0 => self.k.index(0),
             max if max > NARROW_MAX && a.max().max(b.max()) <= NARROW_MAX => {
-                self.k.bounded(self.k.compute(Opcode::MulWideU32, &[a.operand(false), b.operand(false)]), true, max)
+                self.k.bounded(self.k.compute(Opcode::MulWideU32, &[a.source(false), b.source(false)]), true, max)
             }
             max => a.combine(b, [Opcode::MulU32, Opcode::MulU64], max),
         };
@@ -263,7 +259,7 @@ impl<'k, R: ToIndex<'k>> Rem<R> for Index<'k> {
             Some(1) => self.k.index(0),
             Some(divisor) if dividend.max() < divisor => dividend,
             Some(divisor) if divisor.is_power_of_two() && divisor <= NARROW_MAX => {
-                let masked = self.k.compute(Opcode::AndB32, &[dividend.operand(false), Operand::Imm(divisor - 1)]);
+                let masked = self.k.compute(Opcode::AndB32, &[dividend.source(false), Source::Imm(divisor - 1)]);
                 self.k.bounded(masked, false, divisor - 1)
             }
             _ => (dividend - dividend / divisor * divisor).known_at_most(divisor.max() - 1),

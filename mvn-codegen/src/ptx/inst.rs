@@ -1,4 +1,4 @@
-//! Instructions and their operands.
+//! Instructions, and the registers and constants that they read.
 
 use super::Opcode;
 
@@ -36,7 +36,7 @@ pub struct Label(pub u32);
 
 /// An instruction's input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Operand {
+pub enum Source {
     /// A register's value.
     Reg(Reg),
     /// A constant's bits, zero-extended.
@@ -131,8 +131,8 @@ pub enum Op {
     Branch(Label),
     /// `ret`
     Return,
-    /// A pure instruction. Operands past its signature's length are ignored.
-    Compute { opcode: Opcode, dst: Reg, src: [Operand; 3] },
+    /// A pure instruction. Sources past its signature's length are ignored.
+    Compute { opcode: Opcode, dst: Reg, src: [Source; 3] },
     /// `mov.b32 dst, {low, high}`
     Join { dst: Reg, low: Reg, high: Reg },
     /// `mov.b32 {low, high}, src`
@@ -215,8 +215,8 @@ impl Inst {
     pub fn for_each_use(&self, mut visit: impl FnMut(Reg)) {
         self.guard.iter().for_each(|guard| visit(guard.predicate));
         match &self.op {
-            Op::Compute { src, .. } => src.iter().for_each(|operand| {
-                if let Operand::Reg(reg) = operand {
+            Op::Compute { src, .. } => src.iter().for_each(|source| {
+                if let Source::Reg(reg) = source {
                     visit(*reg);
                 }
             }),

@@ -4,7 +4,7 @@ use std::ops::Add;
 
 use super::index::ToIndex;
 use super::value::{Scalar, Val};
-use super::{Address, Builder, F64, Index, Kind, Op, Opcode, Operand, Pred, Reg, Space, Special, Unit, Word};
+use super::{Address, Builder, F64, Index, Kind, Op, Opcode, Pred, Reg, Source, Space, Special, Unit, Word};
 
 /// A byte address. Adding an [`Index`] moves it by that many bytes.
 #[derive(Clone, Copy)]
@@ -49,7 +49,7 @@ impl<'k> Pointer<'k> {
         let wide = self.space == Space::Global;
         let base = match bytes.constant() {
             Some(0) => self.address.base,
-            _ => self.k.compute(opcodes[usize::from(wide)], &[Operand::Reg(self.address.base), bytes.operand(wide)]),
+            _ => self.k.compute(opcodes[usize::from(wide)], &[Source::Reg(self.address.base), bytes.source(wide)]),
         };
         Self { address: Address { base, offset }, ..self }
     }
@@ -71,7 +71,7 @@ impl<'k> Pointer<'k> {
     fn read<T: Scalar>(self, unit: Unit, count: u64, live: Pred<'k>) -> Vec<Val<'k, T>> {
         let dst: Vec<Reg> = (0..count).map(|_| self.k.register(T::KIND)).collect();
         if live.constant() != Some(true) {
-            dst.iter().for_each(|&reg| self.k.assign(reg, Operand::Imm(0)));
+            dst.iter().for_each(|&reg| self.k.assign(reg, Source::Imm(0)));
         }
         let values = dst.iter().map(|&reg| self.k.value(reg)).collect();
         self.k.emit_if(live, Op::Load { space: self.space, unit, dst, address: self.address });

@@ -17,7 +17,7 @@ mod verify;
 
 pub(crate) use builder::Builder;
 pub(crate) use index::{Index, ToIndex};
-pub use inst::{Address, Guard, Inst, Kind, Label, Op, Operand, Reg, Space, Special, Unit};
+pub use inst::{Address, Guard, Inst, Kind, Label, Op, Reg, Source, Space, Special, Unit};
 pub use kernel::{Kernel, Param, Register};
 pub(crate) use memory::Pointer;
 pub use opcode::Opcode;

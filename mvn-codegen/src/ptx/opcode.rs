@@ -1,9 +1,9 @@
-//! Every instruction that computes one register from its operands and nothing else.
+//! Every instruction that computes one register from its sources and nothing else.
 
 use super::{Isa, Kind};
 
 macro_rules! opcodes {
-    ($($name:ident $mnemonic:literal $result:ident ($($operand:ident),+) $($isa:ident)?;)+) => {
+    ($($name:ident $mnemonic:literal $result:ident ($($source:ident),+) $($isa:ident)?;)+) => {
         /// A pure instruction. Float arithmetic always says `.rn`, since ptxas fuses a bare `mul` and `add`.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         pub enum Opcode {
@@ -19,9 +19,9 @@ macro_rules! opcodes {
                 match self { $(Self::$name => $mnemonic,)+ }
             }
 
-            /// The kinds of the result and of the operands.
+            /// The kinds of the result and of the sources.
             pub fn signature(self) -> (Kind, &'static [Kind]) {
-                match self { $(Self::$name => (Kind::$result, &[$(Kind::$operand),+]),)+ }
+                match self { $(Self::$name => (Kind::$result, &[$(Kind::$source),+]),)+ }
             }
 
             pub(super) fn isa(self) -> Isa {

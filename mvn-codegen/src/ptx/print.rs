@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::{Address, Inst, Isa, Kernel, Kind, Label, Op, Operand, Reg, Space, Special, Unit, Verified};
+use super::{Address, Inst, Isa, Kernel, Kind, Label, Op, Reg, Source, Space, Special, Unit, Verified};
 
 const SHARED: &str = "scratch";
 
@@ -106,8 +106,8 @@ impl Display for Spelled<'_, &Inst> {
             Op::Return => write!(f, "ret"),
             Op::Compute { opcode, dst, src } => {
                 write!(f, "{} {}", opcode.mnemonic(), r(dst))?;
-                let mut operands = src.iter().zip(opcode.signature().1);
-                operands.try_for_each(|(&operand, &kind)| write!(f, ", {}", Spelled(kernel, (operand, kind))))
+                let mut sources = src.iter().zip(opcode.signature().1);
+                sources.try_for_each(|(&source, &kind)| write!(f, ", {}", Spelled(kernel, (source, kind))))
             }
             Op::Join { dst, low, high } => write!(f, "mov.b32 {}, {{{}, {}}}", r(dst), r(low), r(high)),
             Op::Split { low, high, src } => write!(f, "mov.b32 {{{}, {}}}, {}", r(low), r(high), r(src)),
@@ -178,14 +178,14 @@ impl Display for Spelled<'_, &[Reg]> {
     }
 }
 
-impl Display for Spelled<'_, (Operand, Kind)> {
+impl Display for Spelled<'_, (Source, Kind)> {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         match self.1 {
-            (Operand::Reg(reg), _) => Spelled(self.0, reg).fmt(f),
-            (Operand::Imm(bits), Kind::F32) => write!(f, "0f{bits:08X}"),
-            (Operand::Imm(bits), Kind::F64) => write!(f, "0d{bits:016X}"),
-            (Operand::Imm(bits @ 0x100_0000..), _) => write!(f, "{bits:#x}"),
-            (Operand::Imm(bits), _) => write!(f, "{bits}"),
+            (Source::Reg(reg), _) => Spelled(self.0, reg).fmt(f),
+            (Source::Imm(bits), Kind::F32) => write!(f, "0f{bits:08X}"),
+            (Source::Imm(bits), Kind::F64) => write!(f, "0d{bits:016X}"),
+            (Source::Imm(bits @ 0x100_0000..), _) => write!(f, "{bits:#x}"),
+            (Source::Imm(bits), _) => write!(f, "{bits}"),
         }
     }
 }

@@ -1,12 +1,12 @@
 //! Typed values, and the arithmetic on them.
 //!
-//! A constant operand stands for an absent feature, so identities such as `x * 1` and `x * 0` emit nothing. That would
+//! A constant source stands for an absent feature, so identities such as `x * 1` and `x * 0` emit nothing. That would
 //! be wrong for a formula's own zero, which therefore goes into a register first.
 
 use std::marker::PhantomData;
 use std::ops::{Add, BitAnd, Div, Mul, Neg, Not, Sub};
 
-use super::{Builder, Kind, Op, Opcode, Operand, Reg};
+use super::{Builder, Kind, Op, Opcode, Reg, Source};
 
 /// A Rust type that stands for the contents of a register.
 pub(crate) trait Scalar: Copy + PartialEq {
@@ -41,7 +41,7 @@ scalars! {
 #[derive(Clone, Copy)]
 pub(crate) struct Val<'k, T> {
     pub k: &'k Builder,
-    operand: Operand,
+    source: Source,
     scalar: PhantomData<T>,
 }
 
@@ -64,16 +64,16 @@ impl<'k, T> Lift<'k, T> for Val<'k, T> {
 
 impl Builder {
     pub fn constant<T: Scalar>(&self, value: T) -> Val<'_, T> {
-        Val { k: self, operand: Operand::Imm(value.to_bits()), scalar: PhantomData }
+        Val { k: self, source: Source::Imm(value.to_bits()), scalar: PhantomData }
     }
 
     pub(super) fn value<T>(&self, reg: Reg) -> Val<'_, T> {
-        Val { k: self, operand: Operand::Reg(reg), scalar: PhantomData }
+        Val { k: self, source: Source::Reg(reg), scalar: PhantomData }
     }
 
     /// Emits any pure instruction. The verifier checks the types.
-    pub fn apply<T>(&self, opcode: Opcode, operands: &[Operand]) -> Val<'_, T> {
-        self.value(self.compute(opcode, operands))
+    pub fn apply<T>(&self, opcode: Opcode, sources: &[Source]) -> Val<'_, T> {
+        self.value(self.compute(opcode, sources))
     }
 
     /// A formula's own number.
@@ -87,40 +87,40 @@ impl Builder {
 }
 
 impl<'k, T: Scalar> Val<'k, T> {
-    pub fn operand(self) -> Operand {
-        self.operand
+    pub fn source(self) -> Source {
+        self.source
     }
 
     pub fn constant(self) -> Option<T> {
-        if let Operand::Imm(bits) = self.operand { Some(T::from_bits(bits)) } else { None }
+        if let Source::Imm(bits) = self.source { Some(T::from_bits(bits)) } else { None }
     }
 
     pub(super) fn reg(self) -> Reg {
-        self.k.in_register(T::KIND, self.operand)
+        self.k.in_register(T::KIND, self.source)
     }
 
     pub fn unary<R>(self, opcode: Opcode) -> Val<'k, R> {
-        self.k.apply(opcode, &[self.operand])
+        self.k.apply(opcode, &[self.source])
     }
 
     pub fn binary<R>(self, opcode: Opcode, other: impl Lift<'k, T>) -> Val<'k, R> {
-        self.k.apply(opcode, &[self.operand, other.lift(self.k).operand])
+        self.k.apply(opcode, &[self.source, other.lift(self.k).source])
     }
 
     /// A copy that may be assigned to.
     pub fn variable(self) -> Self {
-        self.k.value(self.k.variable(T::KIND, self.operand))
+        self.k.value(self.k.variable(T::KIND, self.source))
     }
 
     /// Overwrites a [`variable`](Self::variable). A constant in its place stands for one that is not needed.
     pub fn assign(self, value: Self) {
-        if let Operand::Reg(reg) = self.operand {
-            self.k.assign(reg, value.operand);
+        if let Source::Reg(reg) = self.source {
+            self.k.assign(reg, value.source);
         }
     }
 
     fn reinterpret<R>(self) -> Val<'k, R> {
-        Val { k: self.k, operand: self.operand, scalar: PhantomData }
+        Val { k: self.k, source: self.source, scalar: PhantomData }
     }
 }
 
@@ -134,7 +134,7 @@ impl<'k> Pred<'k> {
         };
         match self.constant() {
             Some(false) => no,
-            None if yes.operand != no.operand => self.k.apply(opcode, &[yes.operand, no.operand, self.operand]),
+            None if yes.source != no.source => self.k.apply(opcode, &[yes.source, no.source, self.source]),
             _ => yes,
         }
     }
@@ -192,12 +192,12 @@ impl<'k> Word<'k> {
 
     /// Four of the eight bytes of `self` and `high`, named by the hexadecimal digits of `selector`.
     pub fn permute(self, high: Self, selector: u32) -> Self {
-        self.k.apply(Opcode::Permute, &[self.operand, high.operand, Operand::Imm(selector.into())])
+        self.k.apply(Opcode::Permute, &[self.source, high.source, Source::Imm(selector.into())])
     }
 
     /// The word that starts `bits` (modulo 32) into `self` and runs on into `high`.
     pub fn funnel(self, high: Self, bits: Self) -> Self {
-        self.k.apply(Opcode::FunnelRight, &[self.operand, high.operand, bits.operand])
+        self.k.apply(Opcode::FunnelRight, &[self.source, high.source, bits.source])
     }
 }
 
@@ -300,7 +300,7 @@ macro_rules! float_arithmetic {
                 let (factor, addend) = (factor.lift(self.k), addend.lift(self.k));
                 match (self.constant(), factor.constant(), addend.constant()) {
                     (Some(0.0 | 1.0), ..) | (_, Some(0.0 | 1.0), _) | (.., Some(0.0)) => self * factor + addend,
-                    _ => self.k.apply(Opcode::$fma, &[self.operand, factor.operand, addend.operand]),
+                    _ => self.k.apply(Opcode::$fma, &[self.source, factor.source, addend.source]),
                 }
             }
 

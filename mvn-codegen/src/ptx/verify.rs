@@ -5,7 +5,7 @@
 use std::collections::HashSet;
 use std::ops::Deref;
 
-use super::{Inst, Kernel, Kind, Op, Operand, Reg, Space, Unit, WARP};
+use super::{Inst, Kernel, Kind, Op, Reg, Source, Space, Unit, WARP};
 
 /// A PTX version and a target, each as ten times its number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,7 +84,7 @@ fn require(holds: bool, fault: &'static str) -> Check {
 }
 
 impl Kernel {
-    /// Checks the block's shape, operand sizes, labels, and that each register is written above its first read.
+    /// Checks the block's shape, source sizes, labels, and that each register is written above its first read.
     pub fn verify(self) -> Result<Verified, VerifyError> {
         let error = |fault, line| VerifyError { kernel: self.name.clone(), fault, line };
         if !self.threads.is_multiple_of(WARP) || !(WARP..=1024).contains(&self.threads) {
@@ -99,7 +99,7 @@ impl Kernel {
             inst.for_each_use(|reg| defined &= written[reg.0 as usize]);
             require(defined, "a register is read above its first write")
                 .and(require(!matches!(inst.op, Op::Branch(to) if !labels.contains(&to)), "the label is not placed"))
-                .and(self.check_operands(inst))
+                .and(self.check_sources(inst))
                 .map_err(|fault| error(fault, self.line(position)))?;
             inst.op.for_each_def(|reg| written[reg.0 as usize] = true);
             isa = isa.with(Isa::of(&inst.op));
@@ -119,15 +119,15 @@ impl Kernel {
         self.holds(&[base], if space == Space::Global { Kind::B64 } else { Kind::B32 })
     }
 
-    fn check_operands(&self, inst: &Inst) -> Check {
+    fn check_sources(&self, inst: &Inst) -> Check {
         inst.guard.map_or(Ok(()), |guard| self.holds(&[guard.predicate], Kind::Pred))?;
         match inst.op {
             Op::Compute { opcode, dst, src } => {
-                let (result, operands) = opcode.signature();
+                let (result, sources) = opcode.signature();
                 self.holds(&[dst], result)?;
-                src.into_iter().zip(operands).try_for_each(|(operand, &kind)| match operand {
-                    Operand::Reg(reg) => self.holds(&[reg], kind),
-                    Operand::Imm(bits) => {
+                src.into_iter().zip(sources).try_for_each(|(source, &kind)| match source {
+                    Source::Reg(reg) => self.holds(&[reg], kind),
+                    Source::Imm(bits) => {
                         require(kind.bits() == 64 || (kind.bits() == 32 && bits >> 32 == 0), "a constant does not fit")
                     }
                 })

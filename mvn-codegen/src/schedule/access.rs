@@ -27,9 +27,9 @@ pub(crate) enum Access {
 #[derive(Clone, Copy)]
 pub(crate) struct Transposition {
     pub pixels: u64,
-    pub lanes: u64,
+    pub tracks: u64,
     pub run: u64,
-    /// These are in bytes: of an element, of a pixel, and of the gap, which puts the runs of a lane on different banks.
+    /// These are in bytes: of an element, of a pixel, and of the gap, which puts the runs of a track on different banks.
     pub size: u64,
     pub pitch: u64,
     pub gap: u64,
@@ -45,9 +45,9 @@ impl Variant {
     pub(crate) fn transposition(&self, tensor: Operand, run: u64) -> Transposition {
         let Schedule { tiling, width, vectors, .. } = self.schedule;
         let Tiling::Interleaved { columns, rows, .. } = tiling else { unreachable!("rows are not transposed") };
-        let (lanes, size) = (u64::from(columns * width), self.spec.dtype(tensor).bytes() as u64);
+        let (tracks, size) = (u64::from(columns * width), self.spec.dtype(tensor).bytes() as u64);
         let gap = (u64::from(width) * size).clamp(4, VECTOR_BYTES);
-        Transposition { pixels: (rows * vectors).into(), lanes, run, size, pitch: lanes * size, gap }
+        Transposition { pixels: (rows * vectors).into(), tracks, run, size, pitch: tracks * size, gap }
     }
 
     /// The longest run of adjacent and aligned pixels, if `tensor` is a large one that lies across the guide.
@@ -59,7 +59,7 @@ impl Variant {
         self.geometry
             .guide
             .filter(|&guide| guide != tensor && matches!(described.usage, Usage::Stream | Usage::Stored))?;
-        let others = outer.iter().chain(&frame.units).chain(&frame.lanes).filter(|dim| dim.size != Extent::ONE);
+        let others = outer.iter().chain(&frame.units).chain(&frame.tracks).filter(|dim| dim.size != Extent::ONE);
         let extents = others.map(|dim| dim.strides[tensor]).chain([inner.size, Extent::fixed((rows * vectors).into())]);
         let widest = if aligned { (VECTOR_BYTES / described.dtype.bytes() as u64).min(8) } else { 1 };
         Some(extents.fold(widest, |run, extent| gcd(run, extent.at(len.multiple))))
@@ -85,7 +85,7 @@ impl Variant {
 
     /// Whether an input has the same values for a thread in every chunk.
     pub(crate) fn is_invariant(&self, input: Operand, frame: &Frame) -> bool {
-        let along = if frame.pixels.is_empty() { &frame.lanes } else { &frame.pixels };
+        let along = if frame.pixels.is_empty() { &frame.tracks } else { &frame.pixels };
         self.spec.tensor(input).usage == Usage::Weight && !varies(along, input)
     }
 
@@ -111,7 +111,7 @@ impl Variant {
 
     /// Whether a block's sets of `tensor` make whole vectors together.
     fn fills_window(&self, tensor: Operand, frame: &Frame) -> bool {
-        is_contiguous(&[&frame.units[..], &frame.lanes].concat(), tensor)
+        is_contiguous(&[&frame.units[..], &frame.tracks].concat(), tensor)
             && self.window_bytes(tensor, frame).is_multiple_of(VECTOR_BYTES)
     }
 
@@ -122,7 +122,7 @@ impl Variant {
 
     /// Whether an output that goes by single elements may be written over `input`.
     fn may_scatter_over(&self, input: Operand, frame: &Frame) -> bool {
-        let dims = || frame.units.iter().chain(&frame.lanes);
+        let dims = || frame.units.iter().chain(&frame.tracks);
         let lies_alike = |output| dims().all(|dim| dim.strides[output] == dim.strides[input]);
         let mut replacing =
             self.spec.outputs().filter(|&output| self.spec.may_replace(output, input) && lies_alike(output));
@@ -145,8 +145,8 @@ impl Access {
         if let Some(run) = variant.transposed_run(tensor, frame) {
             return Self::Transposed(run);
         }
-        let lanes = merged(&frame.lanes, tensor);
-        let Some((inner, outer)) = lanes.split_last().filter(|_| width > 1) else { return Self::Gather };
+        let tracks = merged(&frame.tracks, tensor);
+        let Some((inner, outer)) = tracks.split_last().filter(|_| width > 1) else { return Self::Gather };
         let within_inner = outer.is_empty() || (!schedule.is_peeled() && on_grid(inner.size));
         let others = || outer.iter().chain(&frame.units).chain(&frame.pixels);
         let in_step = |dim: &Dim| {

@@ -42,8 +42,8 @@ pub(crate) struct Frame {
     /// The reduced dimensions that a vector does not run along.
     pub pixels: Vec<Dim>,
     /// The dimensions that a vector runs along.
-    pub lanes: Vec<Dim>,
-    /// The kept dimensions among the lanes.
+    pub tracks: Vec<Dim>,
+    /// The kept dimensions among the tracks.
     pub groups: Vec<Dim>,
     pub group_len: u64,
     pub grid: Grid,
@@ -75,7 +75,7 @@ impl Frame {
             Tiling::Rows { team, teams, .. } => Self {
                 units: [&[outer], &geometry.kept[..]].concat(),
                 pixels: Vec::new(),
-                lanes: geometry.reduced.clone(),
+                tracks: geometry.reduced.clone(),
                 groups: Vec::new(),
                 group_len: 1,
                 grid: Grid {
@@ -96,7 +96,7 @@ impl Frame {
                 Self {
                     units: [&[outer], sets.units].concat(),
                     pixels,
-                    lanes: [&[folded], sets.groups, sets.members].concat(),
+                    tracks: [&[folded], sets.groups, sets.members].concat(),
                     groups: sets.groups.to_vec(),
                     group_len: sets.group_len(),
                     grid: Grid {

@@ -141,8 +141,8 @@ pub struct Hints {
     /// Asks L2 for the units that lie this many times a block's further on, so that their blocks do not wait for memory.
     /// It is divided by the symbols of a unit's size.
     pub blocks_ahead: u32,
-    /// Asks L2 for the block's own chunks this many steps ahead.
-    pub steps_ahead: u32,
+    /// Asks L2 for the block's own chunks this many trips ahead.
+    pub trips_ahead: u32,
     /// The blocks that ptxas leaves registers for on a multiprocessor. With 0 it chooses, and may spill to fit more.
     pub resident_blocks: u32,
 }
@@ -150,7 +150,7 @@ pub struct Hints {
 /// All that is folded into a kernel besides the operation and the geometry.
 ///
 /// A block holds one *chunk* in registers: `vectors` vectors in each thread. Chunks are dealt in turn to the blocks
-/// that share a set, and a block with several takes them in *steps*.
+/// that share a set, and a block with several takes them in *trips*.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Schedule {
@@ -162,10 +162,10 @@ pub struct Schedule {
     pub vectors: u32,
     /// See [`Sharing`].
     pub sharing: Sharing,
-    /// Whether a thread adds its sums for the summed outputs to its subtotals after each *lap* of turns and steps, and not
+    /// Whether a thread adds its sums for the summed outputs to its subtotals after each *lap* of turns and trips, and not
     /// only at the end. That keeps any number of terms accurate. A pass that only sums them always does.
     pub laps: bool,
-    /// Steps whose chunks wait in shared memory for the second pass. The last step's stays in registers.
+    /// Trips whose chunks wait in shared memory for the second pass. The last trip's stays in registers.
     pub stash: u32,
     /// Whether tensors start on 16-byte boundaries.
     pub aligned: bool,

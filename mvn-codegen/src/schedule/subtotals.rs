@@ -30,16 +30,16 @@ pub(crate) struct Subtotals {
     pub output: Operand,
     /// The number of values that are summed.
     pub planes: u64,
-    /// Adjacent elements along the lanes that are summed, within a vector and then across a warp.
+    /// Adjacent elements along the tracks that are summed, within a vector and then across a warp.
     pub run: u64,
-    /// Whether a block sums its whole piece of a set, over its pixels or over a row's lanes, and leaves one row for it.
+    /// Whether a block sums its whole piece of a set, over its pixels or over a row's tracks, and leaves one row for it.
     pub over_piece: bool,
     /// How many teams of a block are summed: all of them, or 1.
     pub teams: u64,
     /// The single elements that a thread holds besides its vectors, where each has a sum of its own.
     edges: u64,
-    /// The lanes of a unit, of which each `run` has a subtotal.
-    lanes: Extent,
+    /// The tracks of a unit, of which each `run` has a subtotal.
+    tracks: Extent,
     /// The pixels of a unit, and how many of them make one row.
     pixels: (Extent, u64),
 }
@@ -56,17 +56,17 @@ impl Subtotals {
             }
             Tiling::Interleaved { fold, .. } => (1, Some(u64::from(fold))),
         };
-        let inner = merged(&frame.lanes, output).pop().filter(|dim| dim.strides[output] == Extent::ZERO);
+        let inner = merged(&frame.tracks, output).pop().filter(|dim| dim.strides[output] == Extent::ZERO);
         let mut runs = (0..=(schedule.width * lanes_in_step).ilog2()).rev().map(|power| 1 << power);
         let is_apart = variant.sink == Sink::Subtotals;
-        let over_lanes = is_apart && fold.is_none() && !varies(&frame.lanes, output);
-        let over_piece = over_lanes || (fold.is_some() && !varies(&frame.pixels, output));
-        let (run, lanes) = match over_lanes {
+        let over_tracks = is_apart && fold.is_none() && !varies(&frame.tracks, output);
+        let over_piece = over_tracks || (fold.is_some() && !varies(&frame.pixels, output));
+        let (run, tracks) = match over_tracks {
             true => (schedule.width.into(), Extent::fixed(schedule.width.into())),
             false => {
                 let run = inner.and_then(|dim| runs.find(|&run| schedule.len.divides(run, dim.size)));
                 // The vectors of a peeled set start anywhere in a run.
-                (run.filter(|_| !schedule.is_peeled()).unwrap_or(1), volume(&frame.lanes))
+                (run.filter(|_| !schedule.is_peeled()).unwrap_or(1), volume(&frame.tracks))
             }
         };
         let pixels = fold.map_or((Extent::ONE, 1), |fold| (frame.grid.length.all, fold));
@@ -85,7 +85,7 @@ impl Subtotals {
                 Tiling::Rows { team, .. } if !over_piece => variant.most_edges(frame).div_ceil(team.into()),
                 _ => 0,
             },
-            lanes,
+            tracks,
             pixels,
         })
     }
@@ -93,17 +93,17 @@ impl Subtotals {
     /// The values that each seat, or each unit if there are no turns, has for one gradient. Summed teams leave one lot.
     pub fn values(&self, len: u64, pieces: u64) -> u64 {
         let rows = if self.over_piece { pieces } else { self.pixels.0.at(len).div_ceil(self.pixels.1) };
-        (self.lanes.at(len) / self.run).saturating_mul(rows)
+        (self.tracks.at(len) / self.run).saturating_mul(rows)
     }
 
     /// The symbols that those values grow with.
     pub fn symbols(&self) -> Symbols {
-        self.lanes.symbols | if self.over_piece { Symbols::NONE } else { self.pixels.0.symbols }
+        self.tracks.symbols | if self.over_piece { Symbols::NONE } else { self.pixels.0.symbols }
     }
 
     /// For symbols that have these `values`.
     pub fn given(self, values: &[u64]) -> Self {
-        Self { lanes: self.lanes.given(values), pixels: (self.pixels.0.given(values), self.pixels.1), ..self }
+        Self { tracks: self.tracks.given(values), pixels: (self.pixels.0.given(values), self.pixels.1), ..self }
     }
 
     /// The sums that a thread keeps for one gradient: for each spot that stays apart, those of its runs.

@@ -38,7 +38,7 @@ pub struct Variant {
     pub spec: Arc<Spec>,
     pub geometry: Geometry,
     pub schedule: Schedule,
-    /// The stages whose reductions it finds from the elements. Earlier launches left partials for those before them.
+    /// The levels whose reductions it finds from the elements. Earlier launches left partials for those before them.
     pub measured: Range<usize>,
     pub sink: Sink,
     pub sm: u32,
@@ -226,7 +226,7 @@ impl Variant {
     pub fn name(&self) -> String {
         let Schedule { tiling, width, vectors, sharing, laps, stash, aligned, len, hints } = self.schedule;
         let (spec, measures) = (&self.spec, !self.measured.is_empty());
-        let stage = match self.sink {
+        let job = match self.sink {
             _ if matches!(spec.step, Step::Merge(_)) => return "mvn_merge".to_owned(),
             Sink::Outputs if !self.writes_elements() => if measures { "moments" } else { "gather" }.to_owned(),
             Sink::Outputs if !measures => "apply".to_owned(),
@@ -268,7 +268,7 @@ impl Variant {
             (!aligned, "_unaligned".to_owned()),
         ];
         let suffix: String = suffixes.into_iter().filter_map(|(applies, text)| applies.then_some(text)).collect();
-        format!("mvn_{stage}{summed}_{held}_{tiling}_{vectors}v{width}{sharing}{suffix}")
+        format!("mvn_{job}{summed}_{held}_{tiling}_{vectors}v{width}{sharing}{suffix}")
     }
 }
 

@@ -3,10 +3,10 @@
 use std::marker::PhantomData;
 
 use super::lanes::{self, BLOCK, LANES, OfColumns, Plain, Terms};
+use super::program::Values;
 use super::reduce::{Reduction, for_each_few_rows, reduce};
 use super::region::{Along, Range, Region, TILE};
 use super::scratch::Scratch;
-use super::steps::Values;
 use super::vector::vectorized;
 
 /// The rows that are summed before their lanes are folded.
@@ -155,7 +155,7 @@ impl Columns {
     fn sum<M: Method, const N: usize>(self, values: Values, pieces: &Region, results: &mut [[M::Total; N]]) {
         let runs_across = |range: &Range| !range.reduced || range.axis > self.last_kept;
         let count = pieces.size(Along::Reduced);
-        values.steps.with_scratch(|scratch| {
+        values.program.with_scratch(|scratch| {
             pieces.ordered_by(runs_across).for_each_batch(self.sets_in_panel(), |panel, first| {
                 for (root, mut lanes) in self.lanes::<M, N>(values, scratch, panel).into_iter().flatten().enumerate() {
                     let (pivots, sums, squares) = lanes.finish::<M>();

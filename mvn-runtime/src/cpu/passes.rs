@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use mvn_codegen::graph::{Fold, Graph, Id, Node, Reduction, Scope, Usage};
+use mvn_codegen::graph::{Graph, Id, Node, Reducer, Reduction, Scope, Usage};
 use mvn_codegen::{Operand, Operands, Role, SUMS_IN_A_PASS, Spec, Step};
 
 use super::function::largest_bits;
 use super::lanes::Plain;
 use super::measure::measure;
 use super::moments::{Moments, Squares};
+use super::program::{Pass, Program, Sources, Values};
 use super::reduce::{self, for_each_few_rows, reduce};
 use super::region::{Along, Region};
-use super::steps::{Pass, Sources, Steps, Values};
 use super::tables::{Contents, Tables};
 use super::task::Task;
 use super::vector::vectorized;
@@ -101,7 +101,7 @@ impl Passes {
         }
         for (reduction, pass) in self.spec.phases.reductions.iter().zip(&self.reducing) {
             tables.fill(task, &positions, &pass.recipes);
-            learn(&self.spec, task, &mut tables, sets, reduction, &pass.steps);
+            learn(&self.spec, task, &mut tables, sets, reduction, &pass.program);
         }
         tables.fill(task, &positions, &self.writing.pass.recipes);
         for &(output, field, table) in &self.per_set {
@@ -125,10 +125,10 @@ fn early_outputs(spec: &Spec) -> Vec<(Operand, Id)> {
 }
 
 /// Fills the tables of a reduction's statistics.
-fn learn(spec: &Spec, task: &mut Task, tables: &mut Tables, sets: &Region, reduction: &Reduction, steps: &Steps) {
-    let (graph, values): (&Graph, _) = (&spec.graph, Values { sources: Sources { task, tables }, steps });
-    match reduction.fold {
-        Fold::Moments { centered, .. } => {
+fn learn(spec: &Spec, task: &mut Task, tables: &mut Tables, sets: &Region, reduction: &Reduction, program: &Program) {
+    let (graph, values): (&Graph, _) = (&spec.graph, Values { sources: Sources { task, tables }, program });
+    match reduction.reducer {
+        Reducer::Moments { centered, .. } => {
             let measure = if centered { measure::<Squares<true>, 1> } else { measure::<Squares<false>, 1> };
             let moments = measure(values, sets, task.threads).into_flattened();
             for &id in &reduction.statistics {
@@ -139,11 +139,11 @@ fn learn(spec: &Spec, task: &mut Task, tables: &mut Tables, sets: &Region, reduc
                 store_moments(task, sets, &moments);
             }
         }
-        Fold::Largest => {
+        Reducer::Largest => {
             let largest = reduce(&values, sets, task.threads);
             tables.learn(largest.iter().copied().map(f32::from_bits));
         }
-        Fold::Sums(count) => {
+        Reducer::Sums(count) => {
             let totals = measure::<Plain, SUMS_IN_A_PASS>(values, sets, task.threads);
             (0..count).for_each(|position| tables.learn(totals.iter().map(|totals| totals[position] as f32)));
         }

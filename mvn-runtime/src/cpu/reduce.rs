@@ -1,7 +1,7 @@
 //! Reduces each set of a region, along a tree that depends on the set's shape alone.
 
+use super::program::Values;
 use super::region::{Along, Region, TILE};
-use super::steps::Values;
 use super::threads::{self, SHARES_PER_THREAD};
 
 /// Something that is found for pieces of sets, and merged.
@@ -82,7 +82,7 @@ pub(super) fn for_each_few_rows<T>(
         return for_each_few_rows(values, &pieces.ordered_by(|range| range.reduced), results, visit);
     }
     let len = pieces.size(Along::Reduced);
-    values.steps.with_scratch(|scratch| {
+    values.program.with_scratch(|scratch| {
         pieces.for_each_batch((TILE / len).max(1), |tile, first| {
             values.visit(scratch, tile, len, &mut |root, numbers, rows| {
                 visit(root, rows, &mut results[first..][numbers.start / len..numbers.end / len]);

@@ -5,9 +5,9 @@
 use mvn_codegen::{Operands, SUMS_IN_A_PASS, Spec};
 
 use super::lanes::{DEPTH, Plain, accumulate, sum_of_row};
+use super::program::{Pass, Sources, Values};
 use super::reduce::{Reduction, reduce};
 use super::region::{Along, GRAIN, Region, TILE};
-use super::steps::{Pass, Sources, Values};
 use super::tables::{Contents, Tables};
 use super::task::Task;
 use super::vector::vectorized;
@@ -32,11 +32,11 @@ impl Summing {
     /// The elements that share a sum are a set like any other, so no thread needs its own copy of the whole output.
     pub fn run(&self, task: &mut Task, whole: &Region) {
         let Some(first) = self.outputs.first().and_then(|first| task.tensors[first].as_ref()) else { return };
-        let (sets, Pass { recipes, steps }) = (whole.grouped_by(&first.placement.strides), &self.pass);
+        let (sets, Pass { recipes, program }) = (whole.grouped_by(&first.placement.strides), &self.pass);
         task.for_each_wave(self.outputs, &sets, |task, sets| {
             let (mut tables, positions) = (Tables::new(recipes.len(), sets), sets.only_sets());
             tables.fill(task, &positions, recipes);
-            let values = Values { sources: Sources { task, tables: &tables }, steps };
+            let values = Values { sources: Sources { task, tables: &tables }, program };
             let totals = reduce(&Sums { values, count: sets.sets() }, sets, task.threads);
             for (position, output) in self.outputs.enumerate() {
                 let sums: Vec<_> = totals.iter().map(|totals| totals[position] as f32).collect();
@@ -68,7 +68,7 @@ impl Reduction for Sums<'_> {
         let (placement, mut totals) = (Placement::per_set(pieces), [const { Vec::new() }; SUMS_IN_A_PASS]);
         // A tile is one strip, so it is a small one. It has as many rows of terms as are added at once.
         let size = (TILE / 4).next_multiple_of(DEPTH * placement.walk(pieces).run.len).min(TILE);
-        self.values.steps.with_scratch(|scratch| {
+        self.values.program.with_scratch(|scratch| {
             pieces.for_each_part(Along::All, size, &mut |tile| {
                 self.values.visit(scratch, tile, tile.size(Along::All), &mut |output, _, terms| {
                     totals[output].resize(self.count, 0.0);

@@ -60,7 +60,7 @@ impl Placement {
         let mut walk = Walk::adjacent(first, 1);
         for range in ranges.filter(|range| range.len > 1) {
             let (outer, stride) = (walk.run, self.strides[range.axis]);
-            walk.run = Steps { len: range.len, stride };
+            walk.run = Progression { len: range.len, stride };
             if outer.stride == stride * range.len {
                 walk.run.len *= outer.len;
             } else if outer.len > 1 {
@@ -73,7 +73,7 @@ impl Placement {
 
 /// Evenly spaced offsets.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Steps {
+pub(super) struct Progression {
     pub len: usize,
     pub stride: usize,
 }
@@ -82,14 +82,14 @@ pub(super) struct Steps {
 #[derive(PartialEq)]
 pub(super) struct Walk {
     first: usize,
-    outer: ArrayVec<Steps, MAX_AXES>,
-    pub run: Steps,
+    outer: ArrayVec<Progression, MAX_AXES>,
+    pub run: Progression,
 }
 
 impl Walk {
     #[inline]
     pub fn adjacent(first: usize, len: usize) -> Self {
-        Self { first, outer: ArrayVec::new(), run: Steps { len, stride: 1 } }
+        Self { first, outer: ArrayVec::new(), run: Progression { len, stride: 1 } }
     }
 
     /// The offsets, if they are adjacent.
@@ -104,16 +104,16 @@ impl Walk {
     }
 
     pub fn len(&self) -> usize {
-        self.outer.iter().map(|steps| steps.len).product::<usize>() * self.run.len
+        self.outer.iter().map(|outer| outer.len).product::<usize>() * self.run.len
     }
 
     /// Gives each run's first offset, and the numbers of its elements.
     pub fn for_each_run(&self, mut visit: impl FnMut(usize, ops::Range<usize>)) {
-        let (&runs, outer) = self.outer.split_last().unwrap_or((&Steps { len: 1, stride: 0 }, &[]));
+        let (&runs, outer) = self.outer.split_last().unwrap_or((&Progression { len: 1, stride: 0 }, &[]));
         let (mut done, len) = (0, self.run.len);
         for_each_offset(self.first, outer, &mut |first| {
             vectorized!({
-                let (Steps { len: count, stride }, mut offset, mut start, len) = (runs, first, done, len);
+                let (Progression { len: count, stride }, mut offset, mut start, len) = (runs, first, done, len);
                 for _ in 0..count {
                     visit(offset, start..start + len);
                     (offset, start) = (offset + stride, start + len);
@@ -134,7 +134,7 @@ impl Walk {
     }
 }
 
-fn for_each_offset(first: usize, steps: &[Steps], visit: &mut impl FnMut(usize)) {
-    let [Steps { len, stride }, inner @ ..] = steps else { return visit(first) };
+fn for_each_offset(first: usize, axes: &[Progression], visit: &mut impl FnMut(usize)) {
+    let [Progression { len, stride }, inner @ ..] = axes else { return visit(first) };
     (0..*len).for_each(|step| for_each_offset(first + step * stride, inner, visit));
 }

@@ -4,9 +4,9 @@ use mvn_codegen::graph::{Id, Node};
 use mvn_codegen::{DType, Operand, Operands, Spec};
 
 use super::floats::Floats;
+use super::program::{Pass, Sources, Values};
 use super::region::{Along, Region, TILE};
 use super::scratch::Scratch;
-use super::steps::{Pass, Sources, Values};
 use super::tables::{Contents, Tables};
 use super::task::Task;
 use super::tensor::Tensor;
@@ -35,7 +35,7 @@ impl Writing {
         }
         let call = task.call;
         let write = |task: &mut Task, share: &Region| {
-            self.pass.steps.with_scratch(|scratch| {
+            self.pass.program.with_scratch(|scratch| {
                 share.for_each_part(Along::All, TILE, &mut |tile| self.write(task, tables, scratch, tile));
             });
         };
@@ -43,17 +43,17 @@ impl Writing {
     }
 
     fn write(&self, task: &mut Task, tables: &Tables, scratch: &mut Scratch, tile: &Region) {
-        let (steps, size) = (&self.pass.steps, tile.size(Along::All));
+        let (program, size) = (&self.pass.program, tile.size(Along::All));
         let mut buffers = std::mem::take(&mut scratch.outputs);
         buffers.resize_with(buffers.len().max(self.outputs.count()), Floats::default);
         let mut targets: Vec<_> =
             self.outputs.zip(&mut buffers).map(|(output, buffer)| Target::of(task, output, tile, buffer)).collect();
 
-        // The last step writes straight into a target of f32, which the other roots have no need of meanwhile.
-        let last = steps.last_root().filter(|&root| targets[root].floats(size).is_some());
+        // The last instruction writes straight into a target of f32, which the other roots have no need of meanwhile.
+        let last = program.last_root().filter(|&root| targets[root].floats(size).is_some());
         let mut direct = last.map(|root| std::mem::replace(&mut targets[root], Target::Buffer(&mut [])));
         let destination = direct.as_mut().and_then(|target| target.floats(size));
-        let values = Values { sources: Sources { task, tables }, steps };
+        let values = Values { sources: Sources { task, tables }, program };
         values
             .run(scratch, tile, 1, destination, &mut |root, numbers, values| targets[root].put(numbers.start, values));
         if let Some((root, target)) = last.zip(direct) {

@@ -7,11 +7,11 @@ use mvn_codegen::ptx::Opcode;
 use crate::warp::Lanes;
 
 /// Computes all 32 lanes. Those that are masked off hold garbage, so no input may panic.
-pub(crate) fn compute(opcode: Opcode, operands: [&Lanes; 3]) -> Lanes {
+pub(crate) fn compute(opcode: Opcode, sources: [&Lanes; 3]) -> Lanes {
     use Opcode::*;
-    let on = Operands(operands);
+    let on = Sources(sources);
     match opcode {
-        MovB32 | MovB64 | MovF32 | MovF64 | U64FromU32 => *operands[0],
+        MovB32 | MovB64 | MovF32 | MovF64 | U64FromU32 => *sources[0],
         SelectB32 | SelectB64 | SelectF32 => on.three(|a: u64, b, pick| if pick != 0 { a } else { b }),
         AndPred | AndB32 => on.two(|a: u32, b| a & b),
         NotPred => on.one(|a: bool| !a),
@@ -127,9 +127,9 @@ fn to_e5m2(a: f32) -> u32 {
 }
 
 /// Applies a scalar function lane by lane, reading the registers as the type that it takes.
-struct Operands<'a>([&'a Lanes; 3]);
+struct Sources<'a>([&'a Lanes; 3]);
 
-impl Operands<'_> {
+impl Sources<'_> {
     fn one<T: Bits, R: Bits>(self, function: impl Fn(T) -> R) -> Lanes {
         self.three(|a, _, _| function(a))
     }

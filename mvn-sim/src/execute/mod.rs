@@ -7,7 +7,7 @@ mod mailbox;
 mod step;
 mod sync;
 
-use mvn_codegen::ptx::{Guard, Inst, Op, Opcode, Operand, Reg, Special, WARP};
+use mvn_codegen::ptx::{Guard, Inst, Op, Opcode, Reg, Source, Special, WARP};
 
 pub(crate) use self::step::Flow;
 use self::step::Step;
@@ -86,12 +86,12 @@ impl Step<'_, '_> {
         Ok(Flow::Continue)
     }
 
-    fn compute(&mut self, opcode: Opcode, dst: Reg, src: &[Operand; 3]) {
-        let operand = |place: usize| match src[place] {
-            Operand::Reg(reg) => self.warp.registers[reg],
-            Operand::Imm(bits) => [bits; WARP as usize],
+    fn compute(&mut self, opcode: Opcode, dst: Reg, src: &[Source; 3]) {
+        let source = |place: usize| match src[place] {
+            Source::Reg(reg) => self.warp.registers[reg],
+            Source::Imm(bits) => [bits; WARP as usize],
         };
-        let result = alu::compute(opcode, [&operand(0), &operand(1), &operand(2)]);
+        let result = alu::compute(opcode, [&source(0), &source(1), &source(2)]);
         self.warp.registers.set(dst, self.lanes, &result);
     }
 

@@ -3,7 +3,7 @@
 use mvn_codegen::ptx::*;
 use mvn_sim::{Fault, FaultKind, Launch, Memory, run};
 
-pub use Operand::{Imm, Reg as R};
+pub use Source::{Imm, Reg as R};
 
 pub const SEEDS: std::ops::Range<u64> = 0..12;
 
@@ -64,14 +64,14 @@ impl Asm {
         self.define(Kind::B32, |dst| Op::ReadSpecial { dst, special })
     }
 
-    pub fn assign(&mut self, dst: Reg, opcode: Opcode, operands: &[Operand]) {
-        let src = std::array::from_fn(|place| operands.get(place).copied().unwrap_or(Imm(0)));
+    pub fn assign(&mut self, dst: Reg, opcode: Opcode, sources: &[Source]) {
+        let src = std::array::from_fn(|place| sources.get(place).copied().unwrap_or(Imm(0)));
         self.emit(Op::Compute { opcode, dst, src });
     }
 
-    pub fn op(&mut self, opcode: Opcode, operands: &[Operand]) -> Reg {
+    pub fn op(&mut self, opcode: Opcode, sources: &[Source]) -> Reg {
         let dst = self.register(opcode.signature().0);
-        self.assign(dst, opcode, operands);
+        self.assign(dst, opcode, sources);
         dst
     }
 

@@ -15,10 +15,10 @@ fn d(value: f64) -> u64 {
     value.to_bits()
 }
 
-fn evaluate(opcode: Opcode, operands: &[u64]) -> u64 {
+fn evaluate(opcode: Opcode, sources: &[u64]) -> u64 {
     let mut k = Asm::new(32);
     let (result, kinds) = opcode.signature();
-    let operands = operands.iter().zip(kinds).map(|(&bits, kind)| match kind {
+    let sources = sources.iter().zip(kinds).map(|(&bits, kind)| match kind {
         Kind::Pred => R(k.op(LessU32, &[Imm(0), Imm(bits)])),
         Kind::B16 => {
             let (src, high) = (k.op(MovB32, &[Imm(bits << 16 | 0xabcd)]), k.register(Kind::B16));
@@ -27,8 +27,8 @@ fn evaluate(opcode: Opcode, operands: &[u64]) -> u64 {
         }
         _ => Imm(bits),
     });
-    let operands: Vec<_> = operands.collect();
-    let value = k.op(opcode, &operands);
+    let sources: Vec<_> = sources.collect();
+    let value = k.op(opcode, &sources);
     let (unit, value) = match result.bits() {
         1 => (Unit::B32, k.op(SelectB32, &[Imm(1), Imm(0), R(value)])),
         16 => {
@@ -45,17 +45,17 @@ fn evaluate(opcode: Opcode, operands: &[u64]) -> u64 {
 }
 
 #[track_caller]
-fn check(opcode: Opcode, operands: &[u64], expected: u64) {
-    let actual = evaluate(opcode, operands);
-    assert!(actual == expected, "{opcode:?} of {operands:x?} gave {actual:#x}, not {expected:#x}");
+fn check(opcode: Opcode, sources: &[u64], expected: u64) {
+    let actual = evaluate(opcode, sources);
+    assert!(actual == expected, "{opcode:?} of {sources:x?} gave {actual:#x}, not {expected:#x}");
 }
 
 #[test]
-fn no_operand_makes_an_opcode_panic() {
+fn no_source_makes_an_opcode_panic() {
     for &opcode in Opcode::ALL {
         for bits in [0, u64::MAX] {
-            let operands: Vec<_> = opcode.signature().1.iter().map(|kind| bits >> (64 - kind.bits())).collect();
-            evaluate(opcode, &operands);
+            let sources: Vec<_> = opcode.signature().1.iter().map(|kind| bits >> (64 - kind.bits())).collect();
+            evaluate(opcode, &sources);
         }
     }
 }

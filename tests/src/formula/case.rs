@@ -4,7 +4,7 @@ use mvn_codegen::{Call, Plan, Problem};
 use mvn_runtime::{Args, DType, Error, Formula, Gpu, Layout, Norm, Role, Step};
 
 use super::tree::{Node, Scope, Tree};
-use crate::{Case, Route, Sets, Tensor};
+use crate::{Bend, Case, Sets, Tensor};
 
 pub(super) const SAVED: &str = "saved";
 
@@ -12,7 +12,7 @@ pub(super) const SAVED: &str = "saved";
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct FormulaCase {
-    /// A bare norm with the formula's shape, sets, step, ε, block, open sizes and route. Its name has the formula's text.
+    /// A bare norm with the formula's shape, sets, step, ε, block, open sizes and bend. Its name has the formula's text.
     pub frame: Case,
     /// What the oracle computes.
     pub tree: Tree,
@@ -122,8 +122,8 @@ impl FormulaCase {
 
     /// The forward step of the same layout.
     pub fn forward(&self) -> Self {
-        let route = if self.frame.route == Route::InTurns { Route::Planned } else { self.frame.route };
-        Self { frame: Case { step: Step::Normalize, route, ..self.frame.clone() }, ..self.clone() }
+        let bend = if self.frame.bend == Bend::InTurns { Bend::None } else { self.frame.bend };
+        Self { frame: Case { step: Step::Normalize, bend, ..self.frame.clone() }, ..self.clone() }
     }
 
     /// The operation, as a user would state it.
@@ -151,7 +151,7 @@ impl FormulaCase {
         self.norm().problem(&self.layout())
     }
 
-    /// The plan of the case's route, with only the kernels that a call with `samples` or else all of them launches.
+    /// The plan of the case's bend, with only the kernels that a call with `samples` or else all of them launches.
     pub fn plan(&self, gpu: &Gpu, samples: Option<usize>) -> Result<(Problem, Plan), Error> {
         let problem = self.problem()?;
         let address = |(name, tensor): &(String, Tensor)| {

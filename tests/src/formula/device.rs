@@ -9,7 +9,7 @@ use super::buffers::Memory;
 use super::case::{FormulaCase, first_axis, strides};
 use super::judge::{Tightness, judge};
 use super::tree::Node;
-use crate::{Route, Simulated, Tensor, Verdict, each};
+use crate::{Bend, Simulated, Tensor, Verdict, each};
 
 /// Something that can carry a formula out.
 pub trait Device: crate::Device {
@@ -27,7 +27,7 @@ impl Device for Simulated {
     fn run_formula(&self, case: &FormulaCase, memory: &mut Memory) -> Result<(), Error> {
         let (problem, lean) = case.plan(&self.0, memory.samples)?;
         let whole = case.frame.whole_plan(&problem, &self.0)?;
-        let plan = if case.frame.route == Route::Planned { whole } else { lean };
+        let plan = if case.frame.bend == Bend::None { whole } else { lean };
         Simulator::new(self.0).seed(case.seed + memory.run).with_plan(problem, plan).run(memory.args(case)).map(drop)
     }
 }
@@ -78,7 +78,7 @@ pub fn batch_invariance(device: &dyn Device, mut cases: Vec<FormulaCase>) {
 }
 
 fn compare_last_sample(device: &dyn Device, mut all: FormulaCase) -> Verdict {
-    (all.frame.batch_invariant, all.frame.route) = (true, Route::Planned);
+    (all.frame.batch_invariant, all.frame.bend) = (true, Bend::None);
     let (mut alone, last) = (all.clone(), all.frame.shape()[0] - 1);
     let inputs = alone.inputs.iter_mut().flat_map(|it| it.tensor.iter_mut().chain(&mut it.gradient));
     let outputs = alone.outputs.iter_mut().flat_map(|it| [&mut it.tensor].into_iter().chain(&mut it.gradient));

@@ -14,7 +14,7 @@ use super::grow::{AlongLastAxis, Grower, pick};
 use super::text::output_name;
 use super::tree::{Scope, Tree};
 use crate::number::FLOATS;
-use crate::{Case, Sets, Tensor, family, random};
+use crate::{Case, Sets, Tensor, random, specimen};
 
 const ALONG_LAST_AXIS: [AlongLastAxis; 22] = [
     (&[1], &[]),
@@ -41,7 +41,7 @@ const ALONG_LAST_AXIS: [AlongLastAxis; 22] = [
     (&[4, 16, 64], &[128]),
 ];
 
-/// A case for each seed, over any shape, sets, open sizes and route, with about `most` elements at most.
+/// A case for each seed, over any shape, sets, open sizes and bend, with about `most` elements at most.
 pub fn cases(seeds: Range<u64>, most: usize) -> Vec<FormulaCase> {
     let frames = random::forward_call(most);
     seeds.map(|seed| FormulaCase::over(&drawn(&frames, seed), seed).scattered()).collect()
@@ -52,26 +52,26 @@ pub(super) fn drawn(frames: &impl Strategy<Value = Case>, seed: u64) -> Case {
     frames.new_tree(&mut runner).expect("nothing is rejected").current()
 }
 
-/// A case for each seed, over each kernel family in turn.
-pub fn on_families(seeds: Range<u64>) -> Vec<FormulaCase> {
-    let families = FLOATS.map(family::all);
+/// A case for each seed, over each specimen in turn.
+pub fn on_specimens(seeds: Range<u64>) -> Vec<FormulaCase> {
+    let specimens = FLOATS.map(specimen::all);
     let case = |seed: u64| {
-        let count = families[0].len();
-        let case = FormulaCase::over(&families[seed as usize / count % families.len()][seed as usize % count], seed);
+        let count = specimens[0].len();
+        let case = FormulaCase::over(&specimens[seed as usize / count % specimens.len()][seed as usize % count], seed);
         // Tensors that lie otherwise may call for another family.
         if seed % 5 < 2 { case.scattered() } else { case }
     };
     seeds.map(case).collect()
 }
 
-/// `count` small cases, half over the families and half not. Each `series` has other seeds.
+/// `count` small cases, half over the specimens and half not. Each `series` has other seeds.
 pub fn small_cases(series: u64, count: u32) -> Vec<FormulaCase> {
     let (first, half) = (series * 1_000_000, u64::from(count / 2));
-    [on_families(first..first + half), cases(first + half..first + 2 * half, random::SMALL)].concat()
+    [on_specimens(first..first + half), cases(first + half..first + 2 * half, random::SMALL)].concat()
 }
 
 impl FormulaCase {
-    /// A random formula with the shape, sets, route and lead input of a norm. The other tensors are dense and aligned.
+    /// A random formula with the shape, sets, bend and lead input of a norm. The other tensors are dense and aligned.
     ///
     /// For rotations and blocks, the last axis may be made a little longer.
     pub fn over(norm: &Case, seed: u64) -> Self {
@@ -147,7 +147,7 @@ fn frame(norm: &Case, rng: &mut SmallRng) -> (Case, AlongLastAxis) {
         epsilon: pick(rng, &[1e-5, 1e-6, 1e-3]),
         batch_invariant: norm.batch_invariant,
         block: norm.block,
-        route: norm.route,
+        bend: norm.bend,
         opened: norm.opened,
         declared: norm.declared.iter().copied().filter(stays_open).collect(),
         ..Case::new(&norm.name, norm.dtype(Role::X), &shape, norm.sets.clone())

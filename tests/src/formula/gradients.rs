@@ -13,25 +13,28 @@ use super::draw::drawn;
 use super::grow::pick;
 use super::tree::{Function, Id, Node, Scope, Statistic};
 use crate::number::FLOATS;
-use crate::{Case, Tensor, family, random};
+use crate::{Case, Tensor, random, specimen};
 
 /// Of a formula that has gradients.
 const MOST_NAMES: usize = 19;
 
-/// A case for each seed, over any shape, sets, open sizes and route, with about `most` elements at most.
+/// A case for each seed, over any shape, sets, open sizes and bend, with about `most` elements at most.
 pub fn backward_cases(seeds: Range<u64>, most: usize) -> Vec<FormulaCase> {
     let frames = random::backward_call(most);
     seeds.map(|seed| FormulaCase::backward_over(&drawn(&frames, seed), seed, true)).collect()
 }
 
-/// `count` small cases, half over the backward step's families and half not. Each `series` has other seeds.
+/// `count` small cases, half over the backward step's specimens and half not. Each `series` has other seeds.
 pub fn small_backward_cases(series: u64, count: u32) -> Vec<FormulaCase> {
-    let (first, half, families) = (series * 1_000_000, u64::from(count / 2), FLOATS.map(family::backward));
-    let on_family = |seed: u64| {
-        let count = families[0].len();
-        FormulaCase::backward_over(&families[seed as usize / count % 3][seed as usize % count], seed, seed % 5 < 2)
+    let (first, half, specimens) = (series * 1_000_000, u64::from(count / 2), FLOATS.map(specimen::backward));
+    let on_specimen = |seed: u64| {
+        let count = specimens[0].len();
+        FormulaCase::backward_over(&specimens[seed as usize / count % 3][seed as usize % count], seed, seed % 5 < 2)
     };
-    (first..first + half).map(on_family).chain(backward_cases(first + half..first + 2 * half, random::SMALL)).collect()
+    (first..first + half)
+        .map(on_specimen)
+        .chain(backward_cases(first + half..first + 2 * half, random::SMALL))
+        .collect()
 }
 
 impl FormulaCase {
@@ -132,7 +135,7 @@ impl FormulaCase {
     pub(super) fn described(mut self) -> Self {
         let (tensors, frame) = (self.stated_tensors(), &mut self.frame);
         let flags = [(self.saves, ", saved"), (frame.batch_invariant, ", batch-invariant")];
-        write!(frame.name, ", {:?}, {:?}, open {:?}", frame.sets, frame.route, frame.open_sizes()).unwrap();
+        write!(frame.name, ", {:?}, {:?}, open {:?}", frame.sets, frame.bend, frame.open_sizes()).unwrap();
         frame.name.extend(flags.into_iter().filter(|flag| flag.0).map(|flag| flag.1));
         frame.name.extend(frame.block.map(|block| format!(", block {block}")));
         for (name, Tensor { dtype, shape, strides, shift }) in tensors {

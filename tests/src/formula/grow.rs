@@ -40,20 +40,20 @@ impl Grower<'_> {
         let turns: Vec<_> =
             distances.iter().map(|&distance| (self.rng.random_range(0..=depth + 1), distance)).collect();
         let mut value = self.first_stream();
-        for stage in 0..=depth {
+        for level in 0..=depth {
             for _ in 0..self.pick(&[0, 1, 1, 2, 3]) {
                 value = self.step(value);
             }
-            for &(_, distance) in turns.iter().filter(|&&(at, _)| at.min(depth) == stage) {
+            for &(_, distance) in turns.iter().filter(|&&(at, _)| at.min(depth) == level) {
                 value = self.rope(value, distance);
             }
-            if stage == depth {
+            if level == depth {
                 break;
             }
             if self.chance(0.25) {
                 value = self.side_output(value);
             }
-            if stage + 1 == depth && blocks.is_empty() && self.chance(0.1) {
+            if level + 1 == depth && blocks.is_empty() && self.chance(0.1) {
                 return self.only_statistics(value);
             }
             value = self.reduce(value);

@@ -8,12 +8,12 @@ use super::{any_axes, blocks, open_sizes};
 use crate::data::Data;
 use crate::gradient::GRADIENTS;
 use crate::number::FLOATS;
-use crate::{Case, Route, Sets, family};
+use crate::{Bend, Case, Sets, specimen};
 
 type Change = fn(Case) -> Case;
 
-fn families(turn: usize) -> impl Iterator<Item = Case> {
-    family::cycling_types(turn, family::backward).into_iter()
+fn specimens(turn: usize) -> impl Iterator<Item = Case> {
+    specimen::cycling_types(turn, specimen::backward).into_iter()
 }
 
 fn stating(case: Case, role: Role, value: f64) -> Case {
@@ -52,15 +52,15 @@ pub fn backward_kinds() -> Vec<Case> {
 
 fn edges() -> Vec<Case> {
     let mut cases = Vec::new();
-    for family in families(0) {
+    for specimen in specimens(0) {
         let second_set = |value| Data::usual(Role::X).except(|at| at.set == 1, value);
-        let constant = Case { epsilon_outside: true, ..family.clone() }.x(second_set(1000.0)).named("a constant set");
+        let constant = Case { epsilon_outside: true, ..specimen.clone() }.x(second_set(1000.0)).named("a constant set");
         // The z of a masked element is then far past what f16 holds.
         let rounded = Case { round_before_scale: true, epsilon: 1e-9, ..constant.clone() };
         let rounded = Case { activation: Some(Activation::GeluTanh), ..rounded.named("rounded").x(second_set(6e4)) };
         let spoiled = |role| {
             let data = Data::usual(role).except(|at| (at.set, at.member) == (1, 2), f64::NAN);
-            family.clone().holding(role, data).named(format_args!("NaN in {role}"))
+            specimen.clone().holding(role, data).named(format_args!("NaN in {role}"))
         };
         cases.extend([constant.full(Role::Dx, F32), rounded.full(Role::Dx, F32), spoiled(Role::X), spoiled(Role::Dy)]);
     }
@@ -73,20 +73,20 @@ fn edges() -> Vec<Case> {
     cases
 }
 
-/// Every type, f32 gradients beside 16-bit x, and every choice of gradients, on every family.
+/// Every type, f32 gradients beside 16-bit x, and every choice of gradients, on every specimen.
 pub fn backward_outputs() -> Vec<Case> {
-    let mut cases: Vec<_> = FLOATS.into_iter().flat_map(family::backward).collect();
+    let mut cases: Vec<_> = FLOATS.into_iter().flat_map(specimen::backward).collect();
     let wide = |case: Case| GRADIENTS.into_iter().fold(case, |case, role| case.edit(role, |it| it.dtype = F32));
-    cases.extend(families(1).filter(|case| case.dtype(Role::X) != F32).map(wide).map(|case| case.named("f32")));
+    cases.extend(specimens(1).filter(|case| case.dtype(Role::X) != F32).map(wide).map(|case| case.named("f32")));
     for mask in 1..7 {
         let unwanted = || (0..).zip(GRADIENTS).filter(move |(bit, _)| mask >> bit & 1 == 1).map(|(_, role)| role);
         let without = |case: Case, role| case.without(role).named(format_args!("no {role}"));
-        cases.extend(families(mask).map(|family| unwanted().fold(family, without)));
+        cases.extend(specimens(mask).map(|specimen| unwanted().fold(specimen, without)));
     }
     cases
 }
 
-/// Each flag and activation, on a third of the families each.
+/// Each flag and activation, on a third of the specimens each.
 pub fn backward_features() -> Vec<Case> {
     fn residual(case: Case) -> Case {
         let dtype = case.dtype(Role::X);
@@ -109,10 +109,10 @@ pub fn backward_features() -> Vec<Case> {
             [Role::Scale, Role::Bias, Role::Dscale, Role::Dbias].into_iter().fold(case, Case::without)
         }),
     ];
-    let third = |turn: usize| families(turn / 3).skip(turn % 3).step_by(3).chain(families(turn).skip(turn).take(2));
+    let third = |turn: usize| specimens(turn / 3).skip(turn % 3).step_by(3).chain(specimens(turn).skip(turn).take(2));
     let mut cases = Vec::new();
     for (turn, (name, change)) in flags.into_iter().enumerate() {
-        cases.extend(third(turn).map(|family| change(family).named(name)));
+        cases.extend(third(turn).map(|specimen| change(specimen).named(name)));
     }
     for (turn, &activation) in Activation::ALL.iter().enumerate() {
         let alpha = matches!(activation, Activation::LeakyRelu | Activation::Elu).then_some(0.3);
@@ -125,10 +125,11 @@ pub fn backward_features() -> Vec<Case> {
 pub fn backward_broadcasts() -> Vec<Case> {
     let mut cases = Vec::new();
     for mask in 0..8 {
-        for (position, family) in families(mask).enumerate() {
-            let (dtype, shape, unlike) = (family.dtype(Role::X), family.shape().to_vec(), (position + mask) % 3 == 0);
+        for (position, specimen) in specimens(mask).enumerate() {
+            let (dtype, shape, unlike) =
+                (specimen.dtype(Role::X), specimen.shape().to_vec(), (position + mask) % 3 == 0);
             let [scale, bias, dy] = [mask, if unlike { !mask } else { mask }, position].map(|it| masked(&shape, it));
-            let case = family.named(format_args!("scale {scale:?}, bias {bias:?}"));
+            let case = specimen.named(format_args!("scale {scale:?}, bias {bias:?}"));
             let case = case.tensor(Role::Scale, dtype, &scale).tensor(Role::Bias, FLOATS[mask % 3], &bias).backward();
             cases.push(match (position + mask) % 4 {
                 0 => case.tensor(Role::Dy, dtype, &dy).named(format_args!("dy {dy:?}")),
@@ -144,16 +145,16 @@ pub fn backward_broadcasts() -> Vec<Case> {
 pub fn backward_placements() -> Vec<Case> {
     let roles = [Role::X, Role::Dy, Role::Dx, Role::Scale, Role::Dsum, Role::Dscale, Role::Dbias];
     let mut cases = Vec::new();
-    for (turn, family) in families(2).enumerate() {
-        let (dtype, role) = (family.dtype(Role::X), roles[turn % roles.len()]);
-        let family = family.full(Role::Dsum, dtype);
-        let shape = family.shape().to_vec();
+    for (turn, specimen) in specimens(2).enumerate() {
+        let (dtype, role) = (specimen.dtype(Role::X), roles[turn % roles.len()]);
+        let specimen = specimen.full(Role::Dsum, dtype);
+        let shape = specimen.shape().to_vec();
         let reversed: Vec<_> = (0..shape.len()).map(|axis| shape[..axis].iter().product()).collect();
         cases.extend([
-            family.clone().shift(role, 1).named(format_args!("{role} moved")),
-            (turn..).zip(roles).fold(family.clone(), |case, (by, role)| case.shift(role, by)).named("moved"),
-            family.clone().padded(Role::Dy, [16, 3][turn % 2]).padded(Role::Dx, 8).named("gaps"),
-            family.strides(Role::Dy, &reversed).named("dy transposed"),
+            specimen.clone().shift(role, 1).named(format_args!("{role} moved")),
+            (turn..).zip(roles).fold(specimen.clone(), |case, (by, role)| case.shift(role, by)).named("moved"),
+            specimen.clone().padded(Role::Dy, [16, 3][turn % 2]).padded(Role::Dx, 8).named("gaps"),
+            specimen.strides(Role::Dy, &reversed).named("dy transposed"),
         ]);
     }
     cases.extend(any_axes().into_iter().step_by(2).map(Case::backward));
@@ -164,8 +165,8 @@ pub fn backward_placements() -> Vec<Case> {
 pub fn backward_sizes() -> Vec<Case> {
     let forward = blocks().into_iter().step_by(3).chain(open_sizes().into_iter().step_by(5));
     let mut cases: Vec<_> = forward.map(Case::backward).collect();
-    for (turn, family) in families(1).enumerate() {
-        cases.push(family.declaring(0, [4, ANY][turn % 2]).named("another batch"));
+    for (turn, specimen) in specimens(1).enumerate() {
+        cases.push(specimen.declaring(0, [4, ANY][turn % 2]).named("another batch"));
     }
     let crowds = [
         Case::layer("short rows", F16, &[1500, 24]).affine(),
@@ -177,8 +178,8 @@ pub fn backward_sizes() -> Vec<Case> {
         Case::planar("7 by 7", BF16, &[33, 32, 7, 7], 4).affine(),
         Case::interleaved("interleaved", F16, &[9, 64, 80], 8).affine(),
         Case::interleaved("large and interleaved", F16, &[3, 900, 32], 4).affine(),
-        family::channel_axis("channel axis", F16, &[9, 24, 256]),
+        specimen::channel_axis("channel axis", F16, &[9, 24, 256]),
     ];
-    cases.extend(crowds.map(|case| Case { route: Route::SmallGpu, ..case.backward() }));
+    cases.extend(crowds.map(|case| Case { bend: Bend::SmallGpu, ..case.backward() }));
     cases
 }

@@ -1,10 +1,10 @@
-//! What can be fused round a norm: each feature alone, and every pair, on every family.
+//! What can be fused round a norm: each feature alone, and every pair, on every specimen.
 
 use mvn_runtime::{Activation, DType, Role};
 
 use crate::data::{Data, noise};
 use crate::number::{FLOATS, QUANTIZED};
-use crate::{Case, family};
+use crate::{Case, specimen};
 
 /// A name, and a change to a case. Where a feature comes in several kinds, the number picks one.
 type Feature = (&'static str, fn(Case, usize) -> Case);
@@ -92,28 +92,28 @@ pub fn feature_pairs() -> Vec<Case> {
         (0..FEATURES.len()).flat_map(|second| (0..second).map(move |first| (FEATURES[first], FEATURES[second])));
     let compatible =
         |(a, b): &(Feature, Feature)| !RIVALS.iter().any(|names| names.contains(&a.0) && names.contains(&b.0));
-    let on_families = |(pair, (first, second))| {
-        let families = family::in_some_type(pair).into_iter().enumerate();
-        families.map(move |(place, family)| {
+    let on_specimens = |(pair, (first, second))| {
+        let specimens = specimen::in_some_type(pair).into_iter().enumerate();
+        specimens.map(move |(place, specimen)| {
             let turn = pair / 3 + place / 3 + place;
-            apply(apply(family.affine(), first, turn), second, turn)
+            apply(apply(specimen.affine(), first, turn), second, turn)
         })
     };
-    pairs.filter(compatible).enumerate().flat_map(on_families).filter(is_possible).collect()
+    pairs.filter(compatible).enumerate().flat_map(on_specimens).filter(is_possible).collect()
 }
 
 /// Each flag, activation and output type, with the values that strain it.
 pub fn features() -> Vec<Case> {
     let mut cases = Vec::new();
     for (turn, &activation) in Activation::ALL.iter().enumerate() {
-        cases.extend(family::in_some_type(turn).into_iter().map(|family| activated(spoiled(family), activation)));
+        cases.extend(specimen::in_some_type(turn).into_iter().map(|specimen| activated(spoiled(specimen), activation)));
         cases.extend(FLOATS.into_iter().flat_map(|dtype| over_its_domain(activation, dtype)));
     }
     for (turn, dtype) in QUANTIZED.into_iter().enumerate() {
-        cases.extend(family::in_some_type(turn).into_iter().flat_map(|family| quantizing(family, dtype)));
+        cases.extend(specimen::in_some_type(turn).into_iter().flat_map(|specimen| quantizing(specimen, dtype)));
     }
     for flags in 0..8 {
-        cases.extend(family::in_some_type(flags).into_iter().map(|family| flagged(family, flags)));
+        cases.extend(specimen::in_some_type(flags).into_iter().map(|specimen| flagged(specimen, flags)));
     }
     cases.extend(FLOATS.map(rounding_shows));
     cases.retain(is_possible);
@@ -121,8 +121,8 @@ pub fn features() -> Vec<Case> {
 }
 
 /// With a NaN in the second set.
-fn spoiled(family: Case) -> Case {
-    family.affine().x(Data::usual(Role::X).except(|at| at.set == 1 && at.member == 2, f64::NAN))
+fn spoiled(specimen: Case) -> Case {
+    specimen.affine().x(Data::usual(Role::X).except(|at| at.set == 1 && at.member == 2, f64::NAN))
 }
 
 fn activated(case: Case, activation: Activation) -> Case {
@@ -141,8 +141,8 @@ fn over_its_domain(activation: Activation, dtype: DType) -> Vec<Case> {
     cases
 }
 
-fn quantizing(family: Case, dtype: DType) -> Vec<Case> {
-    let base = spoiled(family).named(dtype);
+fn quantizing(specimen: Case, dtype: DType) -> Vec<Case> {
+    let base = spoiled(specimen).named(dtype);
     let given = |scale| quantized(base.clone(), dtype).holding(Role::OutScale, Data::constant(scale)).named(scale);
     let computed = base.clone().full(Role::Y, dtype).named("computed scale");
     let affine = |name, size: f64| {
@@ -154,10 +154,10 @@ fn quantizing(family: Case, dtype: DType) -> Vec<Case> {
 }
 
 /// The mean, the variance and nan-to-zero, each on and off. Infinite results must stay.
-fn flagged(family: Case, flags: usize) -> Case {
+fn flagged(specimen: Case, flags: usize) -> Case {
     let [mean, variance, nan_to_zero] = [1, 2, 4].map(|bit| flags & bit != 0);
     let name = format!("mean {mean}, variance {variance}, nan-to-zero {nan_to_zero}");
-    let case = spoiled(family).statistics().named(name);
+    let case = spoiled(specimen).statistics().named(name);
     let case = case.holding(Role::Bias, Data::usual(Role::Bias).except(|at| at.offset == 1, f64::NEG_INFINITY));
     Case { mean, variance, nan_to_zero, epsilon_outside: nan_to_zero, epsilon: 0.01, ..case }
 }

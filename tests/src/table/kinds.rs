@@ -1,6 +1,6 @@
 //! Inputs that break other libraries, at the sizes at which they were reported and with their known answers.
 //!
-//! Other groups try the same kinds on every family, and [`huge`](crate::huge) has those that are too large for here.
+//! Other groups try the same kinds on every specimen, and [`huge`](crate::huge) has those that are too large for here.
 
 use mvn_runtime::DType::{BF16, F16, F32};
 use mvn_runtime::Role;

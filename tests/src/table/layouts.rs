@@ -7,49 +7,49 @@ use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
 use crate::number::FLOATS;
-use crate::{Case, Route, Sets, family};
+use crate::{Bend, Case, Sets, specimen};
 
 /// The sizes on the axes whose bit is set in `mask`, and 1 on the others.
 pub(super) fn masked(shape: &[usize], mask: usize) -> Vec<usize> {
     shape.iter().enumerate().map(|(axis, &size)| if mask >> axis & 1 == 1 { size } else { 1 }).collect()
 }
 
-/// Scale, bias and residual, each broadcast along every choice of axes, on every family.
+/// Scale, bias and residual, each broadcast along every choice of axes, on every specimen.
 pub fn broadcasts() -> Vec<Case> {
     let mut cases = Vec::new();
     for mask in 0..16 {
-        for family in family::in_some_type(mask).into_iter().filter(|family| mask < 1 << family.shape().len()) {
-            let (dtype, shape) = (family.dtype(Role::X), family.shape().to_vec());
+        for specimen in specimen::in_some_type(mask).into_iter().filter(|specimen| mask < 1 << specimen.shape().len()) {
+            let (dtype, shape) = (specimen.dtype(Role::X), specimen.shape().to_vec());
             let [scale, bias, residual] = [mask, !mask, mask + 3].map(|mask| masked(&shape, mask));
-            let case = family.named(format_args!("scale {scale:?}, bias {bias:?}, residual {residual:?}"));
+            let case = specimen.named(format_args!("scale {scale:?}, bias {bias:?}, residual {residual:?}"));
             let case = case.tensor(Role::Scale, dtype, &scale).tensor(Role::Bias, FLOATS[mask % 3], &bias);
             cases.push(case.tensor(Role::Residual, dtype, &residual));
         }
     }
     for (turn, role) in [Role::Scale, Role::Bias].into_iter().enumerate() {
-        cases.extend(family::in_some_type(turn).into_iter().map(|family| family.per_channel(role).named(role)));
+        cases.extend(specimen::in_some_type(turn).into_iter().map(|specimen| specimen.per_channel(role).named(role)));
     }
     cases
 }
 
-/// Misalignment, gaps between rows, and outputs in place, on every family.
+/// Misalignment, gaps between rows, and outputs in place, on every specimen.
 pub fn placements() -> Vec<Case> {
     let roles = [Role::X, Role::Y, Role::Scale, Role::Bias, Role::Residual, Role::Sum];
-    let loaded = |family: Case| {
-        let dtype = family.dtype(Role::X);
-        family.affine().full(Role::Residual, dtype).full(Role::Sum, dtype)
+    let loaded = |specimen: Case| {
+        let dtype = specimen.dtype(Role::X);
+        specimen.affine().full(Role::Residual, dtype).full(Role::Sum, dtype)
     };
     let in_place = |case: Case| case.overwriting(Role::X).overwriting(Role::Residual).named("in place");
     let mut cases = Vec::new();
-    for (turn, family) in family::in_some_type(0).into_iter().map(loaded).enumerate() {
-        cases.extend(roles.map(|role| family.clone().shift(role, 1).named(format_args!("{role} moved"))));
+    for (turn, specimen) in specimen::in_some_type(0).into_iter().map(loaded).enumerate() {
+        cases.extend(roles.map(|role| specimen.clone().shift(role, 1).named(format_args!("{role} moved"))));
         let all_moved =
-            (turn..).zip(roles).fold(family.clone(), |case, (by, role)| case.shift(role, by)).named("moved");
-        cases.extend([all_moved.clone(), in_place(all_moved), in_place(family)]);
+            (turn..).zip(roles).fold(specimen.clone(), |case, (by, role)| case.shift(role, by)).named("moved");
+        cases.extend([all_moved.clone(), in_place(all_moved), in_place(specimen)]);
     }
     for (turn, [x_gap, y_gap]) in [[16, 8], [3, 0], [0, 5]].into_iter().enumerate() {
-        for family in family::in_some_type(turn).into_iter().map(loaded) {
-            let case = family.padded(Role::X, x_gap).padded(Role::Y, y_gap).padded(Role::Residual, x_gap + y_gap);
+        for specimen in specimen::in_some_type(turn).into_iter().map(loaded) {
+            let case = specimen.padded(Role::X, x_gap).padded(Role::Y, y_gap).padded(Role::Residual, x_gap + y_gap);
             let case = case.named(format_args!("gaps of {x_gap} and {y_gap}"));
             cases.extend([case.clone(), in_place(case)]);
         }
@@ -125,8 +125,8 @@ pub fn blocks() -> Vec<Case> {
 pub fn open_sizes() -> Vec<Case> {
     let mut cases = Vec::new();
     for (turn, declared) in [1, 7, ANY].into_iter().enumerate() {
-        let other_batch = |family: Case| family.affine().statistics().declaring(0, declared).named("another batch");
-        cases.extend(family::in_some_type(turn).into_iter().map(other_batch));
+        let other_batch = |specimen: Case| specimen.affine().statistics().declaring(0, declared).named("another batch");
+        cases.extend(specimen::in_some_type(turn).into_iter().map(other_batch));
     }
     for len in [0, 1, 2, 7, 8, 100, 256, 257, 1000, 1024, 2051, 4096, 4104] {
         let open = [
@@ -145,10 +145,10 @@ pub fn open_sizes() -> Vec<Case> {
             cases.extend([case.clone().shift(Role::X, 1).named("x moved"), case]);
         }
     }
-    let bent = family::in_some_type(0).into_iter().filter(|family| !matches!(family.route, Route::Planned));
-    cases.extend(bent.map(|family| {
-        let axis = (1..3).max_by_key(|&axis| family.shape()[axis]).unwrap_or(1);
-        family.affine().declaring(axis, ANY).named("open len")
+    let bent = specimen::in_some_type(0).into_iter().filter(|specimen| !matches!(specimen.bend, Bend::None));
+    cases.extend(bent.map(|specimen| {
+        let axis = (1..3).max_by_key(|&axis| specimen.shape()[axis]).unwrap_or(1);
+        specimen.affine().declaring(axis, ANY).named("open len")
     }));
     cases
 }

@@ -3,12 +3,12 @@
 use mvn_runtime::DType::{BF16, F16, F32, I8};
 use mvn_runtime::Role::{Dx, Dy, Residual, X, Y};
 
-use crate::{Case, Route};
+use crate::{Bend, Case};
 
 /// Each tensor of a call in turn lies across the others, by each way of sharing a set.
 pub fn mixed_layouts() -> Vec<Case> {
     let mut cases = Vec::new();
-    let routes = [Route::Planned, Route::Stepped { cluster: 2, stash: 1 }, Route::Split, Route::Planned];
+    let bends = [Bend::None, Bend::Looping { cluster: 2, stash: 1 }, Bend::Split, Bend::None];
     for (turn, (channels, len)) in [(64, 200), (40, 67), (24, 130), (6, 36)].into_iter().enumerate() {
         let dtype = [BF16, F32, F16][turn % 3];
         let frames = [
@@ -27,8 +27,8 @@ pub fn mixed_layouts() -> Vec<Case> {
                 backward.strides(X, &across).strides(Dx, &across).named("x and dx across"),
             ];
             for (number, case) in ways.into_iter().enumerate() {
-                let route = routes[(number + turn) % routes.len()];
-                let case = Case { route, opened: number % 2 == turn % 2, ..case }.named(format_args!("{route:?}"));
+                let bend = bends[(number + turn) % bends.len()];
+                let case = Case { bend, opened: number % 2 == turn % 2, ..case }.named(format_args!("{bend:?}"));
                 cases.extend(
                     (number == turn).then(|| case.clone().shift(X, 1).named("x moved")).into_iter().chain([case]),
                 );

@@ -1,17 +1,17 @@
-//! Hard values on every family. The cases of one family and type differ in data alone, so they share their kernels.
+//! Hard values on every specimen. The cases of one specimen and type differ in data alone, so they share their kernels.
 
 use mvn_runtime::{DType, Role};
 
 use super::kinds::{giving_the_bias, nearly_constant};
 use crate::data::{At, Data, noise};
 use crate::number::{largest, ulp};
-use crate::{Case, family};
+use crate::{Case, specimen};
 
 /// The cases.
 pub fn numerics() -> Vec<Case> {
     let mut cases = Vec::new();
-    for family in family::in_every_type() {
-        let base = family.affine().statistics();
+    for specimen in specimen::in_every_type() {
+        let base = specimen.affine().statistics();
         let dtype = base.dtype(Role::X);
         let filled = |base: &Case, (name, data)| base.clone().named(name).x(data);
         cases.extend([hard(dtype), range(dtype)].concat().into_iter().map(|data| filled(&base, data)));
@@ -107,12 +107,12 @@ fn known(base: &Case) -> Vec<Case> {
 
 /// One set for each position of an outlier; in long sets, for positions at a stride that meets every lane and warp.
 fn outlier_everywhere() -> Vec<Case> {
-    let case = |family: Case| {
-        let (batch, walks) = (family.shape()[0], family.walks());
+    let case = |specimen: Case| {
+        let (batch, walks) = (specimen.shape()[0], specimen.walks());
         let (sets, len) = (walks[&Role::X].sets, walks[&Role::X].len);
         let stride = len.div_ceil(100_000 / len) | 1;
         let data = Data::normal(1000.0, 0.01).except(move |at| at.member == at.set * stride % at.len, -1e6);
-        family.named("outlier anywhere").with_batch(len.div_ceil(stride).div_ceil(sets / batch)).x(data)
+        specimen.named("outlier anywhere").with_batch(len.div_ceil(stride).div_ceil(sets / batch)).x(data)
     };
-    family::all(DType::F32).into_iter().map(case).collect()
+    specimen::all(DType::F32).into_iter().map(case).collect()
 }

@@ -4,7 +4,7 @@ use mvn_runtime::ANY;
 use mvn_runtime::DType::{BF16, F16, F32};
 use mvn_runtime::Role::{Bias, Scale, X};
 
-use crate::{Case, Route, Sets};
+use crate::{Bend, Case, Sets};
 
 /// Tokens, pixels and outer strides as arguments of the launch, forward and backward.
 pub fn request_sizes() -> Vec<Case> {
@@ -38,7 +38,7 @@ pub fn request_sizes() -> Vec<Case> {
     let invariant = |case: &Case| Case { batch_invariant: true, ..case.clone() }.named("batch-invariant");
     let others = [moved, cases.iter().step_by(7).map(invariant).collect()].concat();
     cases.extend(others);
-    cases.push(Case { route: Route::Cooperative, ..image.affine().backward() }.named("cooperative"));
+    cases.push(Case { bend: Bend::Cooperative, ..image.affine().backward() }.named("cooperative"));
     cases.iter_mut().for_each(|case| case.opened = true);
     cases.push(row.affine().declaring(2, ANY).named("open len"));
     cases

@@ -4,7 +4,7 @@ use mvn_runtime::{ANY, Activation, DType, Role, Step};
 
 use super::kinds::nearly_constant;
 use crate::data::{Data, noise};
-use crate::{Case, family};
+use crate::{Case, specimen};
 
 type Change = (&'static str, fn(Case) -> Case);
 
@@ -25,17 +25,17 @@ pub fn steps() -> Vec<Case> {
         }),
     ];
     for (turn, (name, change)) in changes.into_iter().enumerate() {
-        for family in family::in_some_type(turn) {
-            let case = change(family.affine().statistics()).named(name);
+        for specimen in specimen::in_some_type(turn) {
+            let case = change(specimen.affine().statistics()).named(name);
             cases.push(step(&Case { in_place: Vec::new(), ..case.clone() }, Step::Moments));
             cases.extend([Step::Apply, Step::ApplyStored].map(|which| step(&case, which)));
         }
     }
-    for family in family::all(DType::F32) {
-        let far = family.clone().named("far mean").x(Data::normal(1e6, 1.0));
+    for specimen in specimen::all(DType::F32) {
+        let far = specimen.clone().named("far mean").x(Data::normal(1e6, 1.0));
         let given = Data::new(|at| [4096.0, 1e6 + noise([at.set]), 5000.0][at.member]);
         cases.extend([step(&far, Step::Moments), step(&far, Step::Apply).holding(Role::GivenMoments, given)]);
-        cases.push(step(&family.named("nearly constant").x(nearly_constant()), Step::Moments));
+        cases.push(step(&specimen.named("nearly constant").x(nearly_constant()), Step::Moments));
     }
     cases.extend(merges());
     let empty = Case::layer("empty shard", DType::F16, &[3, 0]);

@@ -7,7 +7,7 @@ use mvn_runtime::DType::{BF16, F16, F32};
 use mvn_runtime::{ANY, Role};
 use rayon::prelude::*;
 
-use crate::{Case, Route, Sets};
+use crate::{Bend, Case, Sets};
 
 /// How far to look for one step's thresholds.
 #[derive(Clone, Copy)]
@@ -15,12 +15,12 @@ struct Search {
     /// Makes a case of that step.
     step: fn(Case) -> Case,
     /// Each with the most elements in a case.
-    routes: &'static [(Route, usize)],
+    bends: &'static [(Bend, usize)],
     /// Up to this many elements, every change of schedule counts. Above it, only a change of [`method`] does.
     cheap: usize,
 }
 
-const MANY: Route = Route::AsForBatch(1 << 20);
+const MANY: Bend = Bend::AsForBatch(1 << 20);
 
 /// Cases that grow with a number. The planner is asked as for one sample, and as for very many.
 const SERIES: [fn(usize) -> Case; 12] = [
@@ -40,15 +40,15 @@ const SERIES: [fn(usize) -> Case; 12] = [
 
 /// The cases for the planner's choices on `gpu`.
 pub fn thresholds(gpu: &Gpu) -> Vec<Case> {
-    search(Search { step: Case::affine, routes: &[(Route::Planned, 1 << 20), (MANY, 1 << 20)], cheap: 1 << 13 }, gpu)
+    search(Search { step: Case::affine, bends: &[(Bend::None, 1 << 20), (MANY, 1 << 20)], cheap: 1 << 13 }, gpu)
 }
 
 /// The same for the backward step. A small GPU's thresholds stand in for those of large sets.
 pub fn backward_thresholds(gpu: &Gpu) -> Vec<Case> {
     let step = |case: Case| case.affine().backward();
-    let routes = &[(Route::Planned, 1 << 13), (MANY, 1 << 15), (Route::SmallGpu, 1 << 15)];
+    let bends = &[(Bend::None, 1 << 13), (MANY, 1 << 15), (Bend::SmallGpu, 1 << 15)];
     // The planner keeps these for sets far too large to search through.
-    let (stashed, clustered) = (Route::Stepped { cluster: 2, stash: 1 }, Route::Cluster(4));
+    let (stashed, clustered) = (Bend::Looping { cluster: 2, stash: 1 }, Bend::Cluster(4));
     let shared = [
         (stashed, Case::planar("stashed planes", F16, &[2, 4, 2048], 2)),
         (stashed, Case::layer("stashed rows", F16, &[3, 12_000])),
@@ -56,8 +56,8 @@ pub fn backward_thresholds(gpu: &Gpu) -> Vec<Case> {
         (stashed, Case::layer("a stashed odd row", F16, &[1, 12_001])),
         (clustered, Case::layer("a clustered odd row", F32, &[1, 6145])),
     ];
-    let shared = shared.into_iter().map(|(route, case)| Case { route, ..step(case) });
-    search(Search { step, routes, cheap: 0 }, gpu).into_iter().chain(shared).collect()
+    let shared = shared.into_iter().map(|(bend, case)| Case { bend, ..step(case) });
+    search(Search { step, bends, cheap: 0 }, gpu).into_iter().chain(shared).collect()
 }
 
 fn search(search: Search, gpu: &Gpu) -> Vec<Case> {
@@ -65,7 +65,7 @@ fn search(search: Search, gpu: &Gpu) -> Vec<Case> {
     let mut cases: Vec<_> = series.par_iter().flat_map_iter(|&series| by_size(search, series, gpu)).collect();
     cases.extend(series.iter().flat_map(|&series| by_batch(search, series, gpu)));
     // The planner keeps these for tensors far too large to search through.
-    let cooperative = |series: &fn(usize) -> Case| Case { route: Route::Cooperative, ..(search.step)(series(900)) };
+    let cooperative = |series: &fn(usize) -> Case| Case { bend: Bend::Cooperative, ..(search.step)(series(900)) };
     cases.extend(series.iter().map(cooperative).map(|case| case.named("cooperative")));
     cases
 }
@@ -88,10 +88,10 @@ fn method(mut strategy: Strategy) -> Strategy {
 }
 
 /// The last size before each strategy first appears, and the first size with it.
-fn by_size(Search { step, routes, cheap }: Search, series: fn(usize) -> Case, gpu: &Gpu) -> Vec<Case> {
+fn by_size(Search { step, bends, cheap }: Search, series: fn(usize) -> Case, gpu: &Gpu) -> Vec<Case> {
     let (mut cases, mut seen) = (Vec::new(), HashSet::new());
-    for &(route, most) in routes {
-        let case = |n| Case { route, ..step(series(n)) }.named(format_args!("{route:?}"));
+    for &(bend, most) in bends {
+        let case = |n| Case { bend, ..step(series(n)) }.named(format_args!("{bend:?}"));
         let choice = |n, exact: bool| {
             let strategy = case(n).strategy(gpu).expect("the case is valid").expect("the case has elements");
             format!("{:?}", if exact { strategy } else { method(strategy) })
@@ -115,8 +115,8 @@ fn by_size(Search { step, routes, cheap }: Search, series: fn(usize) -> Case, gp
 }
 
 /// The last batch that takes each of a plan's routes, and the next one.
-fn by_batch(Search { step, routes, .. }: Search, series: fn(usize) -> Case, gpu: &Gpu) -> Vec<Case> {
-    let (mut cases, most) = (Vec::new(), routes.iter().map(|&(_, most)| most).max().unwrap_or(0));
+fn by_batch(Search { step, bends, .. }: Search, series: fn(usize) -> Case, gpu: &Gpu) -> Vec<Case> {
+    let (mut cases, most) = (Vec::new(), bends.iter().map(|&(_, most)| most).max().unwrap_or(0));
     for n in [5, 130, 3000] {
         let sample = step(series(n));
         let problem = sample.problem().expect("the case is valid");

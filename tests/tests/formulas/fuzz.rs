@@ -45,7 +45,7 @@ fn any_pieces_in_any_order() {
 
 #[test]
 fn formulas_with_a_few_edits() {
-    let texts: Vec<_> = formula::on_families(0..200).iter().map(|case| case.formula.to_string()).collect();
+    let texts: Vec<_> = formula::on_specimens(0..200).iter().map(|case| case.formula.to_string()).collect();
     on_a_small_stack(move || {
         let (rng, pieces) = (&mut SmallRng::seed_from_u64(2), PIECES.split(' ').collect::<Vec<_>>());
         let mut accepted = 0;

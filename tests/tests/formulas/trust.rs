@@ -61,7 +61,7 @@ fn one_element_that_is_a_little_off_is_refused() {
 
 #[test]
 fn a_write_to_a_guard_or_an_input_is_refused() {
-    let case = &formula::on_families(2..3)[0];
+    let case = &formula::on_specimens(2..3)[0];
     let (before, after) = run(case);
     for (region, byte) in [(0, 5), (after.regions.len() - 1, -1)] {
         let mut spoiled = after.clone();

@@ -4,7 +4,7 @@ use mvn_codegen::Embedded;
 use mvn_runtime::DType::F32;
 use mvn_runtime::cuda::{self, Prepared, Raw};
 use mvn_runtime::{Args, Error, Role};
-use mvn_tests::{Buffers, Case, Device, family};
+use mvn_tests::{Buffers, Case, Device, specimen};
 
 use crate::card::{Call, Card, context, shared};
 
@@ -31,7 +31,7 @@ fn bad_raw_buffers_are_refused() {
 #[ignore = "needs a GPU"]
 fn a_missing_or_short_workspace_is_refused() {
     let _turn = shared();
-    let (case, stream) = (family::named("split rows", F32), context().new_stream().unwrap());
+    let (case, stream) = (specimen::named("split rows", F32), context().new_stream().unwrap());
     let (prepared, before) = (Card::new().prepare(&case).unwrap(), Buffers::new(&case));
     let needed = prepared.workspace_bytes(None, None).unwrap() as u64;
     let mut call = Call::upload(&stream, &prepared, &case, &before).unwrap();

@@ -6,7 +6,7 @@ use mvn_runtime::cudarc::driver::DevicePtr;
 use mvn_runtime::{Args, Error, Formula, Layout, Norm};
 use mvn_tests::formula::{self, Device, FormulaCase, Memory, check_all_gradients, small_backward_cases};
 use mvn_tests::random::{LARGE, config};
-use mvn_tests::{Case, Route};
+use mvn_tests::{Bend, Case};
 
 use crate::card::{Card, WORKSPACE_GUARD, assert_guards_hold, context, shared, workspace};
 
@@ -66,7 +66,7 @@ fn random_ones_as_for_older_gpus() {
 fn large_random_ones() {
     let (_turn, mut cases) = (shared(), formula::cases(0..128, LARGE));
     for case in &mut cases {
-        case.frame = Case { route: Route::Planned, block: None, ..case.frame.clone() };
+        case.frame = Case { bend: Bend::None, block: None, ..case.frame.clone() };
     }
     formula::check_all(&Card::new(), &cases);
 }
@@ -93,7 +93,7 @@ fn gradients_of_random_ones() {
 fn gradients_of_large_random_ones() {
     let (_turn, mut cases) = (shared(), formula::backward_cases(0..48, LARGE / 4));
     for case in &mut cases {
-        case.frame = Case { route: Route::Planned, block: None, ..case.frame.clone() };
+        case.frame = Case { bend: Bend::None, block: None, ..case.frame.clone() };
     }
     check_all_gradients(&Card::new(), &cases);
 }

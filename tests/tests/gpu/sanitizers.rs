@@ -1,4 +1,4 @@
-//! Every family under each of compute-sanitizer's tools. A tool must also find a fault that is planted for it.
+//! Every specimen under each of compute-sanitizer's tools. A tool must also find a fault that is planted for it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use mvn_runtime::cuda::Prepared;
 use mvn_runtime::cudarc::driver::{CudaSlice, CudaStream, result};
 use mvn_runtime::{Error, Role, SpecError, Step};
 use mvn_tests::formula::{self, FormulaCase, Memory};
-use mvn_tests::{Buffers, Case, each, family, judge, process, table};
+use mvn_tests::{Buffers, Case, each, judge, process, specimen, table};
 
 use crate::card::{Card, context, shared, with_slice};
 
@@ -84,11 +84,11 @@ fn cases() -> Vec<Case> {
     let fused = |case: Case| case.affine().statistics().full(Role::Residual, F32).full(Role::Sum, F32);
     let in_steps = |name| {
         let steps = [Step::Moments, Step::Merge(3), Step::Apply];
-        steps.map(|step| Case { step, ..family::named(name, F16) }.named(format_args!("{step:?}")))
+        steps.map(|step| Case { step, ..specimen::named(name, F16) }.named(format_args!("{step:?}")))
     };
-    let forward = family::in_some_type(0).into_iter().map(fused);
+    let forward = specimen::in_some_type(0).into_iter().map(fused);
     let steps = ["cluster rows", "split rows", "interleaved split"].into_iter().flat_map(in_steps);
-    let quantized = ["wide rows", "streaming rows"].map(|name| family::named(name, F16).full(Role::Y, I8));
+    let quantized = ["wide rows", "streaming rows"].map(|name| specimen::named(name, F16).full(Role::Y, I8));
     let opened = table::request_sizes().into_iter().filter(|case| case.opened && case.elements() > 30_000).step_by(3);
     let transposed = table::mixed_layouts().into_iter().step_by(7);
     forward
@@ -96,19 +96,19 @@ fn cases() -> Vec<Case> {
         .chain(quantized)
         .chain(opened)
         .chain(transposed)
-        .chain(family::cycling_types(1, family::backward))
+        .chain(specimen::cycling_types(1, specimen::backward))
         .collect()
 }
 
-/// One over each family, with dense outputs.
+/// One over each specimen, with dense outputs.
 fn formulas() -> Vec<FormulaCase> {
-    let cases = family::in_some_type(2).into_iter().zip(0..).map(|(norm, seed)| FormulaCase::over(&norm, seed));
+    let cases = specimen::in_some_type(2).into_iter().zip(0..).map(|(norm, seed)| FormulaCase::over(&norm, seed));
     cases.filter(has_its_instructions).collect()
 }
 
-/// One over every other family, and those of models.
+/// One over every other specimen, and those of models.
 fn backward_formulas() -> Vec<FormulaCase> {
-    let norms = family::cycling_types(2, family::backward).into_iter().step_by(2);
+    let norms = specimen::cycling_types(2, specimen::backward).into_iter().step_by(2);
     let random = norms.zip(0..).map(|(norm, seed)| FormulaCase::backward_over(&norm, seed, false));
     random.chain(formula::training(2, 9, 256)).filter(has_its_instructions).collect()
 }

@@ -8,7 +8,7 @@ use mvn_runtime::cuda::{Prepared, Raw};
 use mvn_runtime::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use mvn_runtime::{Activation, Args, Role};
 use mvn_tests::data::{Data, noise};
-use mvn_tests::{Buffers, Case, Device, Route, each, family, judge};
+use mvn_tests::{Bend, Buffers, Case, Device, each, judge, specimen};
 
 use crate::card::{Call, Card, alone, context, shared};
 
@@ -24,7 +24,7 @@ fn plans() -> Vec<Case> {
         "interleaved cooperative",
     ];
     let filling = Case::layer("a row across the GPU", F32, &[1, 9 << 18]);
-    names.map(|name| family::named(name, F32)).into_iter().chain([filling]).map(Case::affine).collect()
+    names.map(|name| specimen::named(name, F32)).into_iter().chain([filling]).map(Case::affine).collect()
 }
 
 /// Each launch adds a residual to the last one's output and only centres it, so no launch's work fades away. Launches
@@ -237,7 +237,7 @@ fn eight_threads_launch_at_once_on_their_own_streams() {
 #[ignore = "needs a GPU"]
 fn a_raw_launch_gives_what_a_safe_one_does() {
     let _turn = shared();
-    let case = Case { route: Route::Planned, ..family::named("odd peeled rows", F16) }.overwriting(Role::X);
+    let case = Case { bend: Bend::None, ..specimen::named("odd peeled rows", F16) }.overwriting(Role::X);
     let (prepared, stream) = (Card::new().prepare(&case).unwrap(), context().default_stream());
     let mut call = Call::upload(&stream, &prepared, &case, &Buffers::new(&case)).unwrap();
     let both: Raw<mvn_runtime::half::f16> = call.raw(Role::Y);

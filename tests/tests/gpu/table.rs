@@ -3,7 +3,7 @@
 use mvn_runtime::DType::{BF16, F16, F32};
 use mvn_runtime::{Activation, Gpu, Role};
 use mvn_tests::data::{Data, noise};
-use mvn_tests::{Buffers, Case, Device, Sets, Simulated, Verdict, check, each, family, judge, properties, table};
+use mvn_tests::{Buffers, Case, Device, Sets, Simulated, Verdict, check, each, judge, properties, specimen, table};
 
 use crate::card::{Call, Card, context, shared};
 
@@ -29,7 +29,7 @@ fn whole_plans() {
     check_all(Card { whole_plans: true, ..Card::new() }, &table::kinds());
 }
 
-/// The driver compiles PTX for older targets too. Each gets every family, and about a sixth of each group.
+/// The driver compiles PTX for older targets too. Each gets every specimen, and about a sixth of each group.
 macro_rules! older_targets {
     ($($name:ident: $sm:literal),+) => {$(
         mod $name {
@@ -42,9 +42,9 @@ macro_rules! older_targets {
 
             #[test]
             #[ignore = "needs a GPU"]
-            fn families() {
-                let forward = family::in_every_type().into_iter().map(Case::affine).collect();
-                check_all(Card::as_old_as($sm), &[forward, family::cycling_types(0, family::backward)].concat());
+            fn specimens() {
+                let forward = specimen::in_every_type().into_iter().map(Case::affine).collect();
+                check_all(Card::as_old_as($sm), &[forward, specimen::cycling_types(0, specimen::backward)].concat());
             }
         }
     )+};
@@ -52,7 +52,7 @@ macro_rules! older_targets {
 
 older_targets!(sm_75: 75, sm_80: 80);
 
-/// A fixed stride would fall in step with the families.
+/// A fixed stride would fall in step with the specimens.
 fn sample(cases: &[Case], seed: usize) -> Vec<Case> {
     (0..cases.len()).filter(|&at| at == 0 || noise([seed, at]) > 1.0).map(|at| cases[at].clone()).collect()
 }
@@ -134,7 +134,7 @@ fn backward_model_sizes() {
         silu(Case::interleaved("interleaved groups", F16, &[3, 64, 64, 320], 32).affine()),
         Case::interleaved("plain interleaved groups", BF16, &[3, 64, 64, 320], 32).affine(),
         Case::interleaved("image", F32, &[1, 1024, 1024, 3], 3).affine(),
-        family::channel_axis("channel axis", F16, &[12, 96, 3136]),
+        specimen::channel_axis("channel axis", F16, &[12, 96, 3136]),
     ];
     let _turn = shared();
     mvn_tests::check_all(&Card { whole_plans: true, ..Card::new() }, &cases.map(Case::backward));

@@ -6,7 +6,7 @@ use mvn_codegen::ptx::{Op, Space, Verified};
 use mvn_codegen::{Gpu, Plan, Sink, Tiling};
 use mvn_runtime::DType::{BF16, F16, F32};
 use mvn_runtime::{ANY, Role};
-use mvn_tests::{Case, Simulated, Verdict, check_all, each, family, launches, random};
+use mvn_tests::{Case, Simulated, Verdict, check_all, each, launches, random, specimen};
 use proptest::prelude::*;
 
 use crate::plans::{gpus, sweep};
@@ -32,7 +32,7 @@ fn require(holds: bool, otherwise: impl std::fmt::Debug) -> Verdict {
 
 #[test]
 fn a_gradient_that_is_not_asked_for_has_no_parameter() {
-    each(&family::backward(F16), |all| {
+    each(&specimen::backward(F16), |all| {
         let needs: [(Role, &[&str]); 3] = [
             (Role::Dx, &["dx", "dy", "given_mean", "given_rstd", "scale", "x"]),
             (Role::Dscale, &["dscale", "dy", "given_mean", "given_rstd", "subtotals", "x"]),
@@ -54,7 +54,7 @@ fn a_gradient_that_is_not_asked_for_has_no_instruction() {
     let count = |case: &Case, counts: fn(&Op) -> bool| {
         kernels(case).iter().flat_map(|kernel| &kernel.body).filter(|inst| counts(&inst.op)).count()
     };
-    each(&family::backward(F16), |all| {
+    each(&specimen::backward(F16), |all| {
         // The bias plays no part in dx, so the text must be that of an operation with none.
         let text = |case: &Case| mvn_codegen::ptx::print_module(90, &kernels(case));
         let dx = all.clone().without(Role::Dscale).without(Role::Dbias);
@@ -71,8 +71,8 @@ fn a_gradient_that_is_not_asked_for_has_no_instruction() {
 
 /// Retuning must not quietly leave these with one turn each, or with no idle turn.
 #[test]
-fn families_in_turns_have_fewer_seats_than_sets() {
-    let mut cases = family::backward(F32);
+fn specimens_in_turns_have_fewer_seats_than_sets() {
+    let mut cases = specimen::backward(F32);
     cases.retain(|case| case.name.contains("turns"));
     each(&cases, |case| {
         let seats = launched(case, &Gpu::H100).into_iter().find_map(|(kernel, params)| {
@@ -118,7 +118,7 @@ fn the_workspace_does_not_grow_with_the_rows() {
         |n| Case::layer("rows after the first", BF16, &[2, n, 768]).affine().strides(Role::X, &[768 * (n + 1), 768, 1]),
         |n| Case::planar("planar", F16, &[n, 64, 16, 16], 32).affine(),
         |n| Case::interleaved("interleaved", F16, &[n, 8, 8, 320], 32).affine(),
-        |n| family::channel_axis("channel axis", F16, &[n, 96, 196]),
+        |n| specimen::channel_axis("channel axis", F16, &[n, 96, 196]),
     ];
     let cases = series.map(|series| series(1 << 17));
     each(&cases, |case| {

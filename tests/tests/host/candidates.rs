@@ -5,12 +5,12 @@ use mvn_runtime::DType::{BF16, F16};
 use mvn_runtime::Role;
 use mvn_tests::formula::{self, FormulaCase};
 use mvn_tests::random::config;
-use mvn_tests::{Case, Route, Simulated, check_all, launches};
+use mvn_tests::{Bend, Case, Simulated, check_all, launches};
 
 use crate::plans::both_ways;
 
 #[test]
-fn those_of_each_family_keep_the_bound() {
+fn those_of_each_specimen_keep_the_bound() {
     let cases = [
         Case::layer("rows", F16, &[3, 1, 9000]),
         Case::layer("odd rows", F16, &[3, 1, 9001]),
@@ -25,7 +25,7 @@ fn those_of_each_family_keep_the_bound() {
         let tried = if case.elements() < 5000 { count } else { 4 };
         (0..count)
             .step_by(count.div_ceil(tried))
-            .map(move |number| Case { route: Route::Candidate(number), ..case.clone() })
+            .map(move |number| Case { bend: Bend::Candidate(number), ..case.clone() })
     };
     let cases: Vec<_> = both_ways(cases.map(Case::affine).into()).into_iter().flat_map(some_of).collect();
     check_all(&Simulated::sm_90(), &cases);
@@ -34,7 +34,7 @@ fn those_of_each_family_keep_the_bound() {
 #[test]
 fn those_of_random_formulas_keep_the_bound() {
     let by_a_candidate = |case: FormulaCase| {
-        let frame = Case { route: Route::Candidate(case.seed as usize * 7919), opened: false, ..case.frame };
+        let frame = Case { bend: Bend::Candidate(case.seed as usize * 7919), opened: false, ..case.frame };
         FormulaCase { frame: Case { batch_invariant: false, declared: Default::default(), ..frame }, ..case }
     };
     let of = |cases: Vec<FormulaCase>| cases.into_iter().map(by_a_candidate).collect::<Vec<_>>();

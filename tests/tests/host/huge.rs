@@ -9,7 +9,7 @@ use mvn_runtime::half::bf16;
 use mvn_runtime::{Role, Step};
 use mvn_sim::{Launch, Memory};
 use mvn_tests::huge::{self, PERIOD};
-use mvn_tests::{Case, Simulated, Verdict, each, family, judge_set, launches, number};
+use mvn_tests::{Case, Simulated, Verdict, each, judge_set, launches, number, specimen};
 
 /// Along an axis of the grid with more blocks than this, only the first and the last run.
 const FEW_BLOCKS: u32 = 40;
@@ -105,19 +105,21 @@ fn tensors_of_more_than_2_to_the_32_elements() {
 
 /// One axis at a time gets a stride that takes it past 2³².
 #[test]
-fn offsets_past_2_to_the_32_on_every_family() {
-    let stretched = |family: Case, axis: usize| {
-        let shape = family.shape().to_vec();
+fn offsets_past_2_to_the_32_on_every_specimen() {
+    let stretched = |specimen: Case, axis: usize| {
+        let shape = specimen.shape().to_vec();
         let volume = |axes: &[usize]| axes.iter().product::<usize>();
         let step = ((1 << 32) / (shape[axis] - 1).max(1) + volume(&shape)).next_multiple_of(64);
         let stride = |at| if at > axis { volume(&shape[at + 1..]) } else { step * volume(&shape[at + 1..=axis]) };
         let strides: Vec<_> = (0..shape.len()).map(stride).collect();
-        let case = family.affine().full(Role::Residual, F16).named(format_args!("strides {strides:?}"));
+        let case = specimen.affine().full(Role::Residual, F16).named(format_args!("strides {strides:?}"));
         [Role::X, Role::Residual, Role::Y].into_iter().fold(case, |case, role| case.strides(role, &strides))
     };
-    let cases: Vec<_> =
-        family::all(F16).into_iter().flat_map(|family| [0, 1].map(|axis| stretched(family.clone(), axis))).collect();
-    let columns = ["narrow rows", "strided rows"].map(|name| stretched(family::named(name, F16), 2));
+    let cases: Vec<_> = specimen::all(F16)
+        .into_iter()
+        .flat_map(|specimen| [0, 1].map(|axis| stretched(specimen.clone(), axis)))
+        .collect();
+    let columns = ["narrow rows", "strided rows"].map(|name| stretched(specimen::named(name, F16), 2));
     first_and_last_sets_are_right(&[&cases[..], &columns].concat());
 }
 

@@ -6,7 +6,7 @@ use mvn_codegen::{Gpu, PerOperand, Plan, Problem, Variant};
 use mvn_runtime::{DType, Role, Step};
 use mvn_sim::{Launch, Memory};
 use mvn_tests::data::Data;
-use mvn_tests::{Buffers, Case, Route, Verdict, each, family, judge, launches};
+use mvn_tests::{Bend, Buffers, Case, Verdict, each, judge, launches, specimen};
 
 /// Far more than any of these kernels needs, and soon used up by a mutant that loops for ever.
 const FUEL: u64 = 1 << 18;
@@ -115,14 +115,14 @@ fn no_mutant_survives(case: &Case) -> Verdict {
 }
 
 #[test]
-fn on_every_family() {
-    let cases: Vec<_> = family::all(DType::F16).into_iter().map(|family| family.affine().statistics()).collect();
+fn on_every_specimen() {
+    let cases: Vec<_> = specimen::all(DType::F16).into_iter().map(|specimen| specimen.affine().statistics()).collect();
     each(&cases, no_mutant_survives);
 }
 
 #[test]
 fn on_other_steps_and_features() {
-    let named = |name| family::named(name, DType::F32);
+    let named = |name| specimen::named(name, DType::F32);
     let cases = [
         Case { step: Step::Merge(3), ..named("narrow rows") },
         Case { step: Step::Moments, ..named("split rows") },
@@ -149,14 +149,14 @@ fn going_backward() {
         "interleaved groups in turns",
         "channel axis in turns",
     ];
-    let named = |name: &str| family::backward(DType::F32).into_iter().find(|case| case.name == name).unwrap();
+    let named = |name: &str| specimen::backward(DType::F32).into_iter().find(|case| case.name == name).unwrap();
     // With a weight for each sample, no kernel takes turns.
     let modulated = |case: Case| case.per_sample(Role::Scale).per_sample(Role::Bias).backward();
     let stepping = Case::interleaved("interleaved steps", DType::F32, &[1, 1100, 8], 2);
     let others = [
         modulated(named("split rows")),
         modulated(named("folded")),
-        modulated(Case { route: Route::Stepped { cluster: 1, stash: 1 }, ..stepping }),
+        modulated(Case { bend: Bend::Looping { cluster: 1, stash: 1 }, ..stepping }),
         named("wide rows in turns").without(Role::Dx).named("apart"),
         named("interleaved groups in turns").without(Role::Dx).named("apart"),
     ];

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use mvn_codegen::{Call, Embedded, Gpu, Plan, Schedule, Sharing, Strategy, Tiling, Variant};
 use mvn_runtime::DType::{F16, F32};
 use mvn_runtime::{ANY, Role, Step};
-use mvn_tests::{Case, Sets, each, family, huge, launches, table};
+use mvn_tests::{Case, Sets, each, huge, launches, specimen, table};
 
 pub fn gpus() -> impl Iterator<Item = Gpu> {
     [75, 80, 86, 89, 90, 100, 120].into_iter().map(|sm| Gpu::typical(sm).unwrap())
@@ -30,10 +30,10 @@ pub fn traits(Strategy { schedule, totals }: Strategy) -> BTreeSet<&'static str>
     traits.into_iter().filter_map(|(name, holds)| holds.then_some(name)).collect()
 }
 
-/// Retuning must not quietly move a family onto another family's kernels.
+/// Retuning must not quietly give a specimen another kind of kernel.
 #[test]
-fn families_are_what_their_names_say() {
-    each(&family::in_every_type(), |case| {
+fn specimens_are_what_their_names_say() {
+    each(&specimen::in_every_type(), |case| {
         let has = traits(case.strategy(&Gpu::H100).unwrap().unwrap());
         let named =
             ["rows", "interleaved", "folded", "odd", "cluster", "stash", "staged", "cooperative", "split"].into_iter();
@@ -85,7 +85,7 @@ fn the_table_has_every_kind_of_strategy_that_the_planner_chooses() {
     for gpu in [Gpu::typical(75).unwrap(), Gpu::H100] {
         let kind = |case: &Case| traits(case.strategy(&gpu).unwrap().unwrap());
         let backward = [table::backward_thresholds(&gpu), table::backward_outputs(), table::backward_broadcasts()];
-        let cases = [table::thresholds(&gpu), family::in_every_type(), backward.concat()].concat();
+        let cases = [table::thresholds(&gpu), specimen::in_every_type(), backward.concat()].concat();
         let tested: BTreeSet<_> = cases.iter().map(kind).collect();
         each(&both_ways(sweep()), |case| {
             tested.contains(&kind(case)).then_some(()).ok_or(format!("untested: {:?}", kind(case)))

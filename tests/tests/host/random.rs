@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use mvn_runtime::{Cpu, Gpu};
 use mvn_tests::random::{self, SMALL, backward_call, forward_call};
-use mvn_tests::{Case, Device, Route, Simulated, check};
+use mvn_tests::{Bend, Case, Device, Simulated, check};
 use proptest::prelude::*;
 
 use crate::plans::{both_ways, sweep, traits};
@@ -54,7 +54,7 @@ proptest! {
 #[test]
 fn the_gpus_cases_reach_all_that_the_planner_chooses_for_large_tensors() {
     let reached = |cases: Vec<Case>| -> BTreeSet<_> {
-        let planned = cases.iter().filter(|case| case.route == Route::Planned);
+        let planned = cases.iter().filter(|case| case.bend == Bend::None);
         planned.filter_map(|case| case.strategy(&Gpu::H100).unwrap()).flat_map(traits).collect()
     };
     let (wanted, random) = (reached(both_ways(sweep())), reached(random::cases(random::GPU_CASES)));

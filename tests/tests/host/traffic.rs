@@ -2,7 +2,7 @@
 
 use mvn_runtime::DType::{BF16, F16, F32};
 use mvn_runtime::Role;
-use mvn_tests::{Buffers, Case, Route, Simulated, Verdict, each, family};
+use mvn_tests::{Bend, Buffers, Case, Simulated, Verdict, each, specimen};
 
 /// All but `ends` elements of each set go in 16-byte accesses, `passes` times over.
 fn moves(device: Simulated, case: &Case, role: Role, passes: u64, ends: usize) -> Verdict {
@@ -26,7 +26,7 @@ fn once(device: Simulated, case: &Case, ends: usize) -> Verdict {
 
 /// As planned for few sets, and for many.
 fn at_any_batch(cases: impl IntoIterator<Item = Case>) -> Vec<Case> {
-    let both = |case: Case| [Case { route: Route::AsForBatch(1 << 20), ..case.clone() }.named("among many"), case];
+    let both = |case: Case| [Case { bend: Bend::AsForBatch(1 << 20), ..case.clone() }.named("among many"), case];
     cases.into_iter().map(Case::affine).flat_map(both).collect()
 }
 
@@ -57,7 +57,7 @@ fn going_backward_x_and_dy_are_read_once_in_16_byte_loads() {
     ]);
     let mut cases: Vec<_> = cases.into_iter().map(Case::backward).collect();
     let on_chip = ["cluster rows", "stashed rows", "interleaved cluster", "wide rows in turns", "rows in inner turns"];
-    cases.extend(family::backward(F16).into_iter().filter(|case| on_chip.contains(&case.name.as_str())));
+    cases.extend(specimen::backward(F16).into_iter().filter(|case| on_chip.contains(&case.name.as_str())));
     let has_clusters = |case: &Case| case.name.contains("cluster");
     each(&cases, |case| {
         once(Simulated::sm_90(), case, 0).and(if has_clusters(case) {
@@ -80,15 +80,15 @@ fn odd_sets_are_read_once_and_their_bodies_in_16_byte_loads() {
 
 #[test]
 fn long_sets_that_fit_on_chip_are_read_once() {
-    let forced = ["cluster rows", "stashed rows", "interleaved cluster"].map(|name| family::named(name, F16));
+    let forced = ["cluster rows", "stashed rows", "interleaved cluster"].map(|name| specimen::named(name, F16));
     let planned = [Case::layer("long", BF16, &[1, 1 << 16]), Case::layer("long", F32, &[1, 1 << 15])];
-    let planned = planned.map(|case| Case { route: Route::AsForBatch(1 << 20), ..case });
+    let planned = planned.map(|case| Case { bend: Bend::AsForBatch(1 << 20), ..case });
     each(&[&forced[..], &planned].concat(), |case| once(Simulated::sm_90(), case, 0));
 }
 
 #[test]
 fn split_sets_are_read_twice_in_16_byte_loads() {
-    let cases = ["split rows", "interleaved split", "folded split"].map(|name| family::named(name, F16));
+    let cases = ["split rows", "interleaved split", "folded split"].map(|name| specimen::named(name, F16));
     let device = Simulated::sm_90();
     each(&cases, |case| moves(device, case, Role::X, 2, 0).and(moves(device, case, Role::Y, 1, 0)));
 }

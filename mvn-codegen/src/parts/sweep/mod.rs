@@ -15,7 +15,7 @@ pub(crate) struct Sweep<'k, 'a> {
     /// This block's place among those that share its sets, and their number.
     pub piece: Index<'k>,
     pub pieces: Index<'k>,
-    pub steps: Index<'k>,
+    pub trips: Index<'k>,
     last_chunk: u64,
     stash: OnceCell<Vec<Pointer<'k>>>,
 }
@@ -32,8 +32,8 @@ impl<'k, 'a> Sweep<'k, 'a> {
         if cx.variant.is_split() && cx.variant.gathers() {
             piece = pieces - 1 - piece;
         }
-        // A split launch never has more pieces than chunks. A cluster may, and its spare blocks then take a masked step.
-        let (steps, last_chunk) = match chunks.constant() {
+        // A split launch never has more pieces than chunks. A cluster may, and its spare blocks then take a masked trip.
+        let (trips, last_chunk) = match chunks.constant() {
             _ if cx.variant.is_split() => {
                 ((chunks - piece).div_ceil(pieces).known_at_most(chunks.max()), chunks.max() - 1)
             }
@@ -48,57 +48,57 @@ impl<'k, 'a> Sweep<'k, 'a> {
             Some(all) if all > cluster => ((chunks - piece).div_ceil(cluster), all - 1),
             _ => (chunks.div_ceil(cluster), u64::MAX),
         };
-        Self { cx, tile_of, piece, pieces, steps, last_chunk, stash: OnceCell::new() }
+        Self { cx, tile_of, piece, pieces, trips, last_chunk, stash: OnceCell::new() }
     }
 
-    pub fn most_steps(&self) -> u64 {
-        self.steps.max()
+    pub fn most_trips(&self) -> u64 {
+        self.trips.max()
     }
 
     pub fn is_resident(&self) -> bool {
-        self.most_steps() <= 1
+        self.most_trips() <= 1
     }
 
-    fn last_step(&self) -> Index<'k> {
-        if self.is_resident() { self.cx.k.index(0) } else { self.steps - 1 }
+    fn last_trip(&self) -> Index<'k> {
+        if self.is_resident() { self.cx.k.index(0) } else { self.trips - 1 }
     }
 
-    fn tile(&self, step: Index<'k>) -> Tile<'k> {
-        (self.tile_of)((step * self.pieces + self.piece).known_at_most(self.last_chunk))
+    fn tile(&self, trip: Index<'k>) -> Tile<'k> {
+        (self.tile_of)((trip * self.pieces + self.piece).known_at_most(self.last_chunk))
     }
 
     pub fn last_tile(&self) -> Tile<'k> {
-        self.tile(self.last_step())
+        self.tile(self.last_trip())
     }
 
-    /// Where the thread keeps each spot of a step. Only it reads them back, so no barrier is needed.
-    fn stashed(&self, step: Index<'k>, chunk: &Chunk<'k>) -> Vec<Pointer<'k>> {
+    /// Where the thread keeps each spot of a trip. Only it reads them back, so no barrier is needed.
+    fn stashed(&self, trip: Index<'k>, chunk: &Chunk<'k>) -> Vec<Pointer<'k>> {
         let (cx, threads) = (self.cx, u64::from(self.cx.k.threads()));
         let reserve = |packed: &Packed| cx.k.shared(u64::from(cx.schedule.stash) * threads * packed.bytes());
         let starts = self.stash.get_or_init(|| chunk.all().map(reserve).collect());
         starts
             .iter()
             .zip(chunk.all())
-            .map(|(&start, packed)| start + (step * threads + cx.thread) * packed.bytes())
+            .map(|(&start, packed)| start + (trip * threads + cx.thread) * packed.bytes())
             .collect()
     }
 
     /// Visits each of the block's tiles, and gives the last visit's result.
     pub fn each_tile<T>(&self, visit: impl FnOnce(&Tile<'k>) -> T) -> T {
-        self.cx.k.count_to(self.steps, |step| visit(&self.tile(step)))
+        self.cx.k.count_to(self.trips, |trip| visit(&self.tile(trip)))
     }
 
     /// The first pass. It gives the last visit's result, and the last chunk.
     pub fn visit<T>(&self, known: &Known<'k>, visit: impl FnOnce(&Tile<'k>, &Chunk<'k>) -> T) -> (T, Chunk<'k>) {
         let (k, stash) = (self.cx.k, u64::from(self.cx.schedule.stash));
-        k.count_to(self.steps, |step| {
+        k.count_to(self.trips, |trip| {
             k.section("load");
-            let tile = self.tile(step);
+            let tile = self.tile(trip);
             let chunk = Chunk::load(&tile, known);
-            self.look_ahead(step, &tile);
+            self.look_ahead(trip, &tile);
             if stash > 0 {
-                for (place, packed) in self.stashed(step, &chunk).into_iter().zip(chunk.all()) {
-                    place.store(packed.bytes(), &packed.words, step.less_than(stash));
+                for (place, packed) in self.stashed(trip, &chunk).into_iter().zip(chunk.all()) {
+                    place.store(packed.bytes(), &packed.words, trip.less_than(stash));
                 }
             }
             (visit(&tile, &chunk), chunk)
@@ -110,44 +110,44 @@ impl<'k, 'a> Sweep<'k, 'a> {
         if self.is_resident() {
             return visit(&self.last_tile(), last);
         }
-        let (chunk, step) = (last.map(Packed::variable), self.last_step().counter(self.steps.max() - 1));
+        let (chunk, trip) = (last.map(Packed::variable), self.last_trip().counter(self.trips.max() - 1));
         self.cx.k.repeat(|exit| {
-            let result = visit(&self.tile(step), &chunk);
-            exit.when(step.is_zero());
-            let earlier = step - 1;
+            let result = visit(&self.tile(trip), &chunk);
+            exit.when(trip.is_zero());
+            let earlier = trip - 1;
             self.reload(earlier, &chunk, known);
-            step.assign(earlier);
+            trip.assign(earlier);
             result
         })
     }
 
     /// The rest of a later pass, for a caller that has dealt with the `last` chunk itself.
     pub fn revisit_earlier(&self, last: &Chunk<'k>, known: &Known<'k>, visit: impl FnOnce(&Tile<'k>, &Chunk<'k>)) {
-        let (chunk, step) = (last.map(Packed::variable), self.last_step().counter(self.steps.max() - 1));
+        let (chunk, trip) = (last.map(Packed::variable), self.last_trip().counter(self.trips.max() - 1));
         self.cx.k.repeat(|exit| {
-            exit.when(step.is_zero());
-            let earlier = step - 1;
+            exit.when(trip.is_zero());
+            let earlier = trip - 1;
             self.reload(earlier, &chunk, known);
             visit(&self.earlier_tile(earlier), &chunk);
-            step.assign(earlier);
+            trip.assign(earlier);
         });
     }
 
-    /// The tile of a step before the block's last. It is not the set's last chunk, and so mostly needs no mask.
-    fn earlier_tile(&self, step: Index<'k>) -> Tile<'k> {
-        (self.tile_of)((step * self.pieces + self.piece).known_at_most(self.last_chunk.saturating_sub(1)))
+    /// The tile of a trip before the block's last. It is not the set's last chunk, and so mostly needs no mask.
+    fn earlier_tile(&self, trip: Index<'k>) -> Tile<'k> {
+        (self.tile_of)((trip * self.pieces + self.piece).known_at_most(self.last_chunk.saturating_sub(1)))
     }
 
-    /// Assigns the chunk of an earlier step to the variables of `chunk`.
-    fn reload(&self, step: Index<'k>, chunk: &Chunk<'k>, known: &Known<'k>) {
-        let (k, stashed) = (self.cx.k, step.less_than(u64::from(self.cx.schedule.stash)));
+    /// Assigns the chunk of an earlier trip to the variables of `chunk`.
+    fn reload(&self, trip: Index<'k>, chunk: &Chunk<'k>, known: &Known<'k>) {
+        let (k, stashed) = (self.cx.k, trip.less_than(u64::from(self.cx.schedule.stash)));
         let assign = |next: Chunk<'k>| chunk.all().zip(next.all()).for_each(|(variable, value)| variable.assign(value));
         k.section("reload");
         k.when(stashed, || {
-            let mut places = self.stashed(step, chunk).into_iter();
+            let mut places = self.stashed(trip, chunk).into_iter();
             let mut read = |bytes| places.next().map_or_else(Vec::new, |place| place.load(bytes, k.constant(true)));
             assign(chunk.map(|packed| Packed { words: read(packed.bytes()), ..*packed }));
         });
-        k.when(!stashed, || assign(Chunk::load(&self.earlier_tile(step), known)));
+        k.when(!stashed, || assign(Chunk::load(&self.earlier_tile(trip), known)));
     }
 }

@@ -15,7 +15,7 @@ impl<'k> Sweep<'k, '_> {
         }
         if !cx.variant.measured.is_empty() || cx.variant.sink == Sink::Subtotals {
             Chunk::prefetch(&self.tile(cx.k.index(0)));
-            (1..hints.steps_ahead).for_each(|step| self.prefetch_step(cx.k.index(step.into())));
+            (1..hints.trips_ahead).for_each(|trip| self.prefetch_trip(cx.k.index(trip.into())));
         } else {
             Chunk::prefetch(&self.last_tile());
             self.prefetch_last_pass();
@@ -30,18 +30,18 @@ impl<'k> Sweep<'k, '_> {
             .for_each(|input| tile.prefetch(input));
     }
 
-    /// A step past the last is all masked.
-    fn prefetch_step(&self, step: Index<'k>) {
-        let beyond = u64::from(self.cx.schedule.hints.steps_ahead) * self.pieces.max();
-        let chunk = (step * self.pieces + self.piece).known_at_most(self.last_chunk.saturating_add(beyond));
+    /// A trip past the last is all masked.
+    fn prefetch_trip(&self, trip: Index<'k>) {
+        let beyond = u64::from(self.cx.schedule.hints.trips_ahead) * self.pieces.max();
+        let chunk = (trip * self.pieces + self.piece).known_at_most(self.last_chunk.saturating_add(beyond));
         Chunk::prefetch(&(self.tile_of)(chunk));
     }
 
-    /// What this block's later steps need, and the blocks after it, once it has asked for `tile`.
-    pub(super) fn look_ahead(&self, step: Index<'k>, tile: &Tile<'k>) {
+    /// What this block's later trips need, and the blocks after it, once it has asked for `tile`.
+    pub(super) fn look_ahead(&self, trip: Index<'k>, tile: &Tile<'k>) {
         let (cx, hints) = (self.cx, self.cx.schedule.hints);
-        if hints.steps_ahead > 0 {
-            self.prefetch_step(step + u64::from(hints.steps_ahead));
+        if hints.trips_ahead > 0 {
+            self.prefetch_trip(trip + u64::from(hints.trips_ahead));
         }
         if hints.blocks_ahead > 0 {
             let Grid { units, groups, length } = cx.frame.grid;

@@ -12,12 +12,12 @@ use crate::{Gpu, Hints, Path, Problem, Schedule, Sharing, Tiling};
 
 const CLUSTERS: [u64; 8] = [1, 2, 3, 4, 6, 8, 12, 16];
 
-/// The vectors of a thread that holds its whole share, and of one that takes steps.
+/// The vectors of a thread that holds its whole share, and of one that takes trips.
 const HELD_VECTORS: [u64; 6] = [1, 2, 3, 4, 6, 8];
-const STEP_VECTORS: [u64; 3] = [2, 4, 8];
+const TRIP_VECTORS: [u64; 3] = [2, 4, 8];
 
-/// Threads in a block that takes steps.
-const STEP_THREADS: [u64; 3] = [128, 256, 512];
+/// Threads in a block that takes trips.
+const TRIP_THREADS: [u64; 3] = [128, 256, 512];
 
 const MAX_THREADS: u64 = 1024;
 
@@ -163,33 +163,33 @@ impl<'a> Breadth<'a> {
         self.clusters().flat_map(move |cluster| counts.into_iter().filter_map(move |vectors| held(cluster, vectors)))
     }
 
-    /// The blocks of this many `threads` that take steps, each with the chunks of a set.
-    fn stepping(self, threads: u64, cluster: u64) -> impl Iterator<Item = (Schedule, u64)> {
+    /// The blocks of this many `threads` that take trips, each with the chunks of a set.
+    fn looping(self, threads: u64, cluster: u64) -> impl Iterator<Item = (Schedule, u64)> {
         let (request, depth) = (self.parts().0, self.depth_in(threads));
         let is_one_row = !matches!(self, Self::Rows(_, path, least) if path == Path::Staged || least > depth);
         let block = move |vectors| self.block(depth, depth * vectors, cluster).filter(|_| is_one_row && depth > 0);
-        let blocks = self.vector_counts(STEP_VECTORS).into_iter().filter_map(block);
+        let blocks = self.vector_counts(TRIP_VECTORS).into_iter().filter_map(block);
         blocks.map(move |block| (block, request.frame(&block).grid.chunks(1)))
     }
 
-    /// A block or a cluster takes a set in steps, and keeps at least half of them in its stash.
+    /// A block or a cluster takes a set in trips, and keeps at least half of them in its stash.
     fn stepped(self) -> impl Iterator<Item = Schedule> {
         let request = self.parts().0;
         let stashed = move |cluster: u64, (block, chunks): (Schedule, u64)| {
-            let steps = chunks.div_ceil(cluster);
-            let hints = Hints { steps_ahead: request.steps_ahead(), ..block.hints };
-            let schedule = Schedule { sharing: Sharing::among(chunks.div_ceil(steps) as u32), hints, ..block };
-            let schedule = request.stashing(schedule, steps, u64::MAX, self.scratch(block));
-            (steps > 1 && steps <= 2 * u64::from(schedule.stash + 1)).then_some(schedule)
+            let trips = chunks.div_ceil(cluster);
+            let hints = Hints { trips_ahead: request.trips_ahead(), ..block.hints };
+            let schedule = Schedule { sharing: Sharing::among(chunks.div_ceil(trips) as u32), hints, ..block };
+            let schedule = request.stashing(schedule, trips, u64::MAX, self.scratch(block));
+            (trips > 1 && trips <= 2 * u64::from(schedule.stash + 1)).then_some(schedule)
         };
-        let blocks = move |cluster| STEP_THREADS.into_iter().flat_map(move |threads| self.stepping(threads, cluster));
+        let blocks = move |cluster| TRIP_THREADS.into_iter().flat_map(move |threads| self.looping(threads, cluster));
         self.clusters().flat_map(move |cluster| blocks(cluster).filter_map(move |block| stashed(cluster, block)))
     }
 
     /// The blocks that a set has enough chunks for, to be spread over the whole GPU.
     fn spreading(self, threads: u64) -> impl Iterator<Item = Schedule> {
         let is_long = move |chunks| chunks >= LEAST_SPREAD_CHUNKS || !self.parts().0.measures();
-        self.stepping(threads, 1).filter_map(move |(block, chunks)| is_long(chunks).then_some(block))
+        self.looping(threads, 1).filter_map(move |(block, chunks)| is_long(chunks).then_some(block))
     }
 
     fn cooperative(self) -> impl Iterator<Item = Schedule> {
@@ -206,7 +206,7 @@ impl<'a> Breadth<'a> {
 
     fn split(self) -> impl Iterator<Item = Schedule> {
         let request = self.parts().0;
-        let blocks = STEP_THREADS[1..].iter().flat_map(move |&threads| self.spreading(threads));
+        let blocks = TRIP_THREADS[1..].iter().flat_map(move |&threads| self.spreading(threads));
         blocks.flat_map(move |block| SPLIT_WAVES.map(|waves| request.split(block, waves)))
     }
 }

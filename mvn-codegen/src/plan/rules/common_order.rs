@@ -14,8 +14,8 @@ use crate::{Hints, Path, Schedule, Sharing, Tiling};
 /// The most of a set that one block takes. A set that is too long for a cluster is better split.
 const LONGEST_PIECE: u64 = 4096;
 
-/// The steps that a block takes before a set is shared with another.
-const STEPS: u64 = 3;
+/// The trips that a block takes before a set is shared with another.
+const TRIPS: u64 = 3;
 
 /// An interleaved block needs a thread for each of its sets, of which a vector has up to this many.
 const LEAST_DEPTH: u64 = 8;
@@ -32,7 +32,7 @@ struct Order {
     /// The threads along a set.
     depth: u64,
     vectors: u64,
-    steps: u64,
+    trips: u64,
     cluster: u64,
 }
 
@@ -54,8 +54,8 @@ impl Request<'_> {
         let depth = len.div_ceil(most).next_power_of_two().clamp(LEAST_DEPTH, WARP.into());
         let vectors = len.div_ceil(depth).min(most);
         let chunks = len.div_ceil(depth * vectors);
-        let steps = chunks.div_ceil(chunks.div_ceil(STEPS).min(self.gpu.max_cluster()));
-        Some(Order { depth, vectors, steps, cluster: chunks.div_ceil(steps) })
+        let trips = chunks.div_ceil(chunks.div_ceil(TRIPS).min(self.gpu.max_cluster()));
+        Some(Order { depth, vectors, trips, cluster: chunks.div_ceil(trips) })
     }
 
     /// `None` if such vectors do not suit the tensors, or take too many registers.
@@ -67,13 +67,13 @@ impl Request<'_> {
         let suits = width == 1 || (self.len.divides(width, sets.channels()) && self.streams_by_vector(block));
         let scratch = strips.scratch_of(block, columns);
         let fits = suits && scratch <= self.gpu.shared_bytes.into() && self.lack_of_registers(block) == 0.0;
-        self.within_registers(self.stepping_in(order, block, scratch)).filter(|_| fits)
+        self.within_registers(self.looping_in(order, block, scratch)).filter(|_| fits)
     }
 
     fn rows_in(self, order: Order) -> Schedule {
         let (team, teams) = (order.depth as u32, (ROW_THREADS / order.depth) as u32);
         let block = self.block_in(order, Tiling::Rows { team, teams, path: Path::Direct }, 1);
-        let schedule = self.stepping_in(order, block, ROW_SCRATCH_BYTES * self.reductions());
+        let schedule = self.looping_in(order, block, ROW_SCRATCH_BYTES * self.reductions());
         self.within_registers(schedule).unwrap_or_else(|| self.with_every_register(schedule))
     }
 
@@ -84,8 +84,8 @@ impl Request<'_> {
         self.overlapped(Schedule { sharing: Sharing::among(order.cluster as u32), hints, ..block })
     }
 
-    fn stepping_in(self, order: Order, block: Schedule, scratch: u64) -> Schedule {
+    fn looping_in(self, order: Order, block: Schedule, scratch: u64) -> Schedule {
         let revisits = self.problem.spec.has_last_pass() || self.problem.spec.phases.depth() > 1;
-        self.stashing(block, if revisits { order.steps } else { 1 }, SMALL_SHARE_BYTES, scratch)
+        self.stashing(block, if revisits { order.trips } else { 1 }, SMALL_SHARE_BYTES, scratch)
     }
 }

@@ -21,7 +21,7 @@ pub(super) struct Demand {
     pub carried_bytes: [u64; 2],
     /// The most values that it has worked out for an element and has yet to use.
     pub temporaries: u64,
-    /// The most reductions of one stage.
+    /// The most reductions of one level.
     pub reductions_at_once: u64,
     /// What it reads of the streams.
     pub streamed_bytes: u64,
@@ -65,7 +65,7 @@ impl Demand {
             held_bytes: graph.bytes(&phases.held).max(1),
             carried_bytes: [Operands::default(), spec.tensors()].map(|kept| graph.bytes(&graph.carried(phases, kept))),
             temporaries,
-            reductions_at_once: (0..phases.depth()).map(|stage| phases.stage(stage).count() as u64).max().unwrap_or(0),
+            reductions_at_once: (0..phases.depth()).map(|level| phases.level(level).count() as u64).max().unwrap_or(0),
             streamed_bytes: streams.map(|stream| spec.dtype(stream).bytes() as u64).sum::<u64>().max(1),
             shared_values: spec.phases.shared().len() as u64,
             stored_bytes: stored.map(|output| spec.dtype(output).bytes() as u64).sum(),

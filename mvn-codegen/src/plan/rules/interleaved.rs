@@ -217,7 +217,7 @@ impl<'a> Strips<'a> {
 
     fn resident(self, columns: u64, cluster: u64, threads: u64, vectors: u64) -> Option<Schedule> {
         let schedule = self.block(columns, threads, self.pixels.div_ceil(cluster), vectors, cluster)?;
-        (self.steps(&schedule) == 1).then_some(schedule)
+        (self.trips(&schedule) == 1).then_some(schedule)
     }
 
     /// A small tensor is all latency, so it is spread thinly.
@@ -240,17 +240,17 @@ impl<'a> Strips<'a> {
         let most = vectors.div_ceil(1280).min(in_one_wave.max(PORTABLE_CLUSTER)).min(request.gpu.max_cluster());
         let threads = if vectors <= 1280 * most { 160 } else { 320 };
         let block = self.block(columns, threads, self.pixels.div_ceil(most), 2, most)?;
-        let steps = self.steps(&block);
-        let cluster = self.steps(&Schedule { sharing: Sharing::Alone, ..block }).div_ceil(steps) as u32;
-        let hints = Hints { steps_ahead: request.steps_ahead(), ..block.hints };
+        let trips = self.trips(&block);
+        let cluster = self.trips(&Schedule { sharing: Sharing::Alone, ..block }).div_ceil(trips) as u32;
+        let hints = Hints { trips_ahead: request.trips_ahead(), ..block.hints };
         let scratch = self.scratch(block.threads().into(), columns, most);
         let schedule = request.stashing(
             Schedule { sharing: Sharing::among(cluster), hints, ..block },
-            steps,
+            trips,
             SMALL_SHARE_BYTES,
             scratch,
         );
-        let is_on_chip = steps > 1 && u64::from(schedule.stash) + 1 == steps;
+        let is_on_chip = trips > 1 && u64::from(schedule.stash) + 1 == trips;
         is_on_chip.then_some(schedule)
     }
 
@@ -272,10 +272,10 @@ impl<'a> Strips<'a> {
         let request = self.request;
         let cluster = self.cluster_for(columns, SHARE_BYTES / request.vector_bytes(self.width)).min(2);
         let schedule = self.block(columns, 256, self.pixels, 4, cluster)?;
-        let (steps, scratch) = (self.steps(&schedule), self.scratch(schedule.threads().into(), columns, cluster));
-        let schedule = request.stashing(schedule, steps, SHARE_BYTES, scratch);
+        let (trips, scratch) = (self.trips(&schedule), self.scratch(schedule.threads().into(), columns, cluster));
+        let schedule = request.stashing(schedule, trips, SHARE_BYTES, scratch);
         let worthwhile = request.measures() && request.fills_gpu(self.strips(columns).saturating_mul(cluster));
-        (worthwhile && u64::from(schedule.stash) + 1 == steps).then_some(schedule)
+        (worthwhile && u64::from(schedule.stash) + 1 == trips).then_some(schedule)
     }
 
     /// The columns of a strip of at least two whole cache lines. Blocks that share a line each fetch it from memory.
@@ -302,7 +302,7 @@ impl<'a> Strips<'a> {
         request.cooperative(schedule, blocks, self.scratch(schedule.threads().into(), columns, 1))
     }
 
-    fn steps(self, schedule: &Schedule) -> u64 {
+    fn trips(self, schedule: &Schedule) -> u64 {
         let Tiling::Interleaved { rows, .. } = schedule.tiling else { return 1 };
         self.pixels.div_ceil(u64::from(rows * schedule.vectors * schedule.cluster()))
     }

@@ -20,7 +20,7 @@ pub(super) enum Rung {
     Resident(Depth),
     /// In the registers of a cluster, whose size the launch chooses.
     Cluster(Depth),
-    /// In the steps of such a cluster, with a stash.
+    /// In the trips of such a cluster, with a stash.
     Stepped,
     Cooperative,
     Split,

@@ -116,7 +116,7 @@ impl Launch<'_> {
         scratch + u64::from(schedule.stash) * request.chunk_bytes(schedule)
     }
 
-    fn steps(&self) -> f64 {
+    fn trips(&self) -> f64 {
         self.frame.grid.chunks(1).div_ceil(self.pieces) as f64
     }
 
@@ -126,12 +126,12 @@ impl Launch<'_> {
         Turns::of(self.variant, &self.frame).map_or(1, |_| all.div_ceil(self.blocks)) as f64
     }
 
-    fn stages(&self) -> f64 {
+    fn levels(&self) -> f64 {
         self.variant.measured.len() as f64
     }
 
     fn passes(&self) -> f64 {
-        self.stages() + f64::from(self.variant.sink != Sink::Partials)
+        self.levels() + f64::from(self.variant.sink != Sink::Partials)
     }
 
     /// The chunks that a block reads again, in all its later passes.
@@ -231,27 +231,27 @@ impl Launch<'_> {
             Tiling::Interleaved { .. } => self.frame.runs(schedule.width.into()) as f64,
             Tiling::Rows { .. } => 0.0,
         };
-        let reducing = self.stages() * runs * RUN + partials.div_ceil(self.team()) as f64 * PARTIAL;
+        let reducing = self.levels() * runs * RUN + partials.div_ceil(self.team()) as f64 * PARTIAL;
         let subtotals = Subtotals::of(self.variant, &self.frame).map_or(0.0, |it| {
-            (it.planes * it.kept(&schedule).sum::<u64>()) as f64 * if it.over_piece { 1.0 } else { self.steps() }
+            (it.planes * it.kept(&schedule).sum::<u64>()) as f64 * if it.over_piece { 1.0 } else { self.trips() }
         });
-        SETUP + self.turns() * (self.steps() * chunk + reducing) + subtotals * SUBTOTAL
+        SETUP + self.turns() * (self.trips() * chunk + reducing) + subtotals * SUBTOTAL
     }
 
     fn waits(&self) -> Waits {
         let (Variant { spec, schedule, .. }, turns) = (self.variant, self.turns());
         let is_late = |tensor| !spec.phases.load.inputs.has(tensor) && !spec.outputs().has(tensor);
-        let reads_late = self.changing().any(is_late) && !(schedule.hints.early_inputs && self.steps() == 1.0);
+        let reads_late = self.changing().any(is_late) && !(schedule.hints.early_inputs && self.trips() == 1.0);
         let barriers = match schedule.tiling {
             Tiling::Interleaved { .. } => INTERLEAVED_BARRIERS,
             Tiling::Rows { team, .. } => f64::from(team > WARP),
         };
         Waits {
-            chunks: turns * self.steps() + self.reread_chunks(),
-            late_inputs: f64::from(reads_late) * turns * self.steps(),
-            barriers: turns * self.stages() * barriers,
-            cluster: f64::from(schedule.cluster() > 1) * self.stages(),
-            grid: f64::from(schedule.is_cooperative()) * self.stages(),
+            chunks: turns * self.trips() + self.reread_chunks(),
+            late_inputs: f64::from(reads_late) * turns * self.trips(),
+            barriers: turns * self.levels() * barriers,
+            cluster: f64::from(schedule.cluster() > 1) * self.levels(),
+            grid: f64::from(schedule.is_cooperative()) * self.levels(),
         }
     }
 }

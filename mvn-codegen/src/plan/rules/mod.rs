@@ -228,7 +228,7 @@ impl<'a> Request<'a> {
         Frame::new(&self.problem.geometry, self.lead(), schedule)
     }
 
-    /// The kernel that measures every stage.
+    /// The kernel that measures every level.
     fn variant(self, schedule: Schedule, sink: Sink) -> Variant {
         let Problem { spec, geometry, .. } = self.problem;
         let (measured, sm) = (0..spec.phases.depth(), self.gpu.sm);

@@ -114,16 +114,16 @@ impl Request<'_> {
         let early = thread.variant.early_inputs(&thread.frame, has_one_chunk);
 
         let (held, stored) = (thread.packed(demand.held_bytes), thread.packed(demand.stored_bytes));
-        let in_pass = |(stage, pass): (usize, &Pass)| {
+        let in_pass = |(level, pass): (usize, &Pass)| {
             // Moments take two looks at each value: one for the pivot, and one for the deviations.
-            let looked_at_twice = phases.stage(stage).filter(|(_, reduction)| reduction.fold.moves_pivots()).count();
+            let looked_at_twice = phases.level(level).filter(|(_, reduction)| reduction.reducer.moves_pivots()).count();
             let (inputs, reduced) = (thread.inputs(pass.inputs - early), thread.packed(4) * looked_at_twice as u64);
-            match (has_one_chunk, stage) {
+            match (has_one_chunk, level) {
                 (true, _) => {
                     (thread.packed(demand.carried_bytes[usize::from(!early.is_empty())]) + inputs).max(reduced)
                 }
                 (false, 0) => held + inputs.max(reduced),
-                (false, _) if stage == phases.depth() => held + inputs + stored / 2,
+                (false, _) if level == phases.depth() => held + inputs + stored / 2,
                 // The last chunk waits beside the one in hand.
                 (false, _) => 2 * held + inputs.max(reduced),
             }

@@ -75,7 +75,7 @@ impl Request<'_> {
             let len = LenRange { max: self.longest_on_chip(&schedule).min(self.len.max), ..self.len };
             return Schedule { len, ..schedule };
         }
-        let schedule = Schedule { hints: Hints { steps_ahead: self.steps_ahead(), ..schedule.hints }, ..schedule };
+        let schedule = Schedule { hints: Hints { trips_ahead: self.trips_ahead(), ..schedule.hints }, ..schedule };
         self.stashing(schedule, u64::MAX, ELASTIC_STASH_BYTES, scratch)
     }
 
@@ -93,20 +93,20 @@ impl Request<'_> {
         }
         let share = (u64::from(gpu.shared_bytes) + RESERVED_SHARED_BYTES) / u64::from(blocks);
         let room = share.checked_sub(RESERVED_SHARED_BYTES + scratch)?;
-        let hints = Hints { steps_ahead: 1, resident_blocks: blocks, ..schedule.hints };
+        let hints = Hints { trips_ahead: 1, resident_blocks: blocks, ..schedule.hints };
         let schedule = Schedule { sharing: Sharing::Cooperative { blocks: resident }, hints, ..schedule };
         Some(self.overlapped(Schedule { stash: self.chunks_in(room, schedule) as u32, ..schedule }))
     }
 
     /// How far a block with a small stash asks L2 for its own chunks.
-    pub(super) fn steps_ahead(self) -> u32 {
+    pub(super) fn trips_ahead(self) -> u32 {
         if self.gpu.sm >= 90 { 2 } else { 0 }
     }
 
-    /// Keeps as many of a block's `steps` in shared memory as fit in `bytes`, and beside its other `scratch`.
-    pub(super) fn stashing(self, schedule: Schedule, steps: u64, bytes: u64, scratch: u64) -> Schedule {
+    /// Keeps as many of a block's `trips` in shared memory as fit in `bytes`, and beside its other `scratch`.
+    pub(super) fn stashing(self, schedule: Schedule, trips: u64, bytes: u64, scratch: u64) -> Schedule {
         let room = u64::from(self.gpu.shared_bytes).saturating_sub(scratch);
-        Schedule { stash: (steps - 1).min(self.chunks_in(bytes.min(room), schedule)) as u32, ..schedule }
+        Schedule { stash: (trips - 1).min(self.chunks_in(bytes.min(room), schedule)) as u32, ..schedule }
     }
 
     fn chunks_in(self, bytes: u64, schedule: Schedule) -> u64 {

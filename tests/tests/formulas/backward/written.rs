@@ -6,7 +6,7 @@ use mvn_tests::formula::{
     Device, FormulaCase, Memory, before_backward, check_all_gradients, every_broadcast, over_tokens, training,
 };
 use mvn_tests::number::write;
-use mvn_tests::{Case, Route, Sets, Simulated, family};
+use mvn_tests::{Bend, Case, Sets, Simulated, specimen};
 
 use crate::on_every_device;
 
@@ -37,7 +37,7 @@ fn those_of_models_at_a_small_size() {
 fn those_of_models_at_a_middling_size() {
     let cases = changed(&training(2, 67, 640), "in f32", in_f32);
     keep_the_bound(&Cpu, &cases);
-    keep_the_bound(&Simulated::sm_90(), &changed(&cases, "on a small GPU", |it| it.frame.route = Route::SmallGpu));
+    keep_the_bound(&Simulated::sm_90(), &changed(&cases, "on a small GPU", |it| it.frame.bend = Bend::SmallGpu));
 }
 
 #[test]
@@ -73,14 +73,14 @@ fn two_and_three_norms_in_a_row() {
 
 /// No reduction's barrier then lies between one turn and the next.
 #[test]
-fn steps_with_no_reduction_on_every_family() {
+fn steps_with_no_reduction_on_every_specimen() {
     let over = |norm: Case| {
-        let frame = Case { route: norm.route, ..Case::new(&norm.name, F16, norm.shape(), norm.sets.clone()) };
+        let frame = Case { bend: norm.bend, ..Case::new(&norm.name, F16, norm.shape(), norm.sets.clone()) };
         let inputs = [("x gate", F16, frame.shape()), ("b", F16, &[frame.shape()[frame.channel_axis()]])];
         FormulaCase::written(&frame, "y = norm(x) * gate + b", &inputs).with_gradients("y gate b")
     };
     let scattered = Case::new("scattered axes", F16, &[4, 4, 15, 24, 2], Sets::Axes(vec![1, 3, 4]));
-    let norms = family::backward(F16).into_iter().chain([Case { route: Route::Cluster(4), ..scattered }]);
+    let norms = specimen::backward(F16).into_iter().chain([Case { bend: Bend::Cluster(4), ..scattered }]);
     keep_the_bound(&Simulated::sm_90(), &norms.map(over).collect::<Vec<_>>());
 }
 

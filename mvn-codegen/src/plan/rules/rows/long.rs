@@ -1,4 +1,4 @@
-//! Sets that are shared out over several blocks, or several steps of one.
+//! Sets that are shared out over several blocks, or several trips of one.
 
 use super::{Rows, capacity, max_team};
 use crate::gpu::PORTABLE_CLUSTER;
@@ -109,7 +109,7 @@ impl Rows<'_> {
 
     /// Many blocks on each multiprocessor, which reduce and write at different times.
     fn small_shares(self) -> Option<Schedule> {
-        let schedule = self.small_in_registers().or_else(|| self.small_in_steps())?;
+        let schedule = self.small_in_registers().or_else(|| self.small_in_trips())?;
         let looks_ahead = self.share_bytes(schedule.cluster().into()) <= LOOKAHEAD_SHARE_BYTES;
         Some(if looks_ahead { self.request.looking_ahead(schedule) } else { schedule })
     }
@@ -130,8 +130,8 @@ impl Rows<'_> {
         self.in_registers(cluster, preferred, team).filter(|_| self.vectors.div_ceil(cluster) <= largest_share)
     }
 
-    /// Two steps do best, or three of the shallower chunks that two shifted weights need.
-    fn small_in_steps(self) -> Option<Schedule> {
+    /// Two trips do best, or three of the shallower chunks that two shifted weights need.
+    fn small_in_trips(self) -> Option<Schedule> {
         let (most, least_share) = (self.max_cluster(), if self.shifts_two_weights() { 12 << 10 } else { 16 << 10 });
         // With 16-bit weights to unpack as well, more small blocks beat fewer large ones, even past the portable size.
         let small_limit = if self.shifts_two_weights() && self.width > 4 { 12 } else { PORTABLE_CLUSTER };
@@ -215,23 +215,23 @@ impl Rows<'_> {
         self.streaming(threads, vectors)
     }
 
-    /// Each block of a cluster takes its share in steps, and keeps up to `bytes` of it on chip.
+    /// Each block of a cluster takes its share in trips, and keeps up to `bytes` of it on chip.
     fn stepped(self, cluster: u64, bytes: u64) -> Schedule {
         let (request, share) = (self.request, self.share_bytes(cluster).min(bytes));
         let block = self.block_for(share);
         let chunks = self.vectors.div_ceil((block.threads() * block.vectors).into());
-        let steps = chunks.div_ceil(cluster);
-        let schedule = Schedule { sharing: Sharing::among(chunks.div_ceil(steps) as u32), ..block };
-        let schedule = request.stashing(schedule, steps, bytes, self.scratch());
-        Schedule { hints: self.stepping_hints(schedule, share), ..schedule }
+        let trips = chunks.div_ceil(cluster);
+        let schedule = Schedule { sharing: Sharing::among(chunks.div_ceil(trips) as u32), ..block };
+        let schedule = request.stashing(schedule, trips, bytes, self.scratch());
+        Schedule { hints: self.looping_hints(schedule, share), ..schedule }
     }
 
-    fn stepping_hints(self, schedule: Schedule, share_bytes: u64) -> Hints {
+    fn looping_hints(self, schedule: Schedule, share_bytes: u64) -> Hints {
         let (request, mut hints) = (self.request, schedule.hints);
         if request.gpu.sm < 90 {
             return hints;
         }
-        hints.steps_ahead = if share_bytes <= SMALL_SHARE_BYTES { 2 } else { 1 };
+        hints.trips_ahead = if share_bytes <= SMALL_SHARE_BYTES { 2 } else { 1 };
         if request.is_plain() && !self.peeled && !request.problem.spec.is_backward() && request.problem.block.is_none()
         {
             // Left alone, ptxas takes too few registers for one weight, and told of one block, too many for two.

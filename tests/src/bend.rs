@@ -12,9 +12,9 @@ const THREADS: u32 = 64;
 
 /// How a case's plan comes about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Route {
+pub enum Bend {
     /// As a user's would.
-    Planned,
+    None,
     /// By one of the candidates that a tuner may choose, which this number picks; as planned if none suits the call.
     Candidate(usize),
     /// As the planner would choose for a batch of this size.
@@ -23,18 +23,18 @@ pub enum Route {
     SmallGpu,
     /// As planned, but with the second fewest seats that there can be, so that backward teams take several turns.
     InTurns,
-    /// In one launch with small blocks, which take as many steps as they need.
-    Stepped {
+    /// In one launch with small blocks, which take as many trips as they need.
+    Looping {
         /// The blocks that share a set, where the GPU has clusters.
         cluster: u32,
-        /// The steps that are kept in shared memory.
+        /// The trips that are kept in shared memory.
         stash: u32,
     },
     /// In one launch, with a set in the registers of a cluster of this many small blocks.
     Cluster(u32),
     /// In several launches with small blocks.
     Split,
-    /// In one cooperative launch of small blocks, which keep a step in shared memory.
+    /// In one cooperative launch of small blocks, which keep a trip in shared memory.
     Cooperative,
 }
 
@@ -68,7 +68,7 @@ impl Case {
     pub fn plan(&self, gpu: &Gpu) -> Result<(Problem, Plan), Error> {
         let problem = self.problem()?;
         let whole = self.whole_plan(&problem, gpu)?;
-        if self.route == Route::Planned { Ok((problem, whole)) } else { self.lean_plan(gpu) }
+        if self.bend == Bend::None { Ok((problem, whole)) } else { self.lean_plan(gpu) }
     }
 
     /// The same launches with none of the other kernels, which saves compiling them.
@@ -120,11 +120,11 @@ impl Case {
         if self.elements() == 0 {
             return Ok(None);
         }
-        let sizes = match self.route {
-            Route::AsForBatch(batch) => problem.sizes(batch, call.sizes.len as usize),
+        let sizes = match self.bend {
+            Bend::AsForBatch(batch) => problem.sizes(batch, call.sizes.len as usize),
             _ => call.sizes,
         };
-        let planned_for = if self.route == Route::SmallGpu { Gpu::new(gpu.sm, 2, gpu.shared_bytes) } else { *gpu };
+        let planned_for = if self.bend == Bend::SmallGpu { Gpu::new(gpu.sm, 2, gpu.shared_bytes) } else { *gpu };
         let open = self.opening(problem).map(|(open, _)| open);
         for (calls, planned) in Plan::strategies(open.as_ref().unwrap_or(problem), &planned_for) {
             let route = self.planning(problem, |problem| Plan::with_route(problem, gpu, calls, &planned))?;
@@ -138,7 +138,7 @@ impl Case {
             if admits && !grids(&strategy)?.is_empty() {
                 let aiming =
                     |blocks| Strategy { totals: strategy.totals.clone().map(|it| Totals { blocks, ..it }), ..strategy };
-                let mut roomier = (2..64).filter(|_| self.route == Route::InTurns).map(aiming);
+                let mut roomier = (2..64).filter(|_| self.bend == Bend::InTurns).map(aiming);
                 return Ok(Some(roomier.find(|more| grids(more).ok() != grids(&aiming(1)).ok()).unwrap_or(strategy)));
             }
         }
@@ -157,10 +157,10 @@ impl Case {
             .totals
             .clone()
             .map(|totals| Totals { adding: totals.adding.iter().map(adding).collect(), ..totals });
-        let (cluster, stash) = match self.route {
+        let (cluster, stash) = match self.bend {
             _ if matches!(self.step, Step::Merge(_)) => return planned,
-            Route::Planned => return planned,
-            Route::Candidate(number) => {
+            Bend::None => return planned,
+            Bend::Candidate(number) => {
                 let mut all = Plan::candidates(problem, gpu);
                 return if all.is_empty() || !planned.schedule.aligned {
                     planned
@@ -168,35 +168,35 @@ impl Case {
                     all.swap_remove(number % all.len())
                 };
             }
-            Route::AsForBatch(_) | Route::SmallGpu | Route::InTurns => {
+            Bend::AsForBatch(_) | Bend::SmallGpu | Bend::InTurns => {
                 // A small case has no blocks as far ahead as the planner looks.
                 let hints =
                     Hints { blocks_ahead: planned.schedule.hints.blocks_ahead.min(1), ..planned.schedule.hints };
                 return Strategy { schedule: Schedule { hints, ..planned.schedule }, totals };
             }
-            Route::Stepped { cluster, stash } => (cluster, stash),
-            Route::Cluster(blocks) => (blocks, 0),
-            Route::Split => (1, 0),
-            Route::Cooperative => (1, 1),
+            Bend::Looping { cluster, stash } => (cluster, stash),
+            Bend::Cluster(blocks) => (blocks, 0),
+            Bend::Split => (1, 0),
+            Bend::Cooperative => (1, 1),
         };
         let mut schedule = planned.schedule;
         let (elements_per_turn, sets_per_block) = self.shrink(&mut schedule.tiling, schedule.width);
         // Given moments leave a cluster or a stash nothing to do.
         let (spec, measures) = (&problem.spec, problem.spec.phases.depth() > 0);
         let revisits = measures && (spec.is_backward() || !spec.stored_by_element().is_empty());
-        schedule.hints.steps_ahead = stash;
+        schedule.hints.trips_ahead = stash;
         schedule.stash = if revisits { stash } else { 0 };
-        schedule.vectors = match self.route {
-            Route::Cluster(blocks) => set_len.div_ceil(u64::from(blocks * elements_per_turn)).min(8) as u32,
+        schedule.vectors = match self.bend {
+            Bend::Cluster(blocks) => set_len.div_ceil(u64::from(blocks * elements_per_turn)).min(8) as u32,
             _ => 2,
         };
         // A thread holds both partners of each rotation.
         schedule.vectors = schedule.vectors.next_multiple_of(1 << spec.graph.partners(schedule.width.into()).len());
-        // So few pieces that some take several steps.
+        // So few pieces that some take several trips.
         let blocks = (self.elements() as u64 / set_len).div_ceil(sets_per_block.into()) as u32;
-        schedule.sharing = match (self.route, schedule.sharing) {
-            (Route::Cooperative, _) if revisits => Sharing::Cooperative { blocks: 2 * blocks },
-            (route, _) if !measures || matches!(route, Route::Split | Route::Cooperative) => {
+        schedule.sharing = match (self.bend, schedule.sharing) {
+            (Bend::Cooperative, _) if revisits => Sharing::Cooperative { blocks: 2 * blocks },
+            (bend, _) if !measures || matches!(bend, Bend::Split | Bend::Cooperative) => {
                 Sharing::Split { measure_blocks: 3 * blocks, apply_blocks: 2 * blocks }
             }
             _ if gpu.sm < 90 || cluster == 1 => Sharing::Alone,
@@ -223,7 +223,7 @@ impl Case {
             Tiling::Rows { team, teams, path } => {
                 *path = if *path == Path::Staged { Path::Direct } else { *path };
                 // A cooperative block has several sets, to share their weights.
-                *teams = if self.route == Route::Cooperative && self.step != Step::Backward { 2 } else { 1 };
+                *teams = if self.bend == Bend::Cooperative && self.step != Step::Backward { 2 } else { 1 };
                 *team = THREADS / *teams;
                 (*team * width, *teams)
             }

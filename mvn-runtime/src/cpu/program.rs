@@ -17,28 +17,28 @@ use super::tile::{Loaded, Strip, Tile};
 use super::vector::{Arguments, MAX_ARGUMENTS, Sheet};
 use super::walk::Walk;
 
-/// One trip through the elements of some sets.
+/// One visit of the elements of some sets.
 #[derive(Clone, Debug)]
 pub(super) struct Pass {
     /// The tables to fill first.
     pub recipes: Vec<Recipe>,
-    pub steps: Steps,
+    pub program: Program,
 }
 
 impl Pass {
     /// The values of the outputs that are already `written` are read from those.
     pub fn to(graph: &Graph, roots: &[Id], contents: &mut Contents, written: &[(Operand, Id)]) -> Self {
         let shared = reached(graph, roots, written).into_iter().filter(|&id| graph.scope(id) <= Scope::Set);
-        Self { recipes: contents.plan(graph, shared), steps: Steps::new(graph, roots, contents, written) }
+        Self { recipes: contents.plan(graph, shared), program: Program::new(graph, roots, contents, written) }
     }
 }
 
 /// The way from the inputs and the tables to a few values, the *roots*.
 #[derive(Clone, Debug)]
-pub(super) struct Steps {
+pub(super) struct Program {
     /// What is read and not computed. Each has a reader, and says whether it is needed as a dense sheet.
     leaves: Vec<(Leaf, bool)>,
-    steps: Vec<Step>,
+    instructions: Vec<Instruction>,
     roots: Vec<Place>,
     buffers: usize,
     /// The elements that blocks and rotations keep together.
@@ -53,7 +53,7 @@ enum Leaf {
 }
 
 #[derive(Clone, Debug)]
-struct Step {
+struct Instruction {
     operation: Operation,
     arguments: ArrayVec<Place, MAX_ARGUMENTS>,
     buffer: usize,
@@ -79,7 +79,7 @@ pub(super) type Sink<'a> = dyn FnMut(usize, Range<usize>, &[f32]) + 'a;
 #[derive(Clone, Copy)]
 pub(super) struct Values<'a> {
     pub sources: Sources<'a>,
-    pub steps: &'a Steps,
+    pub program: &'a Program,
 }
 
 impl Values<'_> {
@@ -88,7 +88,7 @@ impl Values<'_> {
         self.run(scratch, tile, grain, None, sink);
     }
 
-    /// The same, but the [last root](Steps::last_root) goes straight into `destination` if there is one.
+    /// The same, but the [last root](Program::last_root) goes straight into `destination` if there is one.
     pub fn run(
         self,
         scratch: &mut Scratch,
@@ -97,12 +97,12 @@ impl Values<'_> {
         mut destination: Option<&mut [f32]>,
         sink: &mut Sink,
     ) {
-        let (Self { sources, steps }, Scratch { readers, buffers, .. }, tile) = (self, scratch, Tile::of(tile));
-        let readers = readers.iter_mut().zip(&steps.leaves);
+        let (Self { sources, program }, Scratch { readers, buffers, .. }, tile) = (self, scratch, Tile::of(tile));
+        let readers = readers.iter_mut().zip(&program.leaves);
         let leaves: Vec<_> =
             readers.map(|(reader, &(leaf, is_dense))| reader.load(sources.view(leaf), &tile, is_dense)).collect();
         let (widened, buffers) = buffers.split_at_mut(leaves.len());
-        let direct = destination.as_ref().and(steps.last_root());
+        let direct = destination.as_ref().and(program.last_root());
         let mut run = |strip: &Strip| {
             let numbers = || strip.numbers.clone();
             for (leaf, buffer) in leaves.iter().zip(&mut *widened) {
@@ -114,31 +114,32 @@ impl Values<'_> {
                 }
             }
             let places = Places { leaves: &leaves, widened, strip };
-            for (position, step) in steps.steps.iter().enumerate() {
-                let mut buffer = std::mem::take(&mut buffers[step.buffer]);
+            for (position, instruction) in program.instructions.iter().enumerate() {
+                let mut buffer = std::mem::take(&mut buffers[instruction.buffer]);
                 let results = match &mut destination {
-                    Some(destination) if position + 1 == steps.steps.len() => &mut destination[numbers()],
+                    Some(destination) if position + 1 == program.instructions.len() => &mut destination[numbers()],
                     _ => buffer.resized(numbers().len()),
                 };
                 let mut sheets = [Sheet::default(); MAX_ARGUMENTS];
                 sheets
                     .iter_mut()
-                    .zip(&step.arguments)
+                    .zip(&instruction.arguments)
                     .for_each(|(sheet, &place)| *sheet = places.sheet(place, buffers));
-                step.operation.run(Arguments {
-                    sheets: &sheets[..step.arguments.len()],
+                instruction.operation.run(Arguments {
+                    sheets: &sheets[..instruction.arguments.len()],
                     row_len: strip.row_len,
                     results,
                 });
-                buffers[step.buffer] = buffer;
+                buffers[instruction.buffer] = buffer;
             }
-            for (position, &root) in steps.roots.iter().enumerate().filter(|&(position, _)| Some(position) != direct) {
+            for (position, &root) in program.roots.iter().enumerate().filter(|&(position, _)| Some(position) != direct)
+            {
                 sink(position, numbers(), &places.sheet(root, buffers).values[..numbers().len()]);
             }
         };
         let is_narrow = |leaf: &Loaded| matches!(leaf, Loaded::Narrow(..));
-        match steps.steps.len() > usize::from(direct.is_some()) || leaves.iter().any(is_narrow) {
-            true => tile.for_each_strip(grain.max(steps.period), run),
+        match program.instructions.len() > usize::from(direct.is_some()) || leaves.iter().any(is_narrow) {
+            true => tile.for_each_strip(grain.max(program.period), run),
             // No value waits in a buffer.
             false => run(&tile.as_one_strip()),
         }
@@ -165,7 +166,7 @@ impl Places<'_> {
     }
 }
 
-impl Steps {
+impl Program {
     /// A buffer is used again once its node's last reader has run, which keeps a strip's work in the cache.
     fn new(graph: &Graph, roots: &[Id], contents: &Contents, written: &[(Operand, Id)]) -> Self {
         let held: Vec<_> = written.iter().map(|&(_, id)| id).collect();
@@ -178,12 +179,16 @@ impl Steps {
             None => Place::Leaf(leaves.iter().position(|leaf| leaf == id).expect("a value is computed or read")),
         };
 
-        let (mut tenants, mut steps) = (Vec::new(), Vec::new());
+        let (mut tenants, mut instructions) = (Vec::new(), Vec::new());
         for (position, &(id, operation, ref arguments)) in operations.iter().enumerate() {
             let is_read = |tenant| operations[position..].iter().any(|(.., arguments)| arguments.contains(tenant));
             let buffer = tenants.iter().position(|tenant| !roots.contains(tenant) && !is_read(tenant));
             let buffer = buffer.unwrap_or(tenants.len());
-            steps.push(Step { operation, arguments: arguments.iter().map(|id| place(&tenants, id)).collect(), buffer });
+            instructions.push(Instruction {
+                operation,
+                arguments: arguments.iter().map(|id| place(&tenants, id)).collect(),
+                buffer,
+            });
             tenants.splice(buffer..tenants.len().min(buffer + 1), [id]);
         }
         let output = |id| written.iter().find(|output| output.1 == id).map(|output| output.0);
@@ -198,12 +203,12 @@ impl Steps {
         };
         let roots = roots.iter().map(|id| place(&tenants, id)).collect();
         let leaves = leaves.iter().map(|id| (leaf(id), is_dense(id))).collect();
-        Self { leaves, steps, roots, buffers: tenants.len(), period: graph.period() as usize }
+        Self { leaves, instructions, roots, buffers: tenants.len(), period: graph.period() as usize }
     }
 
-    /// The position of the root that the last step gives, unless it gives several.
+    /// The position of the root that the last instruction gives, unless it gives several.
     pub fn last_root(&self) -> Option<usize> {
-        let last = Place::Buffer(self.steps.last()?.buffer);
+        let last = Place::Buffer(self.instructions.last()?.buffer);
         let mut positions = (0..self.roots.len()).filter(|&position| self.roots[position] == last);
         positions.next().filter(|_| positions.next().is_none())
     }
