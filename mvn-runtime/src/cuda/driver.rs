@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::sync::{Arc, OnceLock};
 
-use cudarc::driver::sys::{CUcontext, CUresult, CUstream};
+use cudarc::driver::sys::{CUcontext, CUevent, CUresult, CUstream};
 use cudarc::driver::{CudaContext, DriverError, result};
 
 use super::context::keeping_green;
@@ -25,6 +25,8 @@ pub(super) struct Driver {
     pub stream_green_context: Option<unsafe extern "C" fn(CUstream, *mut *mut c_void) -> u32>,
     /// `cuCtxGetDevResource`
     pub context_resource: Option<unsafe extern "C" fn(CUcontext, *mut Resource, u32) -> u32>,
+    /// `cuEventElapsedTime`. Built for CUDA 12.8 or later, cudarc calls a newer one, and panics if the driver lacks it.
+    pub elapsed_time: Option<unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> CUresult>,
 }
 
 impl Driver {
@@ -97,6 +99,7 @@ fn load_driver() -> Result<Driver, String> {
                 version,
                 stream_green_context: library.get("cuStreamGetGreenCtx").ok().map(|function| *function),
                 context_resource: library.get("cuCtxGetDevResource").ok().map(|function| *function),
+                elapsed_time: library.get("cuEventElapsedTime").ok().map(|function| *function),
                 _library: library,
             }),
             status => Err(failure_to_start(status)),

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::sys::{CUevent, CUevent_flags, CUgraphInstantiate_flags, CUresult, CUstreamCaptureMode, culib};
+use cudarc::driver::sys::{CUevent_flags, CUgraphInstantiate_flags, CUresult, CUstreamCaptureMode};
 use cudarc::driver::{CudaEvent, CudaGraph, CudaStream, DriverError};
+
+use super::driver::driver;
 
 /// Some calls, captured.
 pub struct Replay {
@@ -44,15 +46,11 @@ impl Replay {
     }
 }
 
-/// Built for CUDA 12.8 or later, cudarc calls a newer function for this, and panics on a driver that lacks it.
 fn milliseconds(start: &CudaEvent, end: &CudaEvent) -> Result<f32, DriverError> {
-    type ElapsedTime = unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> CUresult;
+    let elapsed_time = driver().ok().and_then(|driver| driver.elapsed_time);
+    let elapsed_time = elapsed_time.ok_or(DriverError(CUresult::CUDA_ERROR_NOT_FOUND))?;
     let mut milliseconds = 0.0;
-    // SAFETY: this is the function's documented signature, and both events are alive.
-    unsafe {
-        let elapsed_time = culib().get::<ElapsedTime>("cuEventElapsedTime");
-        let elapsed_time = elapsed_time.map_err(|_| DriverError(CUresult::CUDA_ERROR_NOT_FOUND))?;
-        elapsed_time(&mut milliseconds, start.cu_event(), end.cu_event()).result()?;
-    }
+    // SAFETY: both events are alive.
+    unsafe { elapsed_time(&mut milliseconds, start.cu_event(), end.cu_event()) }.result()?;
     Ok(milliseconds)
 }
