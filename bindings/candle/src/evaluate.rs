@@ -88,8 +88,13 @@ impl Forward {
     fn backward(&self, outputs: &[Tensor], given: Vec<Option<Tensor>>) -> Result<Vec<Computed>> {
         let text = &self.operation.text;
         // The runtime reads no fp8. In f32, such a gradient gets as far as the rule that says why there is none.
-        let readable =
-            |given: Tensor| if has_float_type(&given) { given.contiguous() } else { given.to_dtype(DType::F32) };
+        // candle casts fp8 only on the CPU.
+        let readable = |given: Tensor| {
+            if has_float_type(&given) {
+                return given.contiguous();
+            }
+            given.to_device(&Device::Cpu)?.to_dtype(DType::F32)?.to_device(given.device())
+        };
         let given = given.into_iter().map(|given| given.map(readable).transpose()).collect::<Result<Vec<_>>>()?;
 
         let wanted = self.inputs.iter().map(|input| input.as_ref().filter(|input| needs_gradient(input)));

@@ -1,6 +1,6 @@
 //! Formulas against candle's composed ops, forward and backward.
 
-use candle_core::{D, DType, Module, Result, Tensor};
+use candle_core::{D, DType, Device, Module, Result, Tensor};
 use candle_nn::ops::{layer_norm_slow, rms_norm_slow};
 use candle_nn::rotary_emb::rope_slow;
 use mvn_candle::Formula;
@@ -189,7 +189,8 @@ fn fp8_with_a_scale_for_each_block() -> Result<()> {
         let exact = blocks.broadcast_div(&scales.unsqueeze(3)?)?.reshape(x.shape())?;
         // Half an ulp of three bits, or of a subnormal.
         let allowed = (exact.abs()? / 16.0)?.maximum(2f64.powi(-10))?;
-        assert!(largest(((q.to_dtype(DType::F32)? - exact)? / allowed)?)? <= 1.0);
+        let q = q.to_device(&Device::Cpu)?.to_dtype(DType::F32)?.to_device(device)?;
+        assert!(largest(((q - exact)? / allowed)?)? <= 1.0);
         Ok(())
     })
 }
