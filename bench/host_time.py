@@ -9,10 +9,14 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+
+# Unless the package is installed, it is the one that bindings/python/build-in-place.sh leaves in the checkout.
+sys.path.append(str(Path(__file__).resolve().parent.parent / "bindings/python/python"))
 
 import mvnorm.torch
 

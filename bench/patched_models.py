@@ -16,6 +16,9 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
+# Unless the package is installed, it is the one that bindings/python/build-in-place.sh leaves in the checkout.
+sys.path.append(str(Path(__file__).resolve().parent.parent / "bindings/python/python"))
+
 import mvnorm.torch
 from unet import UNet
 
