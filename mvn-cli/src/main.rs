@@ -11,11 +11,11 @@ mod files;
 mod job;
 mod names;
 mod options;
-mod passes;
 mod random;
 mod roles;
 mod run;
 mod sets;
+mod steps;
 mod tensor;
 mod written;
 

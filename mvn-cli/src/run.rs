@@ -10,7 +10,7 @@ use crate::declared::{Declared, Shape};
 use crate::device::{Choice, Device};
 use crate::files::{Destination, Source};
 use crate::options::Options;
-use crate::passes::Passes;
+use crate::steps::Steps;
 use crate::tensor::Forms;
 use crate::{check, console, random};
 
@@ -53,26 +53,26 @@ impl Run {
         let destination = self.output.as_deref().map(Destination::new).transpose()?;
         let source = self.input.as_deref().map(|path| Source::open(path, &self.options)).transpose()?;
         let wants_sum = destination.as_ref().is_none_or(Destination::holds_every_result);
-        let mut passes = Passes::new(&self.options, &self.inputs(source.as_ref())?, wants_sum)?;
+        let mut steps = Steps::new(&self.options, &self.inputs(source.as_ref())?, wants_sum)?;
         let name = |operand: &Operand| self.options.name(*operand);
         if let Some(destination) = &destination {
             destination
-                .accepts(&passes.results.iter().map(|(result, form)| (name(result), form)).collect::<Vec<_>>())?;
+                .accepts(&steps.results.iter().map(|(result, form)| (name(result), form)).collect::<Vec<_>>())?;
         }
         if !checks {
-            passes.consume_inputs();
+            steps.consume_inputs();
         }
 
         // Notes wait until no mistake can follow them, so that a mistake gives one message.
         let mut notes = Vec::new();
         let device = Device::open(self.device, &mut notes)?;
-        let tensors = passes.run(&device, |job, operand| match &source {
+        let tensors = steps.run(&device, |job, operand| match &source {
             Some(source) => source.read(operand, &mut notes),
             None => random::tensor(self.seed, job, operand),
         })?;
-        let report = checks.then(|| check::compare(&self.options, &passes, &tensors)).transpose()?;
+        let report = checks.then(|| check::compare(&self.options, &steps, &tensors)).transpose()?;
         if let Some(destination) = destination.filter(|_| report.as_ref().is_none_or(check::Report::passes)) {
-            destination.write(passes.results.keys().map(|result| (name(result), &tensors[result])).collect())?;
+            destination.write(steps.results.keys().map(|result| (name(result), &tensors[result])).collect())?;
         }
         notes.iter().for_each(console::tell);
         report.map_or(Ok(()), |report| console::print(&report).and(report.verdict()))

@@ -16,7 +16,7 @@ pub struct Dim {
 }
 
 impl Dim {
-    /// Whether `tensor` goes from the end of `inner` to this dimension's next step with no gap.
+    /// Whether `tensor` goes from the end of `inner` to this dimension's next position with no gap.
     pub(crate) fn continues(&self, inner: &Self, tensor: Operand) -> bool {
         self.strides[tensor] == inner.strides[tensor].times(inner.size)
     }

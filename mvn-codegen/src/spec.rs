@@ -12,7 +12,7 @@ pub enum Step {
     Normalize,
     /// Reads x (and a residual), and writes [`Role::Moments`].
     Moments,
-    /// Merges the [`Role::Shards`] of this many shards into [`Role::Moments`]. A count of 0 is the identity.
+    /// Merges the [`Role::Shards`] of this many shards into [`Role::Moments`]. A shard with a count of 0 is skipped.
     Merge(usize),
     /// Normalizes with [`Role::GivenMoments`].
     Apply,
@@ -132,7 +132,7 @@ impl Spec {
         Self { phases: Phases::of(&graph), graph, tensors, outputs, ..*self }
     }
 
-    /// The tensors of the call. The workspace is the plan's concern, and is not among them.
+    /// The tensors of the call. The workspace is among them only if this is one of several parts of a problem.
     #[inline]
     pub fn tensors(&self) -> Operands {
         self.tensors
@@ -204,7 +204,7 @@ impl Spec {
             || (!self.summed().is_empty() && self.phases.summing == self.phases.depth())
     }
 
-    /// The input whose memory order a reduction follows, and whose type sizes the vectors: x, where there is one.
+    /// The input that vectors are laid over, and whose type sizes them: x, where there is one.
     pub fn lead(&self) -> Operand {
         let inputs = self.tensors - self.outputs;
         let by_element = || inputs.such_that(|operand| self.tensor(operand).scope == Scope::Element).first();
@@ -217,7 +217,7 @@ impl Spec {
         self.dtype(self.lead()).bytes().clamp(2, 4) as u64
     }
 
-    /// The tensor whose memory order the work follows: the first output with a value for each element.
+    /// The first output with a value for each element. Unless there is a guide, the work follows its memory order.
     pub fn anchor(&self) -> Operand {
         let mut stored = self.stored_by_element();
         stored.find(|&operand| self.tensor(operand).scope == Scope::Element).unwrap_or_else(|| self.lead())

@@ -17,8 +17,8 @@ pub enum Error {
     /// The call has no workspace, and its kernels use `needed` bytes of one.
     #[error("the call needs a workspace of {needed} bytes; pass one, or use `with_workspace`")]
     NoWorkspace { needed: u64 },
-    /// The call has a buffer for a `role` that the layout or the step has not.
-    #[error("the call has a {role}, but the operation has none; leave it out, or add it to the layout")]
+    /// The call has a buffer for a `role` that the layout or the step lacks.
+    #[error("the call gives {role}, but the operation has none; leave it out, or add it to the layout")]
     Unexpected { role: Role },
     /// The buffer for `role` has the type `given`, and the layout has `expected`.
     #[error("{role} is {given}, but the layout says {expected}; change one of them")]

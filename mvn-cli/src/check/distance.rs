@@ -8,7 +8,7 @@ use mvn_runtime::DType;
 use super::bounds::T_BACKWARD;
 use super::errors::Sample;
 use super::range::Range;
-use super::steps::{round, ulp};
+use super::rounding::{round, ulp};
 use crate::tensor::Tensor;
 
 /// An exact sum that remembers how large its terms were.

@@ -1,7 +1,7 @@
 //! The errors of the elements of one output.
 
 use super::range::Range;
-use super::steps::round;
+use super::rounding::round;
 use crate::tensor::Tensor;
 
 /// A stored element beside its exact value.

@@ -8,12 +8,12 @@ use super::bounds::{T_BACKWARD, T_NARROW, T_WIDE};
 use super::distance::Terms;
 use super::function::{self, larger_magnitude, ranges};
 use super::range::{Range, TINIEST};
+use super::rounding::round;
 use super::set::Set;
-use super::steps::round;
 use super::value::Value;
 use super::walk::{Bundle, Counter, Walk};
 use crate::job::Job;
-use crate::passes::Passes;
+use crate::steps::Steps;
 use crate::tensor::{Tensor, Tensors};
 
 /// The promise on y has to cover the roundings of scale and bias, which are counted on their own here.
@@ -79,12 +79,12 @@ impl<'a> Evaluator<'a> {
         evaluator.with_passes()
     }
 
-    /// `job` is the backward call of `passes`.
-    pub fn backward(job: &'a Job, passes: &'a Passes, walk: &'a Walk, tensors: &'a Tensors) -> Self {
-        let forward = Box::new(Self { t: T_BACKWARD, ..Self::forward(&passes.forward, walk, tensors) });
+    /// `job` is the backward call of `steps`.
+    pub fn backward(job: &'a Job, steps: &'a Steps, walk: &'a Walk, tensors: &'a Tensors) -> Self {
+        let forward = Box::new(Self { t: T_BACKWARD, ..Self::forward(&steps.forward, walk, tensors) });
         let mut evaluator = Self::new(job, walk, tensors);
         for (facts, (_, node)) in evaluator.facts.iter_mut().zip(evaluator.graph.nodes()) {
-            let pair = passes.saved.iter().find(|&&(_, read)| node.input() == Some(read));
+            let pair = steps.saved.iter().find(|&&(_, read)| node.input() == Some(read));
             facts.saved = pair.and_then(|&(written, _)| forward.graph.values_of(written).nth(node.field()));
         }
         let nodes = forward.graph.reach(evaluator.facts.iter().filter_map(|facts| facts.saved), |_| false);
@@ -237,7 +237,7 @@ impl Element<'_> {
             Node::Constant(bits) => number(f32::from_bits(bits)),
             Node::Epsilon => number(job.epsilon),
             Node::Alpha => number(job.alpha.unwrap_or_default()),
-            Node::Count => Value::of(Range::point(self.of.walk.elements.len() as f64)),
+            Node::SetLen => Value::of(Range::point(self.of.walk.elements.len() as f64)),
             Node::Scalar(operand) | Node::Input(operand) => {
                 let (tensor, counter) = self.of.tensor(operand);
                 let value = tensor.get(counter.at(self.position()));

@@ -15,8 +15,8 @@ mod moments;
 mod outputs;
 mod range;
 mod report;
+mod rounding;
 mod set;
-mod steps;
 #[cfg(test)]
 mod tests;
 mod value;
@@ -32,19 +32,19 @@ use self::report::Findings;
 pub use self::report::Report;
 use self::walk::Walk;
 use crate::options::Options;
-use crate::passes::Passes;
 use crate::sets::Sets;
+use crate::steps::Steps;
 use crate::tensor::Tensors;
 
-pub fn compare<'a>(options: &'a Options, passes: &Passes, tensors: &Tensors) -> Result<Report<'a>> {
-    let problem = &passes.forward.problem;
+pub fn compare<'a>(options: &'a Options, steps: &Steps, tensors: &Tensors) -> Result<Report<'a>> {
+    let problem = &steps.forward.problem;
     let findings = match problem.spec.step {
         Step::Merge(count) => compare_merge(count, tensors),
-        _ if problem.shape().contains(&0) => compare_empty(passes, tensors),
+        _ if problem.shape().contains(&0) => compare_empty(steps, tensors),
         _ => {
             let walk = Walk::new(&Sets::new(options, problem.shape())?);
-            let forward = Evaluator::forward(&passes.forward, &walk, tensors);
-            let backward = passes.backward.iter().map(|job| Evaluator::backward(job, passes, &walk, tensors));
+            let forward = Evaluator::forward(&steps.forward, &walk, tensors);
+            let backward = steps.backward.iter().map(|job| Evaluator::backward(job, steps, &walk, tensors));
             backward.map(|backward| gradients::compare(&backward)).fold(outputs::compare(&forward), Findings::merge)
         }
     };
@@ -63,9 +63,9 @@ fn compare_merge(count: usize, tensors: &Tensors) -> Findings {
 }
 
 /// With no elements, the gradients that are sums are sums of nothing.
-fn compare_empty(passes: &Passes, tensors: &Tensors) -> Findings {
+fn compare_empty(steps: &Steps, tensors: &Tensors) -> Findings {
     let mut findings = Findings::default();
-    for sum in passes.backward.iter().flat_map(|job| job.problem.spec.outputs()) {
+    for sum in steps.backward.iter().flat_map(|job| job.problem.spec.outputs()) {
         let tensor = &tensors[&sum];
         (0..tensor.form.len()).for_each(|index| findings.of(sum).add(tensor, index, Range::point(0.0)));
     }

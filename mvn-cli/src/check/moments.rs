@@ -5,7 +5,7 @@ use mvn_runtime::DType;
 use super::bounds::{LEAST_VARIANCE, T_WIDE};
 use super::errors::Errors;
 use super::range::Range;
-use super::steps::ulp;
+use super::rounding::ulp;
 use crate::tensor::Tensor;
 
 /// What is known of a set. Its mean is `pivot + offset`, which is finer than one f64.

@@ -12,8 +12,8 @@ use super::function::{is_decided, ranges};
 use super::measure::Overflow;
 use super::range::Range;
 use super::report::Findings;
+use super::rounding::{round, ulp};
 use super::set::Set;
-use super::steps::{round, ulp};
 
 struct Output {
     operand: Operand,

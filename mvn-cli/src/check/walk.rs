@@ -6,20 +6,20 @@ use mvn_codegen::graph::Graph;
 use crate::sets::Sets;
 use crate::tensor::dense_strides;
 
-/// Counts through some axes, the last one fastest, and adds up a step for each.
+/// Counts through some axes, the last one fastest, and adds up a stride for each.
 #[derive(Clone, Default)]
 pub struct Counter {
-    /// Each axis's size and step.
+    /// Each axis's size and stride.
     axes: Vec<(usize, usize)>,
 }
 
 impl Counter {
     fn new(axes: impl IntoIterator<Item = (usize, usize)>) -> Self {
         let mut merged: Vec<(usize, usize)> = Vec::new();
-        for (size, step) in axes.into_iter().filter(|&(size, _)| size != 1) {
+        for (size, stride) in axes.into_iter().filter(|&(size, _)| size != 1) {
             match merged.last_mut() {
-                Some(outer) if outer.1 == size * step => *outer = (outer.0 * size, step),
-                _ => merged.push((size, step)),
+                Some(outer) if outer.1 == size * stride => *outer = (outer.0 * size, stride),
+                _ => merged.push((size, stride)),
             }
         }
         Self { axes: merged }
@@ -31,8 +31,8 @@ impl Counter {
 
     pub fn at(&self, mut count: usize) -> usize {
         let ([(_, outermost), inner @ ..], mut total) = (&self.axes[..], 0) else { return 0 };
-        for (size, step) in inner.iter().rev() {
-            (total, count) = (total + count % size * step, count / size);
+        for (size, stride) in inner.iter().rev() {
+            (total, count) = (total + count % size * stride, count / size);
         }
         total + count * outermost
     }
@@ -70,9 +70,11 @@ impl Walk {
             }
         }
         let kept_sizes: Vec<_> = axes.iter().map(|axis| if axis.is_reduced { 1 } else { axis.size }).collect();
-        let set_steps = axes.iter().zip(dense_strides(&kept_sizes));
+        let set_strides = axes.iter().zip(dense_strides(&kept_sizes));
         Self {
-            set_of: Counter::new(set_steps.map(|(axis, step)| (axis.size, if axis.is_reduced { 0 } else { step }))),
+            set_of: Counter::new(
+                set_strides.map(|(axis, stride)| (axis.size, if axis.is_reduced { 0 } else { stride })),
+            ),
             sets: along(&axes, |axis| !axis.is_reduced),
             elements: along(&axes, |axis| axis.is_reduced),
             shape: sets.shape.clone(),
@@ -84,11 +86,11 @@ impl Walk {
     /// From a position to the index in a tensor of `shape` that is broadcast.
     pub fn broadcast(&self, shape: &[usize]) -> Counter {
         let first = self.channel_axis.filter(|_| shape.len() == 1).unwrap_or(self.shape.len() - shape.len());
-        let mut steps = vec![0; self.shape.len()];
+        let mut strides = vec![0; self.shape.len()];
         for (axis, stride) in dense_strides(shape).into_iter().enumerate().filter(|&(axis, _)| shape[axis] > 1) {
-            steps[first + axis] = stride;
+            strides[first + axis] = stride;
         }
-        Counter::new(self.shape.iter().copied().zip(steps))
+        Counter::new(self.shape.iter().copied().zip(strides))
     }
 
     /// The positions along the axes that are reduced or not, and along which a tensor's `index` varies or not.

@@ -8,7 +8,7 @@ use crate::{DType, Operand};
 /// A term's position in its list.
 pub type TermId = usize;
 
-/// One step of a formula.
+/// One operation of a formula.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Term {
     /// A number in the text.

@@ -83,7 +83,7 @@ impl Graph {
     /// Over each set. A shared factor stays outside, so that gradients that differ only by one have the same sum.
     pub(super) fn sum(&mut self, g: Id) -> Id {
         let (sum, factor) = match self.factored(g) {
-            _ if self.scope(g) <= Scope::Set => (self.add(Node::Count), Some(g)),
+            _ if self.scope(g) <= Scope::Set => (self.add(Node::SetLen), Some(g)),
             (rest, factor) => (self.add(Node::Reduce(Statistic::Sum, rest)), factor),
         };
         factor.map_or(sum, |factor| self.apply(Mul, &[sum, factor]))
@@ -99,7 +99,7 @@ impl Graph {
 
     /// A set's `total`, divided among its elements.
     pub(super) fn per_element(&mut self, total: Id) -> Id {
-        let count = self.add(Node::Count);
+        let count = self.add(Node::SetLen);
         self.times_function(total, Recip, &[count])
     }
 

@@ -54,7 +54,7 @@ impl Graph {
     pub(crate) fn apart(&self, groups: &[Operands]) -> (Self, Vec<Self>) {
         let summed = groups.iter().fold(Operands::default(), |all, &group| all | group);
         let needs_sets = self.infer(|id, facts: &[bool]| match &self[id] {
-            Node::Reduce(..) | Node::Count => true,
+            Node::Reduce(..) | Node::SetLen => true,
             node => node.arguments().iter().any(|argument| facts[argument.number()]),
         });
         let roots: Vec<_> = self.results.iter().filter(|result| summed.has(result.0)).map(|result| result.1).collect();

@@ -241,7 +241,7 @@ impl Lowering<'_> {
 }
 
 impl Graph {
-    /// The input whose memory order a reduction follows.
+    /// The input that vectors are laid over.
     pub(crate) fn first_float_stream(&self) -> Option<Operand> {
         let is_it = |tensor: Tensor| tensor.usage == Usage::Stream && tensor.dtype != DType::U8;
         self.tensors.iter().find(|(_, tensor)| tensor.is_some_and(is_it)).map(|(operand, _)| operand)

@@ -44,7 +44,7 @@ pub enum Node {
     /// The call's α.
     Alpha,
     /// The number of elements in a set.
-    Count,
+    SetLen,
     /// An input that the call gives by value.
     Scalar(Operand),
     /// An input tensor.
@@ -145,7 +145,7 @@ impl Node {
     /// The nodes that it reads.
     pub fn arguments(&self) -> &[Id] {
         match self {
-            Self::Constant(_) | Self::Epsilon | Self::Alpha | Self::Count | Self::Scalar(_) => &[],
+            Self::Constant(_) | Self::Epsilon | Self::Alpha | Self::SetLen | Self::Scalar(_) => &[],
             Self::Input(_) | Self::Field(..) | Self::Given(..) => &[],
             Self::Apply(_, arguments) => arguments,
             Self::Round(_, value) | Self::Reduce(_, value) | Self::BlockMax(_, value) | Self::Rotate(_, value) => {
@@ -170,7 +170,7 @@ impl Node {
     fn reading(&self, other: impl Fn(Id) -> Id) -> Self {
         let mut node = self.clone();
         match &mut node {
-            Self::Constant(_) | Self::Epsilon | Self::Alpha | Self::Count | Self::Scalar(_) => {}
+            Self::Constant(_) | Self::Epsilon | Self::Alpha | Self::SetLen | Self::Scalar(_) => {}
             Self::Input(_) | Self::Field(..) | Self::Given(..) => {}
             Self::Apply(_, arguments) => arguments.iter_mut().for_each(|value| *value = other(*value)),
             Self::Round(_, value) | Self::Reduce(_, value) | Self::BlockMax(_, value) | Self::Rotate(_, value) => {

@@ -1,6 +1,6 @@
 //! What is computed before, kept across, and computed after each reduction.
 //!
-//! A reduction's *level* is the number of reductions in a row that feed it. A device makes one *pass* over a set's
+//! A reduction's *level* is the number of reductions in the chain that feeds it. A device makes one *pass* over a set's
 //! elements for each level, and a last one that writes the outputs.
 
 use std::collections::BTreeSet;

@@ -24,7 +24,7 @@ pub(super) fn formula<'k>(cx: &'k Context<'k>, family: &impl Family<'k>, seat: S
     } else if seat.takes_turns() {
         ledger.record(&sweep.last_tile(), |tile| take_turn(family, &peers, tile));
     } else {
-        let early = cx.variant.early_inputs(&cx.frame, sweep.is_resident());
+        let early = cx.variant.early_inputs(&cx.frame, sweep.has_one_chunk());
         Work::start(family, family.owner(), &sweep, early).run(&peers, Some(&ledger));
     }
 }
@@ -139,7 +139,7 @@ impl<'k, 'a, F: Family<'k>> Work<'k, 'a, F> {
     /// A block with trips has registers for the last pass's inputs only now. They then arrive during the reduction.
     fn anticipate(&self) -> Option<Known<'k>> {
         let cx = self.cx;
-        (cx.schedule.hints.early_inputs && cx.variant.writes_elements() && !self.sweep.is_resident()).then(|| {
+        (cx.schedule.hints.early_inputs && cx.variant.writes_elements() && !self.sweep.has_one_chunk()).then(|| {
             cx.k.section("early");
             self.known.clone().with_inputs(&self.sweep.last_tile(), cx.phases.last_pass().inputs)
         })

@@ -50,8 +50,8 @@ impl<'k> Family<'k> for Interleaved<'k> {
         let track = Coordinate::below((self.strip * columns + column) * width, cx.extent(volume(&cx.frame.tracks)));
         let (first, pixels) =
             (chunk * (rows * vectors) + row.known_at_most(rows - 1), cx.extent(cx.frame.grid.length.all));
-        let spot = |turn: u64| {
-            let index = first + turn * rows;
+        let spot = |number: u64| {
+            let index = first + number * rows;
             let live = row.less_than(rows) & index.less_than(pixels / self.fold);
             Spot { pixel: Coordinate { index, live }, track, width, counted: live }
         };

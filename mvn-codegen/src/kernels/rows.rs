@@ -60,17 +60,17 @@ impl<'k> Family<'k> for Rows<'k> {
         };
         let bundle = cx.bundle() as u64;
         let first = (chunk * (team.size * vectors / bundle) + team.member()) * width;
-        let vector = |turn: u64| {
-            let position = first + turn / bundle * team.size * width;
+        let vector = |number: u64| {
+            let position = first + number / bundle * team.size * width;
             // Only the last vectors of a peeled set can fall outside its body.
             let surely_inside = cx.set_len().constant().is_some_and(|len| position.max() + max_edges < len / bundle);
             let live = if surely_inside { cx.k.constant(true) } else { position.less_than(body / bundle) };
-            spot(Coordinate { index: self.in_bundle(position, turn % bundle) + head, live }, width)
+            spot(Coordinate { index: self.in_bundle(position, number % bundle) + head, live }, width)
         };
         // The ends go with the last chunk, which is the one that needs masks anyway.
         let is_last = chunk.less_than(cx.chunks()) & !chunk.less_than(cx.chunks() - 1);
-        let edge = |turn: u64| {
-            let edge = team.member() + turn * team.size;
+        let edge = |number: u64| {
+            let edge = team.member() + number * team.size;
             let index = edge.if_else(edge.less_than(head), edge + body);
             spot(Coordinate { index, live: is_last & index.less_than(cx.set_len()) }, 1)
         };

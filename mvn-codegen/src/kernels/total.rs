@@ -20,9 +20,9 @@ pub(super) fn total<'k>(cx: &'k Context<'k>, columns: u64, rows: u64) {
 
     k.section("total");
     let accumulator = Accumulator::compensated(k);
-    let sum = k.count_to(height.div_ceil(rows * batch), |turn| {
+    let sum = k.count_to(height.div_ceil(rows * batch), |round| {
         let read = |position| {
-            let row = turn * (rows * batch) + cx.thread / columns + position * rows;
+            let row = round * (rows * batch) + cx.thread / columns + position * rows;
             (top + row * (width * 4)).load(4, in_range & row.less_than(height))[0].as_f32()
         };
         accumulator.add(parts::total(&(0..batch).map(read).collect::<Vec<_>>()))

@@ -42,8 +42,8 @@ pub(crate) struct Context<'k> {
     pub windows: PerOperand<Option<Pointer<'k>>>,
     slots: Vec<Slot>,
     tensors: PerOperand<Option<Pointer<'k>>>,
-    /// Those of the sizes that tell sets apart, and those of a set's.
-    sizes: [Symbols; 2],
+    /// The symbols of the kept dimensions, and those of the reduced ones.
+    size_symbols: [Symbols; 2],
 }
 
 impl<'k> Context<'k> {
@@ -61,7 +61,7 @@ impl<'k> Context<'k> {
             windows: Window::reserve(k, variant, &frame),
             frame,
             tensors: PerOperand::from_fn(|tensor| position(Slot::Tensor(tensor)).map(|param| k.pointer_param(param))),
-            sizes: [&variant.geometry.kept, &variant.geometry.reduced].map(|dims| volume(dims).symbols),
+            size_symbols: [&variant.geometry.kept, &variant.geometry.reduced].map(|dims| volume(dims).symbols),
             thread: k.special_index(Special::Thread, u64::from(schedule.threads()) - 1),
             block: k.special_index(Special::BlockX, MAX_BLOCKS - 1),
             slots,
@@ -107,7 +107,7 @@ impl<'k> Context<'k> {
 
     /// A bound on the product of some symbols.
     fn most(&self, symbols: Symbols) -> u64 {
-        let ([of_sets, of_a_set], max) = (self.sizes, self.schedule.len.max);
+        let ([of_sets, of_a_set], max) = (self.size_symbols, self.schedule.len.max);
         match symbols {
             _ if max <= LenRange::NARROW && of_a_set.includes(symbols) => max,
             _ if self.has_few_sets() && of_sets.includes(symbols) => LenRange::NARROW,
@@ -159,9 +159,10 @@ impl<'k> Context<'k> {
         self.number(Slot::Count, MAX_SPAN) * self.extent(self.frame.grid.units.all)
     }
 
-    /// The offset in `tensor` of position `index` of `dims`, where an element counts as `unit`.
-    pub fn offset(&self, tensor: Operand, dims: &[Dim], index: Index<'k>, unit: Extent) -> Index<'k> {
-        let add = |offset, (dim, at): (Dim, Index<'k>)| at * self.extent(dim.strides[tensor].times(unit)) + offset;
+    /// The offset in `tensor` of position `index` of `dims`, where an element counts as `element_size`.
+    pub fn offset(&self, tensor: Operand, dims: &[Dim], index: Index<'k>, element_size: Extent) -> Index<'k> {
+        let add =
+            |offset, (dim, at): (Dim, Index<'k>)| at * self.extent(dim.strides[tensor].times(element_size)) + offset;
         self.coordinates(tensor, dims, index).into_iter().fold(self.k.index(0), add)
     }
 
@@ -170,7 +171,7 @@ impl<'k> Context<'k> {
         let mut rest = index;
         let split = |(depth, dim): (usize, Dim)| {
             let mut size = self.extent(dim.size);
-            if depth > 0 && self.sizes[0].meets(dim.size.symbols) && self.has_few_sets() {
+            if depth > 0 && self.size_symbols[0].meets(dim.size.symbols) && self.has_few_sets() {
                 [size, rest] = [size, rest].map(|sets| sets.known_at_most(LenRange::NARROW));
             }
             let at = if depth == 0 { rest } else { rest % size };

@@ -78,7 +78,7 @@ impl<'k> SetValues<'k> {
                 Node::Constant(bits) => cx.k.number(f32::from_bits(bits)),
                 Node::Epsilon => cx.float(Slot::Epsilon),
                 Node::Alpha => cx.float(Slot::Alpha),
-                Node::Count => cx.set_len().to_f32(),
+                Node::SetLen => cx.set_len().to_f32(),
                 Node::Scalar(input) => cx.float(Slot::Scalar(input)),
                 Node::Apply(function, _) => apply(function, &arguments()).unfolded(),
                 Node::Round(dtype, _) => Packed::round(dtype, &arguments()).floats()[0].unfolded(),

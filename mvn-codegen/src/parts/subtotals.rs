@@ -40,7 +40,7 @@ impl<'k> Ledger<'k> {
     pub fn new(cx: &'k Context<'k>, seat: Seat<'k>, sweep: &Sweep<'k, '_>) -> Self {
         let (layout, variable) = (Subtotals::of(cx.variant, &cx.frame), || cx.k.constant(0.0).variable());
         let has_laps = |layout: &Subtotals| {
-            let spans_trips = layout.over_piece && !sweep.is_resident();
+            let spans_trips = layout.over_piece && !sweep.has_one_chunk();
             cx.variant.sink == Sink::Subtotals || spans_trips || (cx.schedule.laps && seat.takes_turns())
         };
         let laps = layout.filter(has_laps).map(|layout| {
@@ -205,8 +205,8 @@ impl<'k> Ledger<'k> {
         }
     }
 
-    /// Where a subtotal goes. With the pixel come its place among the rows that pixels make, and their number. There
-    /// is no track where all are summed.
+    /// Where a subtotal goes. With the pixel come its place among the rows that pixels make, and their number.
+    /// `track` is `None` if the subtotal covers all the tracks.
     fn cell(
         &self,
         layout: Subtotals,

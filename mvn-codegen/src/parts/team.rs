@@ -61,9 +61,9 @@ impl<'k> Team<'k> {
         k.emit(Op::Barrier);
         for (value, scratch) in values.iter_mut().zip(scratch) {
             **value = if warps <= FEW_WARPS {
-                let pieces = [8, 4, 2, 1].into_iter().filter(|piece| warps & piece != 0);
-                let read = |piece: u64| (scratch + (warps & !(2 * piece - 1)) * 4).load(piece * 4, k.constant(true));
-                tree(&pieces.flat_map(read).map(Word::as_f32).collect::<Vec<_>>(), &combine)
+                let widths = [8, 4, 2, 1].into_iter().filter(|width| warps & width != 0);
+                let read = |width: u64| (scratch + (warps & !(2 * width - 1)) * 4).load(width * 4, k.constant(true));
+                tree(&widths.flat_map(read).map(Word::as_f32).collect::<Vec<_>>(), &combine)
             } else {
                 (scratch + lane % slots * 4).load(4, (lane % slots).less_than(warps))[0].as_f32()
             };
@@ -129,22 +129,22 @@ impl<'k> Team<'k> {
         partials: Index<'k>,
         load: impl Fn(Index<'k>, Pred<'k>) -> Sums<'k>,
     ) -> Sums<'k> {
-        let (k, turns) = (self.cx.k, partials.div_ceil(self.size));
+        let (k, per_member) = (self.cx.k, partials.div_ceil(self.size));
         let batch = |first: Index<'k>| -> Vec<_> {
-            let positions = (0..turns.max().min(BATCH)).map(|turn| first + self.member() + turn * self.size);
+            let positions = (0..per_member.max().min(BATCH)).map(|nth| first + self.member() + nth * self.size);
             positions.map(|position| load(position, position.less_than(partials)).trimmed()).collect()
         };
         let add = |batch: &[Sums<'k>], pivot| {
             let batch: Vec<_> = batch.iter().map(|sums| sums.about(pivot)).collect();
             if self.cx.spec.batch_invariant { as_a_butterfly(batch) } else { tree(&batch, &Sums::plus) }
         };
-        if turns.max() <= BATCH {
+        if per_member.max() <= BATCH {
             let batch = batch(k.index(0));
             return self.settle(reducer, count, |pivot| add(&batch, pivot));
         }
         self.settle(reducer, count, |pivot| {
-            let total = SetAccumulator::new(k, reducer, turns.max().div_ceil(BATCH), PLAIN_BATCHES);
-            k.count_to(turns.div_ceil(BATCH), |turn| total.add(add(&batch(turn * (BATCH * self.size)), pivot)))
+            let total = SetAccumulator::new(k, reducer, per_member.max().div_ceil(BATCH), PLAIN_BATCHES);
+            k.count_to(per_member.div_ceil(BATCH), |nth| total.add(add(&batch(nth * (BATCH * self.size)), pivot)))
         })
     }
 }

@@ -79,7 +79,7 @@ impl<'k, 'a> Transposer<'k, 'a> {
 
     /// Short runs take a loop, which is too much for a hint.
     pub fn prefetch(&self) {
-        if self.turns() <= BATCH {
+        if self.runs_per_thread() <= BATCH {
             self.each_batch(|runs| runs.iter().for_each(|run| run.global.prefetch(run.live)));
         }
     }
@@ -91,8 +91,8 @@ impl<'k, 'a> Transposer<'k, 'a> {
             unreachable!("rows are not transposed")
         };
         let (row, column) = (cx.thread / u64::from(columns), cx.thread % u64::from(columns));
-        let place = move |turn| self.place(row + turn * u64::from(rows), column * u64::from(cx.schedule.width));
-        (0..u64::from(cx.schedule.vectors)).map(move |turn| (place(turn), row.less_than(u64::from(rows))))
+        let place = move |nth| self.place(row + nth * u64::from(rows), column * u64::from(cx.schedule.width));
+        (0..u64::from(cx.schedule.vectors)).map(move |nth| (place(nth), row.less_than(u64::from(rows))))
     }
 
     fn place(&self, pixel: Index<'k>, track: Index<'k>) -> Pointer<'k> {
@@ -101,16 +101,16 @@ impl<'k, 'a> Transposer<'k, 'a> {
     }
 
     /// The runs that each thread moves.
-    fn turns(&self) -> u64 {
+    fn runs_per_thread(&self) -> u64 {
         (self.shape.pixels / self.shape.run * self.shape.tracks).div_ceil(self.tile.cx.k.threads().into())
     }
 
     fn each_batch(&self, visit: impl FnOnce(&[Run<'k>])) {
         let (cx, threads) = (self.tile.cx, u64::from(self.tile.cx.k.threads()));
-        let (batches, batch) = (self.turns().div_ceil(BATCH), self.turns().min(BATCH));
+        let (batches, batch) = (self.runs_per_thread().div_ceil(BATCH), self.runs_per_thread().min(BATCH));
         cx.k.count_to(cx.k.index(batches), |number| {
             let first = number * (batch * threads) + cx.thread;
-            visit(&(0..batch).map(|turn| self.run(first + turn * threads)).collect::<Vec<_>>());
+            visit(&(0..batch).map(|nth| self.run(first + nth * threads)).collect::<Vec<_>>());
         });
     }
 

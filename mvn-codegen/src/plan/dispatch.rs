@@ -242,6 +242,6 @@ impl Launch {
 impl Route {
     #[inline]
     fn bytes_for_sets(&self, Sizes { count, len }: Sizes) -> u64 {
-        (self.launches[0].grid.sets(count, len) * self.set_bytes).next_multiple_of(PARTIAL_BYTES)
+        (self.launches[0].grid.sets(count, len) * self.workspace_per_set).next_multiple_of(PARTIAL_BYTES)
     }
 }

@@ -17,7 +17,7 @@ pub(super) struct Route {
     /// The tensors that must be aligned, and to how many bytes.
     pub alignments: Vec<(Operand, u64)>,
     /// What the first launches leave in the workspace for each set, for the passes that only sum.
-    pub set_bytes: u64,
+    pub workspace_per_set: u64,
     pub has_workspace: bool,
     pub launches: Vec<Launch>,
 }
@@ -31,7 +31,7 @@ pub(super) struct Launch {
     pub grid: Grid,
     pub pieces: Pieces,
     pub subtotal_sizes: Option<SubtotalSizes>,
-    /// The columns of the subtotals that it leaves or adds up, and whether that is for each step of the outer dimension.
+    /// The columns of the subtotals that it leaves or adds up, and whether they are to be multiplied by the count.
     pub columns: (Extent, bool),
 }
 
@@ -66,9 +66,9 @@ struct Draft {
 impl Plan {
     pub(super) fn add_route(&mut self, problem: &Problem, calls: Calls, strategy: &Strategy) {
         let (len, drafts) = (strategy.schedule.len, drafts(problem, strategy));
-        let set_bytes = 4 * u64::from(drafts[0].spec.workspace_fields());
+        let workspace_per_set = 4 * u64::from(drafts[0].spec.workspace_fields());
         let mut route =
-            Route { calls, len, alignments: Vec::new(), set_bytes, has_workspace: false, launches: Vec::new() };
+            Route { calls, len, alignments: Vec::new(), workspace_per_set, has_workspace: false, launches: Vec::new() };
         for Draft { spec, geometry, schedule, measured, sink, pieces } in drafts {
             let variant = Variant { spec, geometry, schedule, measured, sink, sm: self.sm };
             let frame = variant.frame();

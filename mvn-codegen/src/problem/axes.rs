@@ -80,7 +80,7 @@ pub(super) fn resolve<'a>(
     Ok(Axes { batch: domain.has_batch().then(|| kept.remove(0)), kept, reduced, last })
 }
 
-/// Cuts an axis at each of the `lens` of block. A tensor takes one step for each `block_of` it elements.
+/// Cuts an axis at each of the `lens` of block. A tensor has one value for every `block_of(tensor)` elements.
 fn cut(axis: Dim, mut lens: Vec<u64>, block_of: impl Fn(Operand) -> u64) -> Vec<Dim> {
     lens.push(1);
     lens.sort_unstable_by_key(|&len| Reverse(len));
@@ -108,10 +108,10 @@ fn extent(size: usize) -> Extent {
     if size == ANY { Extent::LEN } else { Extent::fixed(size as u64) }
 }
 
-/// Those that are `given`, or else dense ones for `unit` adjacent elements at each position.
-fn own_strides(shape: &[usize], given: Option<&[usize]>, unit: u64) -> Result<Vec<Extent>, Flaw> {
+/// Those that are `given`, or else dense ones for `fields` adjacent elements at each position.
+fn own_strides(shape: &[usize], given: Option<&[usize]>, fields: u64) -> Result<Vec<Extent>, Flaw> {
     let dense =
-        |axis: usize| shape[axis + 1..].iter().fold(Extent::fixed(unit), |stride, &size| stride.times(extent(size)));
+        |axis: usize| shape[axis + 1..].iter().fold(Extent::fixed(fields), |stride, &size| stride.times(extent(size)));
     match given {
         Some(given) if given.len() != shape.len() => Err(Flaw::StrideCount { rank: shape.len(), strides: given.len() }),
         Some(given) => Ok(given.iter().map(|&stride| Extent::fixed(stride as u64)).collect()),

@@ -45,12 +45,12 @@ pub struct Problem {
     pub ignored: Operands,
     domain: Domain,
     declared: Vec<Declared>,
-    /// The steps of the outer dimension in each step of the batch.
+    /// The count of a call whose batch is 1.
     pub(crate) count_per_batch: Extent,
     /// Up to this count, the outputs are known not to overlap themselves.
     checked_count: u64,
     /// Each tensor's span at a count of 1 and a `len` of 1, which spares most calls a walk over the dimensions.
-    unit_spans: Vec<(Operand, u64)>,
+    spans_at_one: Vec<(Operand, u64)>,
 }
 
 /// An operation that has met its layout.
@@ -117,9 +117,9 @@ impl Problem {
             declared,
             count_per_batch,
             checked_count: u64::MAX,
-            unit_spans: Vec::new(),
+            spans_at_one: Vec::new(),
         };
-        problem.note_unit_spans();
+        problem.note_spans_at_one();
 
         let declared = problem.sizes(batch.filter(|&batch| batch != ANY).unwrap_or(1), 1);
         problem.spans(declared)?;
@@ -185,13 +185,13 @@ impl Problem {
         let spec = (volume(&self.geometry.reduced).at(0) == 0).then(|| self.spec.without_elements())??;
         let geometry = Geometry { reduced: Vec::new(), ..self.geometry.clone() };
         let mut rest = Self { spec: Arc::new(spec), geometry, ..self.clone() };
-        rest.note_unit_spans();
+        rest.note_spans_at_one();
         Some(rest)
     }
 
-    fn note_unit_spans(&mut self) {
-        let unit_span = |operand| (operand, self.span(operand, Sizes { count: 1, len: 1 }));
-        self.unit_spans = self.spec.tensors().map(unit_span).collect();
+    fn note_spans_at_one(&mut self) {
+        let at_one = |operand| (operand, self.span(operand, Sizes { count: 1, len: 1 }));
+        self.spans_at_one = self.spec.tensors().map(at_one).collect();
     }
 
     /// Whether any call has something to launch.

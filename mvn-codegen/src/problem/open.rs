@@ -74,7 +74,7 @@ impl Problem {
             checked_count: u64::MAX,
             ..self.clone()
         };
-        open.note_unit_spans();
+        open.note_spans_at_one();
         Some((open, values))
     }
 

@@ -9,7 +9,7 @@ use crate::{Flaw, Geometry, MAX_SPAN, Operand, PerOperand, Sizes, SpecError, Ste
 
 impl Problem {
     /// The size and the stride of each dimension along which a tensor has values of its own.
-    fn steps(&self, operand: Operand, sizes: Sizes) -> impl Iterator<Item = (u64, u64)> {
+    fn own_dims(&self, operand: Operand, sizes: Sizes) -> impl Iterator<Item = (u64, u64)> {
         let Geometry { outer, kept, reduced, .. } = &self.geometry;
         let own = match self.spec.tensor(operand).scope {
             Scope::Call | Scope::Set => 0,
@@ -31,7 +31,7 @@ impl Problem {
         let mut span = u64::from(tensor.fields);
         // A sum over no elements is still written.
         for (size, stride) in
-            self.steps(operand, sizes).filter(|&(_, stride)| stride > 0 || tensor.usage != Usage::Summed)
+            self.own_dims(operand, sizes).filter(|&(_, stride)| stride > 0 || tensor.usage != Usage::Summed)
         {
             let Some(last) = size.checked_sub(1) else { return 0 };
             span = span.saturating_add(last.saturating_mul(stride));
@@ -46,10 +46,10 @@ impl Problem {
     #[inline]
     pub fn spans(&self, sizes: Sizes) -> Result<PerOperand<u64>, SpecError> {
         let (mut spans, merges) = (PerOperand::default(), matches!(self.spec.step, Step::Merge(_)));
-        for &(operand, unit) in &self.unit_spans {
+        for &(operand, at_one) in &self.spans_at_one {
             spans[operand] = match sizes {
-                Sizes { count: count @ 1.., len: 1 } if unit > 0 && !merges => {
-                    unit.saturating_add((count - 1).saturating_mul(self.geometry.outer[operand].factor))
+                Sizes { count: count @ 1.., len: 1 } if at_one > 0 && !merges => {
+                    at_one.saturating_add((count - 1).saturating_mul(self.geometry.outer[operand].factor))
                 }
                 _ => self.span(operand, sizes),
             };
@@ -74,10 +74,10 @@ impl Problem {
         let is_written =
             |&output: &Operand| self.spec.tensor(output).usage == Usage::Stored && self.span(output, sizes) > 0;
         for output in self.spec.outputs().filter(is_written) {
-            let steps = || self.steps(output, sizes).filter(|&(size, _)| size > 1).enumerate();
-            for (position, (_, stride)) in steps() {
-                let finer = steps().filter(|&(other, (_, step))| (step, other) < (stride, position));
-                if finer.map(|(_, (size, step))| (size - 1) * step).sum::<u64>() >= stride {
+            let own_dims = || self.own_dims(output, sizes).filter(|&(size, _)| size > 1).enumerate();
+            for (position, (_, stride)) in own_dims() {
+                let finer = own_dims().filter(|&(other, (_, its_stride))| (its_stride, other) < (stride, position));
+                if finer.map(|(_, (size, its_stride))| (size - 1) * its_stride).sum::<u64>() >= stride {
                     return Err(self.blame(output, Flaw::SelfOverlap));
                 }
             }
@@ -87,7 +87,7 @@ impl Problem {
 
     /// Whether `output` can take the place of `input`, element for element.
     pub fn can_replace(&self, output: Operand, input: Operand, sizes: Sizes) -> bool {
-        let alike = || self.steps(output, sizes).zip(self.steps(input, sizes)).all(|(a, b)| a == b || a.0 <= 1);
+        let alike = || self.own_dims(output, sizes).zip(self.own_dims(input, sizes)).all(|(a, b)| a == b || a.0 <= 1);
         self.spec.may_replace(output, input) && alike()
     }
 

@@ -28,7 +28,7 @@ impl Geometry {
         { summed }.find(|&fine| { summed }.all(|coarse| nests(fine, coarse)))
     }
 
-    /// The elements of a summed output, and whether that is for each step of the outer dimension.
+    /// The elements of a summed output, and whether they are to be multiplied by the count.
     pub(crate) fn columns(&self, output: Operand) -> (Extent, bool) {
         let dims = [&self.kept, &self.reduced].into_iter().flat_map(|dims| merged(dims, output));
         let own: Vec<Dim> = dims.filter(|dim| dim.strides[output] != Extent::ZERO).collect();

@@ -219,17 +219,17 @@ impl Builder {
         result
     }
 
-    /// Runs `body` for each index below `count`, which is at least 1, and gives the last turn's result.
+    /// Runs `body` for each index below `count`, which is at least 1, and gives the last round's result.
     pub fn count_to<'k, T>(&'k self, count: Index<'k>, body: impl FnOnce(Index<'k>) -> T) -> T {
         if count.max() <= 1 {
             return body(self.index(0));
         }
-        let turn = self.index(0).counter(count.max() - 1);
+        let round = self.index(0).counter(count.max() - 1);
         self.repeat(|exit| {
-            let result = body(turn);
-            let next = turn + 1;
+            let result = body(round);
+            let next = round + 1;
             exit.unless(next.less_than(count));
-            turn.assign(next);
+            round.assign(next);
             result
         })
     }

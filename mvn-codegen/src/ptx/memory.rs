@@ -85,14 +85,14 @@ impl<'k> Pointer<'k> {
 
     /// Reads a power of two of bytes in the widest accesses. Threads that are not `live` get zeros.
     pub fn load(self, bytes: u64, live: Pred<'k>) -> Vec<Word<'k>> {
-        let piece = |start| (self + start).read(unit_for(bytes), bytes.min(16).div_ceil(4), live);
-        (0..bytes).step_by(16).flat_map(piece).collect()
+        let access = |start| (self + start).read(unit_for(bytes), bytes.min(16).div_ceil(4), live);
+        (0..bytes).step_by(16).flat_map(access).collect()
     }
 
     /// Writes the first `bytes` of `words` in the widest accesses.
     pub fn store(self, bytes: u64, words: &[Word<'k>], live: Pred<'k>) {
-        for (start, piece) in (0..bytes).step_by(16).zip(words.chunks(4)) {
-            (self + start).write(unit_for(bytes), piece, live);
+        for (start, access) in (0..bytes).step_by(16).zip(words.chunks(4)) {
+            (self + start).write(unit_for(bytes), access, live);
         }
     }
 

@@ -84,7 +84,7 @@ fn require(holds: bool, fault: &'static str) -> Check {
 }
 
 impl Kernel {
-    /// Checks the block's shape, source sizes, labels, and that each register is written above its first read.
+    /// Checks the block's shape, the sizes of values, labels, and that each register is written above its first read.
     pub fn verify(self) -> Result<Verified, VerifyError> {
         let error = |fault, line| VerifyError { kernel: self.name.clone(), fault, line };
         if !self.threads.is_multiple_of(WARP) || !(WARP..=1024).contains(&self.threads) {
@@ -99,7 +99,7 @@ impl Kernel {
             inst.for_each_use(|reg| defined &= written[reg.0 as usize]);
             require(defined, "a register is read above its first write")
                 .and(require(!matches!(inst.op, Op::Branch(to) if !labels.contains(&to)), "the label is not placed"))
-                .and(self.check_sources(inst))
+                .and(self.check_sizes(inst))
                 .map_err(|fault| error(fault, self.line(position)))?;
             inst.op.for_each_def(|reg| written[reg.0 as usize] = true);
             isa = isa.with(Isa::of(&inst.op));
@@ -119,7 +119,7 @@ impl Kernel {
         self.holds(&[base], if space == Space::Global { Kind::B64 } else { Kind::B32 })
     }
 
-    fn check_sources(&self, inst: &Inst) -> Check {
+    fn check_sizes(&self, inst: &Inst) -> Check {
         inst.guard.map_or(Ok(()), |guard| self.holds(&[guard.predicate], Kind::Pred))?;
         match inst.op {
             Op::Compute { opcode, dst, src } => {

@@ -52,7 +52,7 @@ pub(crate) struct Frame {
 /// How many blocks and chunks the work makes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Grid {
-    /// The units in a step of the outer dimension, cut into blocks.
+    /// The units at each position of the outer dimension, cut into blocks.
     pub units: Cut,
     /// The groups of a unit, cut into blocks.
     pub groups: Cut,
@@ -112,7 +112,7 @@ impl Frame {
         }
     }
 
-    /// The sets that an interleaved vector of this `width` has elements of.
+    /// The runs in an interleaved vector of this `width`. Each lies within one set.
     pub fn runs(&self, width: u64) -> u64 {
         width / gcd(self.group_len, width)
     }

@@ -138,7 +138,7 @@ pub struct Hints {
     pub early_trigger: bool,
     /// Asks L2 for the block's first chunk while the launch before may still be running.
     pub prefetch: bool,
-    /// Asks L2 for the units that lie this many times a block's further on, so that their blocks do not wait for memory.
+    /// Asks L2 for the units of the block that is this many blocks further on, so that it does not wait for memory.
     /// It is divided by the symbols of a unit's size.
     pub blocks_ahead: u32,
     /// Asks L2 for the block's own chunks this many trips ahead.
@@ -165,7 +165,7 @@ pub struct Schedule {
     /// Whether a thread adds its sums for the summed outputs to its subtotals after each *lap* of turns and trips, and not
     /// only at the end. That keeps any number of terms accurate. A pass that only sums them always does.
     pub laps: bool,
-    /// Trips whose chunks wait in shared memory for the second pass. The last trip's stays in registers.
+    /// Trips whose chunks wait in shared memory for the later passes. The last trip's stays in registers.
     pub stash: u32,
     /// Whether tensors start on 16-byte boundaries.
     pub aligned: bool,

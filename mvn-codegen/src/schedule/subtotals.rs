@@ -117,9 +117,9 @@ impl Subtotals {
 /// in registers. A launch has a bounded number of *seats* along them, and so the workspace does not grow with them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Turns {
-    /// The units in a step of the outer dimension that lie outside them. `None` if the outer one is among them.
+    /// The units outside them, at each position of the outer dimension. `None` if the outer one is among them.
     pub outside: Option<Extent>,
-    /// Their positions in a step of the outer dimension.
+    /// Their positions, for each position of the outer dimension.
     pub size: Extent,
     /// The units at each position.
     pub stride: Extent,

@@ -80,7 +80,7 @@ impl Variant {
     }
 
     /// Whether the launch chooses how many blocks share a set.
-    pub(crate) fn is_split(&self) -> bool {
+    pub(crate) fn launch_chooses_pieces(&self) -> bool {
         self.leaves_partials() || self.sink == Sink::Subtotals || (self.measured.is_empty() && self.writes_elements())
     }
 

@@ -113,7 +113,7 @@ impl Tables {
                 Node::Epsilon => self.next().1.fill(numbers.epsilon),
                 Node::Alpha => self.next().1.fill(numbers.alpha),
                 Node::Scalar(input) => self.next().1.fill(f32::from_bits(numbers.addresses[input] as u32)),
-                Node::Count => self.next().1.fill(task.call.set_len as f32),
+                Node::SetLen => self.next().1.fill(task.call.set_len as f32),
                 Node::Input(input) | Node::Field(input, _) => {
                     task.input(input).field(node.field()).read(positions, self.next().1);
                 }

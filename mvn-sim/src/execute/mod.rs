@@ -112,7 +112,7 @@ impl Step<'_, '_> {
     fn require_written(&self, reg: Reg) -> Checked {
         match self.warp.registers.unwritten(reg) & self.lanes {
             0 => Ok(()),
-            culprits => Err(self.violation(FaultKind::UnwrittenRegister, culprits, "an operand holds nothing")),
+            culprits => Err(self.violation(FaultKind::UnwrittenRegister, culprits, "a source register holds nothing")),
         }
     }
 

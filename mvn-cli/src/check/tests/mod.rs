@@ -7,7 +7,7 @@ use mvn_codegen::Operand;
 use mvn_runtime::{Activation, DType};
 
 use super::bounds::{T_NARROW, T_WIDE};
-use super::steps::{round, ulp};
+use super::rounding::{round, ulp};
 use super::*;
 use crate::declared::{Declared, Shape};
 use crate::device::Device;
@@ -26,7 +26,7 @@ struct Line {
 /// Right results for random inputs.
 struct Solved {
     options: Options,
-    passes: Passes,
+    steps: Steps,
     tensors: Tensors,
 }
 
@@ -37,9 +37,9 @@ impl Solved {
             line.split_once(" -- ").map_or((line, vec![]), |(line, it)| (line, vec!["--formula", it]));
         let words = ["mvnorm"].into_iter().chain(line.split_whitespace()).chain(formula);
         let Line { shape, declared, options } = Line::parse_from(words);
-        let passes = Passes::new(&options, &declared.forms(&shape, &options).unwrap(), true).unwrap();
-        let tensors = passes.run(&Device::Sim, |job, operand| random::tensor(1, job, operand)).unwrap();
-        let solved = Self { options, passes, tensors };
+        let steps = Steps::new(&options, &declared.forms(&shape, &options).unwrap(), true).unwrap();
+        let tensors = steps.run(&Device::Sim, |job, operand| random::tensor(1, job, operand)).unwrap();
+        let solved = Self { options, steps, tensors };
         solved.report().verdict().expect(line);
         solved
     }
@@ -47,12 +47,12 @@ impl Solved {
     /// For inputs that were changed.
     fn solve_again(&mut self) {
         let old = &mut self.tensors;
-        self.tensors = self.passes.run(&Device::Sim, |_, operand| Ok(old.remove(&operand).unwrap())).unwrap();
+        self.tensors = self.steps.run(&Device::Sim, |_, operand| Ok(old.remove(&operand).unwrap())).unwrap();
         self.report().verdict().unwrap();
     }
 
     fn report(&self) -> Report<'_> {
-        compare(&self.options, &self.passes, &self.tensors).unwrap()
+        compare(&self.options, &self.steps, &self.tensors).unwrap()
     }
 
     fn operand(&self, name: &str) -> Option<Operand> {

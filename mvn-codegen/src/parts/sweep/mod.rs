@@ -24,17 +24,17 @@ impl<'k, 'a> Sweep<'k, 'a> {
     pub fn new(cx: &'k Context<'k>, tile_of: &'a dyn Fn(Index<'k>) -> Tile<'k>) -> Self {
         let (k, chunks) = (cx.k, cx.chunks());
         let cluster = u64::from(cx.schedule.cluster());
-        let (pieces, most) = match cx.variant.is_split() {
+        let (pieces, most) = match cx.variant.launch_chooses_pieces() {
             true => (k.special_index(Special::BlocksY, cx.max_pieces()), cx.max_pieces()),
             false => (cx.cluster(), cluster),
         };
         let mut piece = k.special_index(Special::BlockY, most - 1);
-        if cx.variant.is_split() && cx.variant.gathers() {
+        if cx.variant.launch_chooses_pieces() && cx.variant.gathers() {
             piece = pieces - 1 - piece;
         }
-        // A split launch never has more pieces than chunks. A cluster may, and its spare blocks then take a masked trip.
+        // A launch never chooses more pieces than chunks. A cluster may have spare blocks, which take a masked trip.
         let (trips, last_chunk) = match chunks.constant() {
-            _ if cx.variant.is_split() => {
+            _ if cx.variant.launch_chooses_pieces() => {
                 ((chunks - piece).div_ceil(pieces).known_at_most(chunks.max()), chunks.max() - 1)
             }
             _ if cx.schedule.is_elastic() => {
@@ -55,12 +55,12 @@ impl<'k, 'a> Sweep<'k, 'a> {
         self.trips.max()
     }
 
-    pub fn is_resident(&self) -> bool {
+    pub fn has_one_chunk(&self) -> bool {
         self.most_trips() <= 1
     }
 
     fn last_trip(&self) -> Index<'k> {
-        if self.is_resident() { self.cx.k.index(0) } else { self.trips - 1 }
+        if self.has_one_chunk() { self.cx.k.index(0) } else { self.trips - 1 }
     }
 
     fn tile(&self, trip: Index<'k>) -> Tile<'k> {
@@ -107,7 +107,7 @@ impl<'k, 'a> Sweep<'k, 'a> {
 
     /// A later pass, which starts from the `last` chunk. One loop serves that and the earlier ones, which keeps code small.
     pub fn revisit<T>(&self, last: &Chunk<'k>, known: &Known<'k>, visit: impl FnOnce(&Tile<'k>, &Chunk<'k>) -> T) -> T {
-        if self.is_resident() {
+        if self.has_one_chunk() {
             return visit(&self.last_tile(), last);
         }
         let (chunk, trip) = (last.map(Packed::variable), self.last_trip().counter(self.trips.max() - 1));

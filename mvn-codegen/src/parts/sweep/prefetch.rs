@@ -7,7 +7,7 @@ use crate::schedule::Grid;
 use crate::{Extent, Sink};
 
 impl<'k> Sweep<'k, '_> {
-    /// What the block needs first. One that only writes needs the last pass's inputs as soon as its chunk.
+    /// What the block needs first. If it only writes, that includes the last pass's inputs.
     pub fn prefetch(&self) {
         let (cx, hints) = (self.cx, self.cx.schedule.hints);
         if !hints.prefetch {

@@ -51,7 +51,7 @@ pub(in crate::plan) fn candidates(problem: &Problem, gpu: &Gpu, count: u64) -> V
     let request = Request { count, rung: Some(Rung::Cooperative), ..Request::any(problem, gpu) };
     let mut schedules = Vec::new();
     for breadth in request.breadths() {
-        let on_chip = breadth.resident().chain(breadth.stepped()).filter(|_| request.measures());
+        let on_chip = breadth.resident().chain(breadth.with_trips()).filter(|_| request.measures());
         let on_chip = on_chip.flat_map(|it| [it, request.looking_ahead(it)]).map(|it| request.overlapped(it));
         let all = on_chip.chain(breadth.cooperative()).chain(breadth.split());
         for schedule in all.filter_map(|it| request.within_registers(it)) {
@@ -173,7 +173,7 @@ impl<'a> Breadth<'a> {
     }
 
     /// A block or a cluster takes a set in trips, and keeps at least half of them in its stash.
-    fn stepped(self) -> impl Iterator<Item = Schedule> {
+    fn with_trips(self) -> impl Iterator<Item = Schedule> {
         let request = self.parts().0;
         let stashed = move |cluster: u64, (block, chunks): (Schedule, u64)| {
             let trips = chunks.div_ceil(cluster);

@@ -21,7 +21,7 @@ pub(super) enum Rung {
     /// In the registers of a cluster, whose size the launch chooses.
     Cluster(Depth),
     /// In the trips of such a cluster, with a stash.
-    Stepped,
+    WithTrips,
     Cooperative,
     Split,
 }
@@ -65,11 +65,11 @@ impl Request<'_> {
         }
         if !are_rare {
             rungs.extend((self.gpu.max_cluster() > 1).then(|| self.on_chip(Rung::Cluster(Depth::Thin))));
-            rungs.push(self.on_chip(Rung::Stepped));
+            rungs.push(self.on_chip(Rung::WithTrips));
             rungs.push(self.spread_cooperatively().unwrap_or_else(|| self.spread_over_launches()));
         }
         // Rows promise to need no workspace.
-        [rungs, self.last(Rung::Stepped)].concat()
+        [rungs, self.last(Rung::WithTrips)].concat()
     }
 
     fn interleaved_rungs(self, are_rare: bool, has_many_runs: bool) -> Vec<Way> {
@@ -96,10 +96,11 @@ impl Request<'_> {
             rungs.extend(deep.filter(|_| !has_many_runs && self.demand.is_light));
         }
         // The partials of short sets would be too many beside their elements.
-        let (stepped, unsplit) =
-            (self.last(Rung::Stepped), (self.problem.least_piece_bytes() - 1) / self.problem.set_bytes().factor);
-        let longest = stepped.iter().map(|way| self.longest_on_chip(&way.1.schedule)).min().unwrap_or(0).max(unsplit);
-        for (ways, lengths) in [(stepped, 0..=longest), (self.last(Rung::Split), longest + 1..=u64::MAX)] {
+        let (with_trips, unsplit) =
+            (self.last(Rung::WithTrips), (self.problem.least_piece_bytes() - 1) / self.problem.set_bytes().factor);
+        let longest =
+            with_trips.iter().map(|way| self.longest_on_chip(&way.1.schedule)).min().unwrap_or(0).max(unsplit);
+        for (ways, lengths) in [(with_trips, 0..=longest), (self.last(Rung::Split), longest + 1..=u64::MAX)] {
             rungs.extend(
                 ways.into_iter().map(|(calls, strategy)| (Calls { lengths: lengths.clone(), ..calls }, strategy)),
             );

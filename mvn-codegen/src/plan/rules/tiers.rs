@@ -96,7 +96,7 @@ impl<'a> Request<'a> {
     pub fn aligned_classes(self, len: LenRange) -> Vec<Self> {
         let [whole, any] = [self.widest(), 1].map(|multiple| Self { len: LenRange { multiple, ..len }, ..self });
         let ways = |request: Self| {
-            let schedule = Self { rung: self.has_open_sets().then_some(Rung::Stepped), ..request }.preferred();
+            let schedule = Self { rung: self.has_open_sets().then_some(Rung::WithTrips), ..request }.preferred();
             (schedule.tiling, schedule.width, request.accesses(schedule))
         };
         let (of_whole, of_any) = (ways(whole), ways(any));

@@ -29,7 +29,7 @@ impl Rows<'_> {
         let whole = |schedule| request.overlapped(schedule);
         // Rows beside an open len promise to need no workspace.
         if request.problem.open_len {
-            let largest = || self.stepped(self.max_cluster(), SMALL_SHARE_BYTES);
+            let largest = || self.with_trips(self.max_cluster(), SMALL_SHARE_BYTES);
             return whole(self.thin().or_else(|| self.small_shares()).unwrap_or_else(largest));
         }
         // Large clusters leave multiprocessors idle, which matters most with long weights to read or a further pass.
@@ -140,7 +140,7 @@ impl Rows<'_> {
             Some(self.share_bytes(1).div_ceil(share)).filter(|&cluster| cluster <= limit.min(most))
         };
         let cluster = choices.into_iter().find_map(fitting).unwrap_or(most);
-        (self.share_bytes(cluster) <= SMALL_SHARE_BYTES).then(|| self.stepped(cluster, SMALL_SHARE_BYTES))
+        (self.share_bytes(cluster) <= SMALL_SHARE_BYTES).then(|| self.with_trips(cluster, SMALL_SHARE_BYTES))
     }
 
     /// A block or two on each multiprocessor, which keep much of a set on chip. `None` if two launches are quicker.
@@ -150,7 +150,7 @@ impl Rows<'_> {
         let blocks = if self.shifts_two_weights() { 2 } else { 1 };
         let kept = (u64::from(request.gpu.shared_bytes) / blocks).saturating_sub(SCRATCH_BYTES + self.scratch());
         let is_worthwhile = !request.fits_l2() && request.fills_gpu(request.sets().saturating_mul(cluster));
-        (is_worthwhile && self.share_bytes(cluster) <= (1 + blocks) * kept).then(|| self.stepped(cluster, kept))
+        (is_worthwhile && self.share_bytes(cluster) <= (1 + blocks) * kept).then(|| self.with_trips(cluster, kept))
     }
 
     fn cooperative(self) -> Option<Schedule> {
@@ -216,7 +216,7 @@ impl Rows<'_> {
     }
 
     /// Each block of a cluster takes its share in trips, and keeps up to `bytes` of it on chip.
-    fn stepped(self, cluster: u64, bytes: u64) -> Schedule {
+    fn with_trips(self, cluster: u64, bytes: u64) -> Schedule {
         let (request, share) = (self.request, self.share_bytes(cluster).min(bytes));
         let block = self.block_for(share);
         let chunks = self.vectors.div_ceil((block.threads() * block.vectors).into());

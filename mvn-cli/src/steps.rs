@@ -10,7 +10,7 @@ use crate::job::Job;
 use crate::options::Options;
 use crate::tensor::{Forms, Tensor, Tensors};
 
-pub struct Passes {
+pub struct Steps {
     pub forward: Job,
     pub backward: Option<Job>,
     /// Each tensor of statistics as the forward call writes it, and as the backward call reads it.
@@ -22,29 +22,29 @@ pub struct Passes {
     repeated: Option<Job>,
 }
 
-impl Passes {
+impl Steps {
     pub fn new(options: &Options, inputs: &Forms, wants_sum: bool) -> Result<Self> {
         let job = |call| Job::new(options, inputs, call, wants_sum);
         let forward = job(Call::last(options, inputs))?;
-        let mut passes = Self { forward, backward: None, saved: Vec::new(), results: Forms::new(), repeated: None };
-        if passes.forward.problem.spec.is_backward() {
+        let mut steps = Self { forward, backward: None, saved: Vec::new(), results: Forms::new(), repeated: None };
+        if steps.forward.problem.spec.is_backward() {
             let saving = job(Call::Saving)?;
-            passes.saved = options.saved().into_iter().filter(|&(written, _)| saving.writes(written)).collect();
-            let bytes: usize = passes.saved.iter().map(|(written, _)| saving.forms[written].bytes()).sum();
+            steps.saved = options.saved().into_iter().filter(|&(written, _)| saving.writes(written)).collect();
+            let bytes: usize = steps.saved.iter().map(|(written, _)| saving.forms[written].bytes()).sum();
             let lead = saving.forms[&saving.problem.spec.lead()].bytes();
-            passes.repeated = (!options.stats && bytes > lead / 2).then(|| job(Call::Forward)).transpose()?;
-            passes.backward = Some(std::mem::replace(&mut passes.forward, saving));
+            steps.repeated = (!options.stats && bytes > lead / 2).then(|| job(Call::Forward)).transpose()?;
+            steps.backward = Some(std::mem::replace(&mut steps.forward, saving));
         }
         let is_wanted = |operand| match options.role(operand) {
             Some(Role::Mean | Role::Rstd) => options.stats,
             Some(Role::Sum) => wants_sum,
             _ => operand != Operand::SAVED,
         };
-        for job in passes.backward.iter().chain([&passes.forward]) {
+        for job in steps.backward.iter().chain([&steps.forward]) {
             let wanted = job.problem.spec.outputs().such_that(is_wanted);
-            passes.results.extend(wanted.map(|output| (output, job.forms[&output].clone())));
+            steps.results.extend(wanted.map(|output| (output, job.forms[&output].clone())));
         }
-        Ok(passes)
+        Ok(steps)
     }
 
     /// Lets outputs replace inputs, unless the backward call needs those.

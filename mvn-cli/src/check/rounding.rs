@@ -1,4 +1,4 @@
-//! The values of each type, and the steps between them.
+//! The values of each type, and the gaps between them.
 
 use mvn_runtime::DType;
 
