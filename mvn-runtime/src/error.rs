@@ -18,7 +18,7 @@ pub enum Error {
     #[error("the call needs a workspace of {needed} bytes; pass one, or use `with_workspace`")]
     NoWorkspace { needed: u64 },
     /// The call has a buffer for a `role` that the layout or the step lacks.
-    #[error("the call gives {role}, but the operation has none; leave it out, or add it to the layout")]
+    #[error("the call has a {role}, but the operation has none; leave it out, or add it to the layout")]
     Unexpected { role: Role },
     /// The buffer for `role` has the type `given`, and the layout has `expected`.
     #[error("{role} is {given}, but the layout says {expected}; change one of them")]
