@@ -93,7 +93,7 @@ def backward(
     kinds: dict[str, Callable[..., Tensor]] = {
         "Constant": number,
         "Epsilon": lambda _: number(signature.options.eps),
-        "Count": lambda _: number(sets.count),
+        "SetLen": lambda _: number(sets.count),
         "Input": inputs.__getitem__,
         "Apply": lambda function, *arguments: _FUNCTIONS[function](*arguments),
         "Round": _rounded,
