@@ -3,7 +3,7 @@
 import gc
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -139,17 +139,23 @@ def test_other_arguments() -> None:
             assert_near(ours.evaluate(text, inputs)["y"], exact.normalize(x, mean=False) * inputs["w"] + signed)
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cuda")])
+@contextmanager
+def gradients_in_inference() -> Iterator[None]:
+    with torch.inference_mode(), torch.enable_grad():
+        yield
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, gradients_in_inference, lambda: torch.autocast("cuda")]
+)
 @pytest.mark.filterwarnings("ignore:.*CUDA is not available")
 def test_other_modes(mode: Callable[[], AbstractContextManager[Any]], device: str) -> None:
     x = leaf(3, 8, device=device, dtype=torch.bfloat16)
     for context in (nullcontext, mode) * 2:
         with context():
-            facts = [
-                (y.dtype, y.requires_grad, y.is_inference())
-                for y in (it.layer_norm(x, (8,)) for it in (ours, functional))
-            ]
-        assert facts[0] == facts[1]
+            ys = ours.layer_norm(x, (8,)), functional.layer_norm(x, (8,)), ours.evaluate("y = norm(x)", {"x": x})["y"]
+        assert ys[0].dtype == ys[1].dtype
+        assert len({(y.requires_grad, y.is_inference()) for y in ys}) == 1
 
 
 def test_a_default_device_does_not_prevent_it(launches: list[object]) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mvnorm._options import Options
 from mvnorm.torch import _gradients, _ops, _steps
-from mvnorm.torch._modes import is_watched
+from mvnorm.torch._modes import is_recording, is_watched
 from mvnorm.torch._replay import Joined, replayed
 from mvnorm.torch._steps import PLAIN_TYPES
 
@@ -47,7 +47,7 @@ def _differentiate(
 ) -> _gradients.Gradients:
     # Under `create_graph`, the operator leaves a node for the second derivative.
     step: Callable[..., Any] = _ops.backward
-    if not torch.is_grad_enabled() and has_memory(dy) and has_memory(dsum):
+    if not is_recording() and has_memory(dy) and has_memory(dsum):
         if is_direct(dy, dsum):
             step = _backward
         elif not is_watched() and type(dy) in SHARDED_STEPS:
@@ -68,7 +68,7 @@ def forward(
 ) -> tuple[Any, ...]:
     """y, the sum and the computed scales. Those that the call lacks are placeholders, or are left off the end."""
     inputs = (x, residual, scale, bias, out_scale, moments, out_dtype, sum_dtype)
-    is_recorded = torch.is_grad_enabled() and (
+    is_recorded = is_recording() and (
         x.requires_grad
         or (scale is not None and scale.requires_grad)
         or (bias is not None and bias.requires_grad)

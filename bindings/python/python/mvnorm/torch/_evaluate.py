@@ -12,7 +12,7 @@ from mvnorm._native import Error, noted
 from mvnorm._options import Axes, chosen_axes
 from mvnorm.torch import _dispatch, _formula_gradients, _formula_ops, _formula_steps, _signature
 from mvnorm.torch._compile import stand_ins
-from mvnorm.torch._modes import is_transformed
+from mvnorm.torch._modes import is_recording, is_transformed
 from mvnorm.torch._replay import Joined, replayed
 
 
@@ -54,7 +54,7 @@ def _evaluate(
     if is_transformed():
         raise Error("formulas do not work with forward-mode AD or torch.func; use the plain norms there")
     every = [*tensors.values(), *out.values()]
-    is_recorded = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in every])
+    is_recorded = is_recording() and any([tensor.requires_grad for tensor in every])
     if is_recorded and out:
         raise Error("a call with out has no gradient, and a tensor requires one; run it under torch.no_grad()")
 
@@ -102,7 +102,7 @@ def directly(
 ) -> Sequence[Any]:
     """The outputs in the order of the text. Those that are `given` are None, and autograd knows nothing of them."""
     signature = _signature.of_tensors(text, sets, tensors)
-    is_recorded = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors.values()])
+    is_recorded = is_recording() and any([tensor.requires_grad for tensor in tensors.values()])
     fresh, saved = _formula_steps.forward(signature, tensors, scalars, given, is_recorded)
     outputs = tuple(map(fresh.get, signature.outputs))
     if not is_recorded:

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from mvnorm.torch import _interpreter
 from mvnorm.torch._dispatch import has_memory
+from mvnorm.torch._modes import is_recording
 from mvnorm.torch._signature import Signature
 
 # The signature, the scalars, and the inputs that require a gradient.
@@ -41,7 +41,7 @@ def gradients(
     seeds = {name: seed for name, seed in zip(signature.outputs, given, strict=True) if seed is not None}
     if not seeds:
         return [None] * len(signature.shapes)
-    if torch.is_grad_enabled() or not all(map(has_memory, given)):
+    if is_recording() or not all(map(has_memory, given)):
         backward, saved = _interpreter.backward, None
 
     step = derivation.step(tuple(seeds), wanted, saved is not None)

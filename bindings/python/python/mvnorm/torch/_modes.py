@@ -19,6 +19,11 @@ from torch.utils._device import DeviceContext
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 
+def is_recording() -> bool:
+    """Whether autograd records calls. `enable_grad` does not undo inference mode, which Dynamo cannot ask about."""
+    return torch.is_grad_enabled() and (is_compiling() or not torch.is_inference_mode_enabled())
+
+
 def is_transformed() -> bool:
     """Whether forward-mode AD or one of `torch.func`'s transforms is at work."""
     return forward_ad._current_level >= 0 or _are_functorch_transforms_active()

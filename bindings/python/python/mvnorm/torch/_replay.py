@@ -5,7 +5,7 @@ from types import NoneType
 from typing import Any, TypeVar
 
 import torch
-from torch import is_autocast_enabled, is_grad_enabled
+from torch import is_autocast_enabled, is_grad_enabled, is_inference_mode_enabled
 from torch._C import _is_any_autocast_enabled
 from torch._C._dynamo import guards
 
@@ -36,7 +36,7 @@ def replayed(function: Callable[..., _Result], *arguments: Any) -> _Result:
     """
     if is_watched() or is_transformed():
         return function(*arguments)
-    modes = +is_grad_enabled()
+    modes = +(is_grad_enabled() and not is_inference_mode_enabled())
     if _is_any_autocast_enabled():
         modes += 2 * is_autocast_enabled("cuda") + 4 * is_autocast_enabled("cpu")
     return _replay(function, arguments, modes)
