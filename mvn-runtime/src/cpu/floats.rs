@@ -3,7 +3,7 @@
 use std::ops::Deref;
 
 /// The values in a cache line.
-const LINE: usize = 16;
+pub(super) const LINE: usize = 16;
 
 /// Values that start at a cache line, so that no vector lies across two.
 #[derive(Default)]

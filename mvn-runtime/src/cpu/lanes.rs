@@ -2,7 +2,12 @@
 //!
 //! Rows and columns follow the same order, so a set that is one column of many gets the bits that it would get alone.
 
-use super::vector::{array, vectorized};
+use std::ops::Range;
+
+use prefetch_index::prefetch_index;
+
+use super::floats::LINE;
+use super::vector::{array, for_each_target};
 
 /// Independent sums, which a vector unit can work on at once.
 pub(super) const LANES: usize = 8;
@@ -12,6 +17,9 @@ pub(super) const DEPTH: usize = 4;
 
 /// The elements that give each lane that many.
 pub(super) const BLOCK: usize = DEPTH * LANES;
+
+/// The values that are summed while those that were asked for arrive in the cache.
+const AHEAD: usize = 1024;
 
 /// What is summed.
 pub(super) trait Terms {
@@ -83,47 +91,68 @@ pub(super) fn padded<const N: usize>(values: &[f32], len: usize, filler: f32) ->
     )
 }
 
-/// The lanes of some adjacent columns: [`LANES`] rows of sums, which the matrix's rows are dealt out to in turn.
+/// The lanes of some adjacent columns: a few rows of sums, which the matrix's rows are dealt out to in turn.
 pub(super) struct OfColumns {
+    columns: usize,
     pivots: Vec<f32>,
     sums: Vec<f64>,
     squares: Vec<f64>,
-    /// The values that do not yet make a [`BLOCK`] of each column.
+    /// The values that do not yet give each lane [`DEPTH`] more.
     waiting: Vec<f32>,
 }
 
 impl OfColumns {
-    pub fn new(pivots: &[f32]) -> Self {
-        let zeros = || vec![0.0; LANES * pivots.len()];
-        Self { pivots: pivots.repeat(LANES), sums: zeros(), squares: zeros(), waiting: Vec::new() }
+    /// Each column has this many `lanes`, a power of two.
+    pub fn new(pivots: &[f32], lanes: usize) -> Self {
+        let (columns, zeros) = (pivots.len(), || vec![0.0; lanes * pivots.len()]);
+        Self { columns, pivots: pivots.repeat(lanes), sums: zeros(), squares: zeros(), waiting: Vec::new() }
     }
 
     /// Takes the next rows.
     pub fn absorb<T: Terms>(&mut self, mut values: &[f32]) {
-        let Self { pivots, sums, squares, waiting } = self;
-        let mut add = |block: &[f32]| vectorized!(accumulate::<T, DEPTH>(block, pivots, sums, squares));
+        let Self { pivots, sums, squares, waiting, .. } = self;
         let len = DEPTH * pivots.len();
-        while let Some(next) = values.split_off(..values.len().min(len - waiting.len())).filter(|it| !it.is_empty()) {
-            if next.len() == len {
-                add(next);
-                continue;
-            }
-            waiting.extend_from_slice(next);
+        if !waiting.is_empty() {
+            waiting.extend(values.split_off(..values.len().min(len - waiting.len())).unwrap_or_default());
             if waiting.len() == len {
-                add(waiting);
+                accumulate_blocks::<T>(waiting, pivots, sums, squares);
                 waiting.clear();
             }
         }
+        accumulate_blocks::<T>(values, pivots, sums, squares);
+        waiting.extend(values.chunks_exact(len).remainder());
     }
 
     /// Each column's pivot, sum and squares.
     pub fn finish<T: Terms>(&mut self) -> (&[f32], &[f64], &[f64]) {
         // Rows of pivots make the last block whole, and change no sum.
-        let pivots = self.pivots[..self.pivots.len() / LANES].to_vec();
+        let pivots = self.pivots[..self.columns].to_vec();
         while !self.waiting.is_empty() {
             self.absorb::<T>(&pivots);
         }
-        (&self.pivots, fold(&mut self.sums), fold(&mut self.squares))
+        (&self.pivots, fold(&mut self.sums, self.columns), fold(&mut self.squares, self.columns))
+    }
+}
+
+for_each_target! {
+    /// Adds each whole block of [`DEPTH`] rows to the row of `sums`.
+    fn accumulate_blocks<T: Terms>(values: &[f32], pivots: &[f32], sums: &mut [f64], squares: &mut [f64]) {
+        let (len, lines) = (sums.len(), sums.len() / LINE);
+        let (pivots, squares) = (&pivots[..len], &mut squares[..len]);
+        for block in values.chunks_exact(DEPTH * len) {
+            let rows: [_; DEPTH] = array(|row| &block[row * len..][..len]);
+            let mut add = |lanes: Range<usize>| {
+                let rows = array(|row| &rows[row][lanes.clone()]);
+                accumulate_rows::<T, DEPTH>(rows, &pivots[lanes.clone()], &mut sums[lanes.clone()], &mut squares[lanes]);
+            };
+            for line in 0..lines {
+                // The processor does not foresee reads that go along several short rows at once.
+                let later = block.len().max(AHEAD) + line * DEPTH * LINE;
+                (0..DEPTH).for_each(|next| prefetch_index(block, later + next * LINE));
+                add(line * LINE..(line + 1) * LINE);
+            }
+            add(lines * LINE..len);
+        }
     }
 }
 
@@ -136,7 +165,17 @@ pub(super) fn accumulate<T: Terms, const ROWS: usize>(
     squares: &mut [f64],
 ) {
     let len = sums.len();
-    let rows: [&[f32]; ROWS] = array(|row| &block[row * len..][..len]);
+    accumulate_rows::<T, ROWS>(array(|row| &block[row * len..][..len]), pivots, sums, squares);
+}
+
+#[inline(always)]
+fn accumulate_rows<T: Terms, const ROWS: usize>(
+    rows: [&[f32]; ROWS],
+    pivots: &[f32],
+    sums: &mut [f64],
+    squares: &mut [f64],
+) {
+    let len = sums.len();
     let (pivots, squares) =
         (&pivots[..if T::HAVE_PIVOT { len } else { 0 }], &mut squares[..if T::SQUARES { len } else { 0 }]);
     for lane in 0..len {
@@ -162,10 +201,10 @@ pub(super) fn accumulate<T: Terms, const ROWS: usize>(
     }
 }
 
-/// Adds [`LANES`] rows up in pairs, and returns the one that is left.
+/// Adds rows of this `len` up in pairs, and returns the one that is left.
 #[inline(always)]
-fn fold(mut rows: &mut [f64]) -> &[f64] {
-    for _ in 0..LANES.ilog2() {
+fn fold(mut rows: &mut [f64], len: usize) -> &[f64] {
+    while rows.len() > len {
         let (front, back) = rows.split_at_mut(rows.len() / 2);
         front.iter_mut().zip(back).for_each(|(front, back)| *front += *back);
         rows = front;

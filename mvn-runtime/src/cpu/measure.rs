@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use super::lanes::{self, BLOCK, LANES, OfColumns, Plain, Terms};
+use super::lanes::{self, BLOCK, DEPTH, LANES, OfColumns, Plain, Terms};
 use super::program::Values;
 use super::reduce::{Reduction, for_each_few_rows, reduce};
 use super::region::{Along, Range, Region, TILE};
@@ -11,9 +11,6 @@ use super::vector::vectorized;
 
 /// The rows that are summed before their lanes are folded.
 const BUNDLE: usize = 16;
-
-/// The columns that are summed side by side: as many as a tile has a block of, since memory gives long runs fastest.
-const PANEL: usize = TILE / BLOCK;
 
 /// The most adjacent elements that a set has if it is summed as columns.
 const WIDEST: usize = 64;
@@ -148,8 +145,14 @@ struct Columns {
 }
 
 impl Columns {
+    /// The lanes of each column. A set has about as many as a row does, which keeps them in the first cache.
+    fn lanes(self) -> usize {
+        LANES.div_ceil(self.width.next_power_of_two())
+    }
+
+    /// The sets that are summed side by side: as many as a tile has a block of, since memory gives long runs fastest.
     fn sets_in_panel(self) -> usize {
-        PANEL / self.width
+        TILE / (DEPTH * self.lanes() * self.width)
     }
 
     fn sum<M: Method, const N: usize>(self, values: Values, pieces: &Region, results: &mut [[M::Total; N]]) {
@@ -157,7 +160,8 @@ impl Columns {
         let count = pieces.size(Along::Reduced);
         values.program.with_scratch(|scratch| {
             pieces.ordered_by(runs_across).for_each_batch(self.sets_in_panel(), |panel, first| {
-                for (root, mut lanes) in self.lanes::<M, N>(values, scratch, panel).into_iter().flatten().enumerate() {
+                for (root, mut lanes) in self.of_panel::<M, N>(values, scratch, panel).into_iter().flatten().enumerate()
+                {
                     let (pivots, sums, squares) = lanes.finish::<M>();
                     for (result, column) in results[first..].iter_mut().zip((0..sums.len()).step_by(self.width)) {
                         let total = |columns: &[f64]| columns[column..][..self.width].iter().sum();
@@ -168,19 +172,21 @@ impl Columns {
         });
     }
 
-    fn lanes<T: Terms, const N: usize>(
+    fn of_panel<T: Terms, const N: usize>(
         self,
         values: Values,
         scratch: &mut Scratch,
         panel: &Region,
     ) -> [Option<OfColumns>; N] {
         let (columns, mut lanes) = (panel.sets() * self.width, [const { None }; N]);
-        let block = BLOCK * columns;
+        let block = DEPTH * self.lanes() * columns;
         panel.for_each_part(Along::All, TILE / block * block, &mut |tile| {
             values.visit(scratch, tile, block, &mut |root, _, rows| {
                 let sets = rows[..columns].chunks_exact(self.width);
                 let pivots = sets.flat_map(|set| std::iter::repeat_n(T::pivot(set), self.width));
-                lanes[root].get_or_insert_with(|| OfColumns::new(&pivots.collect::<Vec<_>>())).absorb::<T>(rows);
+                lanes[root]
+                    .get_or_insert_with(|| OfColumns::new(&pivots.collect::<Vec<_>>(), self.lanes()))
+                    .absorb::<T>(rows);
             });
         });
         lanes

@@ -100,7 +100,9 @@ impl Arguments<'_> {
         let splats = self.sheets.iter().rfold(0, |bits, sheet| bits << 1 | Splats::from(sheet.is_splat));
         let are = |likely: Splats| splats == likely & ((1 << (N + WEIGHTS)) - 1);
         let mut dense = |on: Arguments| for_each_row::<N, WEIGHTS, 0>(on.sheets, on.row_len, on.results, &function);
-        if splats == 0 {
+        if const { N + WEIGHTS > 3 } && splats == 0 && self.sheets[1..].iter().all(|sheet| sheet.pitch == 0) {
+            self.in_pairs::<N, WEIGHTS>(&function);
+        } else if splats == 0 {
             dense(self);
         } else if const { N > 1 } && are(ALL_BUT_FIRST) {
             for_each_row::<N, WEIGHTS, ALL_BUT_FIRST>(self.sheets, self.row_len, self.results, &function);
@@ -109,6 +111,16 @@ impl Arguments<'_> {
         } else {
             self.spread(&mut dense);
         }
+    }
+
+    /// Where all arguments but the first are the same in each row, as in NHWC, two rows share the loads of those.
+    #[inline(always)]
+    fn in_pairs<const N: usize, const WEIGHTS: usize>(self, function: &impl Fn([f32; N]) -> f32) {
+        let Self { sheets, row_len, results } = self;
+        let (odd, paired) = results.split_at_mut(results.len() % (2 * row_len));
+        for_each_row::<N, WEIGHTS, 0>(sheets, row_len, odd, function);
+        let (upper, lower) = paired.split_at_mut(paired.len() / 2);
+        for_each_pair::<N, WEIGHTS>(sheets, row_len, odd.len() / row_len, upper, lower, function);
     }
 
     fn spread(self, then: &mut dyn FnMut(Arguments)) {
@@ -142,16 +154,11 @@ for_each_target! {
             let streams = array(|which| &(if is_splat(which) { stand_in } else { given[which] }).row(row)[..row_len]);
             for_each_position(
                 streams,
-                results,
+                results.iter_mut(),
                 #[inline(always)]
-                |values| {
+                |result, values| {
                     let argument = |which| if is_splat(which) { firsts[which] } else { values[which] };
-                    let value = function(array(argument));
-                    match WEIGHTS {
-                        0 => value,
-                        1 => value * argument(N),
-                        _ => value.mul_add(argument(N), argument(N + 1)),
-                    }
+                    *result = weighted::<N, WEIGHTS>(function, argument);
                 },
             );
             row += 1;
@@ -159,15 +166,55 @@ for_each_target! {
     }
 }
 
+for_each_target! {
+    /// Takes a row from each half of those from the `first` on. Memory gives two long runs faster than many short ones.
+    fn for_each_pair<const N: usize, const WEIGHTS: usize>(
+        sheets: &[Sheet],
+        row_len: usize,
+        first: usize,
+        upper: &mut [f32],
+        lower: &mut [f32],
+        function: &impl Fn([f32; N]) -> f32,
+    ) {
+        let half = upper.len() / row_len;
+        let mut streams = array(|which| &sheets[which.min(N + WEIGHTS - 1)].values[..row_len]);
+        for (row, (upper, lower)) in (first..).zip(upper.chunks_exact_mut(row_len).zip(lower.chunks_exact_mut(row_len))) {
+            streams[0] = &sheets[0].row(row)[..row_len];
+            for_each_position(
+                streams,
+                upper.iter_mut().zip(lower).zip(&sheets[0].row(row + half)[..row_len]),
+                #[inline(always)]
+                |((upper, lower), &below), values| {
+                    *upper = weighted::<N, WEIGHTS>(function, |which| values[which]);
+                    *lower = weighted::<N, WEIGHTS>(function, |which| if which == 0 { below } else { values[which] });
+                },
+            );
+        }
+    }
+}
+
+#[inline(always)]
+fn weighted<const N: usize, const WEIGHTS: usize>(
+    function: impl Fn([f32; N]) -> f32,
+    argument: impl Fn(usize) -> f32,
+) -> f32 {
+    let value = function(array(&argument));
+    match WEIGHTS {
+        0 => value,
+        1 => value * argument(N),
+        _ => value.mul_add(argument(N), argument(N + 1)),
+    }
+}
+
 /// With indices in place of `zip`, a check of their bounds can remain, and leaves the end of each row to a scalar loop.
 #[inline(always)]
-fn for_each_position(
+fn for_each_position<T>(
     [a, b, c, d, e, f]: [&[f32]; MAX_ARGUMENTS],
-    results: &mut [f32],
-    function: impl Fn([f32; MAX_ARGUMENTS]) -> f32,
+    places: impl Iterator<Item = T>,
+    visit: impl Fn(T, [f32; MAX_ARGUMENTS]),
 ) {
-    for ((((((result, &a), &b), &c), &d), &e), &f) in results.iter_mut().zip(a).zip(b).zip(c).zip(d).zip(e).zip(f) {
-        *result = function([a, b, c, d, e, f]);
+    for ((((((place, &a), &b), &c), &d), &e), &f) in places.zip(a).zip(b).zip(c).zip(d).zip(e).zip(f) {
+        visit(place, [a, b, c, d, e, f]);
     }
 }
 
