@@ -154,7 +154,7 @@ impl Problem {
     }
 
     /// Whether the sets are groups of channels.
-    pub(crate) fn is_grouped(&self) -> bool {
+    pub fn is_grouped(&self) -> bool {
         self.domain.groups.is_some()
     }
 

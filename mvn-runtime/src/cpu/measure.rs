@@ -51,7 +51,8 @@ impl Method for Plain {
 pub(super) fn measure<M: Method, const N: usize>(values: Values, sets: &Region, threads: usize) -> Vec<[M::Total; N]> {
     let last_kept = sets.ranges().iter().rfind(|range| !range.reduced).map_or(0, |range| range.axis);
     let width = sets.ranges().iter().filter(|range| range.axis > last_kept).map(|range| range.len).product();
-    let alternate = width <= WIDEST && sets.size(Along::Reduced) >= width * BLOCK;
+    let widest = if values.sources.task.call.ignores_axes { 1 } else { WIDEST };
+    let alternate = width <= widest && sets.size(Along::Reduced) >= width * BLOCK;
     let columns = alternate.then_some(Columns { last_kept, width });
     reduce(&Measure::<M, N> { values, columns, method: PhantomData }, sets, threads)
 }

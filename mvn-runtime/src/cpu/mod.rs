@@ -1,6 +1,6 @@
 //! The CPU device.
 //!
-//! Results do not depend on the number of threads, and are always batch-invariant. Scratch memory is bounded for each
+//! Results depend neither on the number of threads nor on the size of the batch. Scratch memory is bounded for each
 //! thread, whatever the size of the call. Only a gradient that is summed before a norm takes a few f32 for each set,
 //! and the gradients of a row's scale and bias take up to 64 rows of subtotals.
 
@@ -10,6 +10,7 @@ mod activation;
 mod convert;
 mod floats;
 mod function;
+mod gathered;
 mod lanes;
 mod measure;
 mod moments;
@@ -109,7 +110,8 @@ impl Prepared {
         let job = self.without_elements.as_deref().filter(|_| set_len == 0).unwrap_or(&self.job);
         let (spec, axes) = (&*job.problem.spec, &job.axes);
         let order = axes.strides(job.anchor, sizes);
-        let call = Call { set_len, numbers, holders, replacing: checked.replacing(), order };
+        let ignores_axes = spec.batch_invariant && !problem.is_grouped();
+        let call = Call { set_len, numbers, holders, replacing: checked.replacing(), order, ignores_axes };
         let mut workspace = vec![0f32; if set_len > 0 { sets * job.workspace_fields } else { 0 }];
         let mut task = Task { call: &call, threads: rayon::current_num_threads(), tensors: PerOperand::default() };
         let mut place = |operand, dtype, bytes| {

@@ -42,7 +42,7 @@ pub(super) struct Program {
     roots: Vec<Place>,
     buffers: usize,
     /// The elements that blocks and rotations keep together.
-    period: usize,
+    pub period: usize,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -24,6 +24,8 @@ pub(super) struct Call<'a> {
     pub replacing: Operands,
     /// The strides of the tensor whose memory order the work follows.
     pub order: Strides,
+    /// Whether a set must be summed in the same order, however many axes it lies along.
+    pub ignores_axes: bool,
 }
 
 pub(super) struct Task<'a> {

@@ -91,6 +91,20 @@ fn as_a_row_and_as_a_column_among_others() {
 }
 
 #[test]
+fn batch_invariant_whether_or_not_other_sets_lie_between_its_axes() {
+    // A large mean has pieces summed again, and 16,390 elements end in a very short one.
+    let sizes = [(64, 2, 1), (64, 49, 1), (1639, 10, 1), (701, 100, 1), (3, 20001, 1), (64, 8, 2), (701, 100, 2)];
+    for ((height, width, inner), mean) in sizes.into_iter().flat_map(|it| [(it, 0.0), (it, 100.0)]) {
+        let (norm, run) = (Norm::axes(&[0, 2]).batch_invariant(true), width * inner);
+        let x: Vec<_> = noise(3, height * 3 * run).iter().map(|value| value + mean).collect();
+        let first: Vec<_> = x.chunks(run).step_by(3).flatten().copied().collect();
+        let alone = moments(&norm, &[height, 1, width, inner], &first, None);
+        let among_others = moments(&norm, &[height, 3, width, inner], &x, None);
+        assert!(alone.len() == 3 * inner && among_others.starts_with(&alone), "{height} x {width} x {inner}");
+    }
+}
+
+#[test]
 fn whether_or_not_the_outputs_can_be_parted_among_threads() {
     let (shape, sets) = ([70, 90, 32], 70 * 90);
     let dense = Call::new(&Norm::layer(), &fused(DType::F32, &shape)).on_cpu();
