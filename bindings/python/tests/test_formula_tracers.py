@@ -16,6 +16,7 @@ import mvnorm
 from mvnorm.torch import evaluate
 
 TEXT = "y = rms(x) * w * gain; top = amax(x, 16); level = mean(x)"
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="PyTorch 2.16 has no torch.jit.trace")
 
 
 @pytest.fixture(autouse=True)
@@ -70,6 +71,7 @@ def test_a_trace_holds_the_text_and_takes_another_batch(
     assert_right(traced, *arguments(9))
 
 
+@needs_jit
 def test_jit_traces_only_fresh_outputs() -> None:
     assert_right(torch.jit.trace(Fresh(), arguments()), *arguments(9))
     with pytest.raises(mvnorm.Error, match="would lose the writes"):
@@ -165,7 +167,7 @@ class Block(torch.nn.Module):
         pytest.param(lambda *inputs: torch.export.export(Block(), inputs, strict=True).module(), id="strict export"),
         pytest.param(lambda *inputs: torch.export.export(Block(), inputs).module(), id="export"),
         pytest.param(lambda *inputs: make_fx(block, tracing_mode="symbolic")(*inputs), id="make_fx"),
-        pytest.param(lambda *inputs: torch.jit.trace(block, inputs), id="jit"),
+        pytest.param(lambda *inputs: torch.jit.trace(block, inputs), id="jit", marks=needs_jit),
     ],
 )
 def test_a_trace_trains(trace: Callable[..., Callable[..., Any]], with_gradients: bool) -> None:

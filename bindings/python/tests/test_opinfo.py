@@ -1,6 +1,7 @@
 """PyTorch's own sample inputs for the norms, forward and backward."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import exact
@@ -62,5 +63,10 @@ def test_samples(name: str, dtype: torch.dtype, device: str) -> None:
 def test_mistakes_raise_what_pytorch_raises(name: str, device: str) -> None:
     for mistake in OPS[name].error_inputs(device):
         sample = mistake.sample_input
+        call = partial(getattr(mvnorm.torch, name), sample.input, *sample.args, **sample.kwargs)
+        # PyTorch 2.16 refuses groups with no elements, which mvn has always taken.
+        if name == "group_norm" and sample.input.numel() == 0:
+            assert call().shape == sample.input.shape
+            continue
         with pytest.raises(mistake.error_type, match=mistake.error_regex):
-            getattr(mvnorm.torch, name)(sample.input, *sample.args, **sample.kwargs)
+            call()

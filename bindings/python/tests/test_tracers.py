@@ -28,10 +28,11 @@ Tracer = Callable[[nn.Module, Tensor], Callable[[Tensor], Any]]
 TRACERS: dict[str, Tracer] = {
     "make_fx": lambda model, x: make_fx(model)(x),
     "make_fx before dispatch": lambda model, x: make_fx(model, pre_dispatch=True)(x),
-    "jit": torch.jit.trace,
     "export": lambda model, x: torch.export.export(model, (x,), strict=False).module(),
     "strict export": lambda model, x: torch.export.export(model, (x,), strict=True).module(),
 }
+if hasattr(torch.jit, "trace"):
+    TRACERS["jit"] = torch.jit.trace
 FUSED: dict[str, dict[str, Any]] = {
     "plain": {},
     "groups": {"groups": 2, "activation": "silu", "scale_offset": 1.0},

@@ -6,6 +6,7 @@ one leaves modules to their own code.
 """
 
 import logging
+import random
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -165,16 +166,15 @@ def _tracing() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(_dynamo.convert_frame.compile_lock)
         stack.enter_context(_dynamo.config.patch(_SETTINGS))
-        # While either is set, as it is inside `torch.export`, sizes do not become inputs of the graph.
-        for flag in "_is_compiling_flag", "_is_exporting_flag":
-            stack.callback(setattr, torch.compiler, flag, getattr(torch.compiler, flag))
-            setattr(torch.compiler, flag, False)
+        _leave_export(stack)
         stack.enter_context(fx.experimental._config.patch(use_duck_shape=False))
         stack.enter_context(_dynamo.utils.get_metrics_context())
         stack.enter_context(_dynamo.utils.dynamo_timed("fullgraph_capture"))
         stack.enter_context(_dynamo.utils._disable_saved_tensors_hooks_during_tracing())
         # A trace that fails can leave it switched.
         stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
+        # Dynamo draws an example for each of Python's random numbers.
+        stack.callback(random.setstate, random.getstate())
         # Advice on compiling, and each shape that does not fit, would puzzle a user who compiles nothing.
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
@@ -182,3 +182,15 @@ def _tracing() -> Iterator[None]:
         stack.callback(setattr, logger, "disabled", logger.disabled)
         logger.disabled = True
         yield
+
+
+def _leave_export(stack: ExitStack) -> None:
+    """While `torch.export`'s flags are set, sizes do not become inputs of the graph. `stack` restores them."""
+    for flag in "is_compiling", "is_exporting":
+        if getattr(torch.compiler, name := f"_{flag}_flag", False):
+            stack.callback(setattr, torch.compiler, name, True)
+            setattr(torch.compiler, name, False)
+        # PyTorch 2.16 has them for each thread.
+        elif torch._C._is_key_in_tls(key := f"torch.compiler.{flag}"):
+            stack.callback(torch._C._stash_obj_in_tls, key, True)
+            torch._C._remove_obj_from_tls(key)
