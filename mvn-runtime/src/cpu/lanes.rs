@@ -142,8 +142,8 @@ for_each_target! {
         for block in values.chunks_exact(DEPTH * len) {
             let rows: [_; DEPTH] = array(|row| &block[row * len..][..len]);
             let mut add = |lanes: Range<usize>| {
-                let rows = array(|row| &rows[row][lanes.clone()]);
-                accumulate_rows::<T, DEPTH>(rows, &pivots[lanes.clone()], &mut sums[lanes.clone()], &mut squares[lanes]);
+                let (rows, pivots) = (array(|row| &rows[row][lanes.clone()]), &pivots[lanes.clone()]);
+                accumulate_rows::<T, DEPTH>(rows, pivots, &mut sums[lanes.clone()], &mut squares[lanes]);
             };
             for line in 0..lines {
                 // The processor does not foresee reads that go along several short rows at once.

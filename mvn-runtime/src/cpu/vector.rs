@@ -178,7 +178,8 @@ for_each_target! {
     ) {
         let half = upper.len() / row_len;
         let mut streams = array(|which| &sheets[which.min(N + WEIGHTS - 1)].values[..row_len]);
-        for (row, (upper, lower)) in (first..).zip(upper.chunks_exact_mut(row_len).zip(lower.chunks_exact_mut(row_len))) {
+        let pairs = upper.chunks_exact_mut(row_len).zip(lower.chunks_exact_mut(row_len));
+        for (row, (upper, lower)) in (first..).zip(pairs) {
             streams[0] = &sheets[0].row(row)[..row_len];
             for_each_position(
                 streams,
