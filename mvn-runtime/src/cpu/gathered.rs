@@ -7,20 +7,16 @@
 use std::marker::PhantomData;
 
 use super::lanes::{self, BLOCK};
-use super::measure::Method;
+use super::method::Method;
 use super::program::Values;
-use super::reduce::{Reduction, reduce};
+use super::reduce::Reduction;
 use super::region::{Along, Region, TILE};
 use super::vector::vectorized;
 
-/// The totals of each set, for each of the `N` or fewer roots. One thread has the whole of a set.
-pub(super) fn measure<M: Method, const N: usize>(values: Values, sets: &Region, threads: usize) -> Vec<[M::Total; N]> {
-    reduce(&Gathered::<M, N> { values, method: PhantomData }, sets, threads)
-}
-
-struct Gathered<'a, M, const N: usize> {
-    values: Values<'a>,
-    method: PhantomData<fn(M)>,
+/// Finds the totals of `N` or fewer roots. One thread has the whole of a set, and keeps a total for each piece of it.
+pub(super) struct Gathered<'a, M, const N: usize> {
+    pub values: Values<'a>,
+    pub method: PhantomData<fn(M)>,
 }
 
 impl<M: Method, const N: usize> Reduction for Gathered<'_, M, N> {
@@ -70,6 +66,7 @@ impl<M: Method> Pieces<M> {
     }
 }
 
+/// By the rule that `Measure::of_pieces` applies to many pieces at once.
 fn of_piece<M: Method>(values: &[f32]) -> M::Total {
     let quick = (values.len() >= BLOCK).then(|| of_row::<M>(values));
     quick.filter(M::is_sound).unwrap_or_else(|| of_row::<M::Careful>(values))

@@ -2,7 +2,9 @@
 
 use std::marker::PhantomData;
 
-use super::lanes::{self, BLOCK, DEPTH, LANES, OfColumns, Plain, Terms};
+use super::gathered::Gathered;
+use super::lanes::{self, BLOCK, DEPTH, LANES, OfColumns, Terms};
+use super::method::Method;
 use super::program::Values;
 use super::reduce::{Reduction, for_each_few_rows, reduce};
 use super::region::{Along, Range, Region, TILE};
@@ -15,43 +17,16 @@ const BUNDLE: usize = 16;
 /// The most adjacent elements that a set has if it is summed as columns.
 const WIDEST: usize = 64;
 
-/// A way from the sums of some terms to what is kept of a set.
-pub(super) trait Method: Terms {
-    type Total: Copy + Send;
-    const BLANK: Self::Total;
-
-    /// For a piece whose total [is not sound](Self::is_sound).
-    type Careful: Method<Total = Self::Total>;
-
-    fn total(count: usize, pivot: f32, sum: f64, squares: f64) -> Self::Total;
-
-    fn is_sound(_total: &Self::Total) -> bool {
-        true
-    }
-
-    /// The total of both sides' values. Neither side is empty.
-    fn merge(first: Self::Total, second: Self::Total) -> Self::Total;
-}
-
-impl Method for Plain {
-    type Total = f64;
-    const BLANK: f64 = 0.0;
-    type Careful = Self;
-
-    fn total(_count: usize, _pivot: f32, sum: f64, _squares: f64) -> f64 {
-        sum
-    }
-
-    fn merge(first: f64, second: f64) -> f64 {
-        first + second
-    }
-}
-
 /// The totals of each set, for each of the `N` or fewer roots.
 pub(super) fn measure<M: Method, const N: usize>(values: Values, sets: &Region, threads: usize) -> Vec<[M::Total; N]> {
+    let ignores_axes = values.sources.task.call.ignores_axes;
+    let reduced_axes = sets.ranges().iter().filter(|range| range.reduced);
+    if ignores_axes && sets.size(Along::Reduced) > TILE && reduced_axes.count() > 1 {
+        return reduce(&Gathered::<M, N> { values, method: PhantomData }, sets, threads);
+    }
     let last_kept = sets.ranges().iter().rfind(|range| !range.reduced).map_or(0, |range| range.axis);
     let width = sets.ranges().iter().filter(|range| range.axis > last_kept).map(|range| range.len).product();
-    let widest = if values.sources.task.call.ignores_axes { 1 } else { WIDEST };
+    let widest = if ignores_axes { 1 } else { WIDEST };
     let alternate = width <= widest && sets.size(Along::Reduced) >= width * BLOCK;
     let columns = alternate.then_some(Columns { last_kept, width });
     reduce(&Measure::<M, N> { values, columns, method: PhantomData }, sets, threads)

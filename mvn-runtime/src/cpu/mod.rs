@@ -2,7 +2,8 @@
 //!
 //! Results depend neither on the number of threads nor on the size of the batch. Scratch memory is bounded for each
 //! thread, whatever the size of the call. Only a gradient that is summed before a norm takes a few f32 for each set,
-//! and the gradients of a row's scale and bias take up to 64 rows of subtotals.
+//! the gradients of a row's scale and bias take up to 64 rows of subtotals, and a set that is `gathered` takes a few
+//! f64 for each tile.
 
 // A call is a `Region` of an index space, which is cut into tasks and then into tiles. A tile of any tensor is read as
 // rows of f32, so types and strides end in `tile` and `tensor`, and the arithmetic is flat loops that vectorize.
@@ -13,6 +14,7 @@ mod function;
 mod gathered;
 mod lanes;
 mod measure;
+mod method;
 mod moments;
 mod operation;
 mod passes;

@@ -4,7 +4,7 @@ use bytemuck::cast_slice;
 use rayon::prelude::*;
 
 use super::lanes::Terms;
-use super::measure::Method;
+use super::method::Method;
 
 /// The most that a squared mean may be, in variances, for sums about 0. Cancelling then costs them three bits.
 const NEAR: f64 = 7.0;

@@ -6,13 +6,12 @@ use mvn_codegen::graph::{Graph, Id, Node, Reducer, Reduction, Scope, Usage};
 use mvn_codegen::{Operand, Operands, Role, SUMS_IN_A_PASS, Spec, Step};
 
 use super::function::largest_bits;
-use super::gathered;
 use super::lanes::Plain;
-use super::measure::{self, Method};
+use super::measure::measure;
 use super::moments::{Moments, Squares};
 use super::program::{Pass, Program, Sources, Values};
 use super::reduce::{self, for_each_few_rows, reduce};
-use super::region::{Along, Region, TILE};
+use super::region::{Along, Region};
 use super::tables::{Contents, Tables};
 use super::task::Task;
 use super::vector::vectorized;
@@ -148,15 +147,6 @@ fn learn(spec: &Spec, task: &mut Task, tables: &mut Tables, sets: &Region, reduc
             let totals = measure::<Plain, SUMS_IN_A_PASS>(values, sets, task.threads);
             (0..count).for_each(|position| tables.learn(totals.iter().map(|totals| totals[position] as f32)));
         }
-    }
-}
-
-/// The totals of each set, for each of the `N` or fewer roots.
-fn measure<M: Method, const N: usize>(values: Values, sets: &Region, threads: usize) -> Vec<[M::Total; N]> {
-    let is_ragged = sets.size(Along::Reduced) > TILE && sets.ranges().iter().filter(|it| it.reduced).count() > 1;
-    match is_ragged && values.sources.task.call.ignores_axes {
-        true => gathered::measure::<M, N>(values, sets, threads),
-        false => measure::measure::<M, N>(values, sets, threads),
     }
 }
 
