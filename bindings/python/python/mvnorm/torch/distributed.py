@@ -11,6 +11,7 @@ from torch import Tensor
 from mvnorm._native import Error
 from mvnorm._options import Axes, Options, check_fused, chosen_axes, wrong_dtype
 from mvnorm.torch import _exchange, _fused, _gradients, _imports, _ops, _steps
+from mvnorm.torch._modes import is_recording
 
 __all__ = ["normalize"]
 
@@ -53,7 +54,7 @@ def normalize(
         raise Error(f"rank {dist.get_rank()} is not in process_group")
 
     group: Any = dist.group.WORLD if process_group is None else process_group
-    needs_dx = torch.is_grad_enabled() and (x.requires_grad or (residual is not None and residual.requires_grad))
+    needs_dx = is_recording() and (x.requires_grad or (residual is not None and residual.requires_grad))
     y, total, _ = torch.ops.mvnorm.normalize_shard(
         x, residual, scale, bias, out_scale, out_dtype, group.group_name, ranks, check, needs_dx,
         *Options(chosen_axes(axes, groups), groups, layout="kept", **options),

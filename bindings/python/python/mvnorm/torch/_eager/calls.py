@@ -19,6 +19,7 @@ from mvnorm.torch._dispatch import is_direct
 from mvnorm.torch._evaluate import directly
 from mvnorm.torch._match.calls import example
 from mvnorm.torch._match.terms import FLOATS, shape_of
+from mvnorm.torch._modes import is_recording
 from mvnorm.torch._plain import over_last_axes, takes
 from mvnorm.torch._replay import replayed
 
@@ -105,7 +106,7 @@ def _evaluate(text: str, sets: tuple[Any, ...], tensors: dict[str, Tensor]) -> S
 def _evaluate_anew(text: str, sets: tuple[Any, ...], tensors: dict[str, Tensor]) -> Sequence[Tensor]:
     if is_direct(*tensors.values()):
         return directly(text, sets, tensors, {}, {})
-    saves = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values())
+    saves = is_recording() and any(tensor.requires_grad for tensor in tensors.values())
     return _EVALUATE(text, " ".join(tensors), [*tensors.values()], [], *sets, saves)
 
 
