@@ -5,6 +5,7 @@ mod draw;
 mod fit;
 mod host;
 mod label;
+mod matmul;
 mod neighbours;
 mod record;
 mod search;

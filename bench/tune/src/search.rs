@@ -40,7 +40,7 @@ pub struct Options {
     /// Also times the kernels that Python gets, which take tokens and pixels as arguments.
     #[arg(long)]
     opened: bool,
-    /// Times calls that follow each other directly, and not with another kernel between them.
+    /// Times calls that follow each other directly, and not with a matrix product between them.
     #[arg(long)]
     back_to_back: bool,
     /// Where to write every time that was measured, as a table.
@@ -74,7 +74,7 @@ pub fn prepare(context: &Arc<CudaContext>, problem: &Problem, gpu: &Gpu, strateg
 }
 
 pub fn search(context: &Arc<CudaContext>, cases: &[Case], options: &Options) -> Result<()> {
-    let spacing = if options.back_to_back { Spacing::BackToBack } else { Spacing::Apart };
+    let spacing = if options.back_to_back { Spacing::BackToBack } else { Spacing::BetweenMatmuls };
     let (gpu, mut timer, mut log) = (describe(context)?, Timer::new(context, spacing)?, String::new());
     for case in cases {
         let (started, problem) = (Instant::now(), case.problem()?);

@@ -1,5 +1,6 @@
 //! Times calls as `compare.py` does: graph replays, over enough distinct buffers to defeat L2.
 
+use std::cell::RefCell;
 use std::ffi::CString;
 use std::sync::Arc;
 
@@ -11,6 +12,8 @@ use mvn_runtime::half::{bf16, f16};
 use mvn_runtime::{Args, DType, Formula};
 use rand::{Rng, SeedableRng};
 
+use crate::matmul::Matmul;
+
 const ARENA_BYTES: usize = 6 << 30;
 const WORKSPACE_BYTES: usize = 512 << 20;
 const COLD_BYTES: usize = 512 << 20;
@@ -19,17 +22,15 @@ const PATTERN_LEN: usize = 1 << 20;
 /// The arena starts with the pattern and the workspace.
 const RESERVED_BYTES: usize = 4 * PATTERN_LEN + WORKSPACE_BYTES;
 const COPY_THREADS: u32 = 256;
-const REPLAYS: usize = 5;
-/// What the launch between two calls copies.
-const SPACER_BYTES: u64 = 256 << 10;
+const REPLAYS: usize = 7;
 
 /// What lies between the calls of a replay.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Spacing {
     /// Nothing, so that each can overlap the one before.
     BackToBack,
-    /// A small kernel of another kind, as in a model. Its own time does not count.
-    Apart,
+    /// A small matrix product, as in a model. Its own time does not count.
+    BetweenMatmuls,
 }
 
 pub struct Timer {
@@ -38,7 +39,7 @@ pub struct Timer {
     /// The type of the random values in the arena.
     filled: Option<DType>,
     copy: sys::CUfunction,
-    spacing: Spacing,
+    between: Option<RefCell<Matmul>>,
 }
 
 /// A name, a type, an address and a size in bytes.
@@ -61,7 +62,8 @@ impl Timer {
         // SAFETY: the text is PTX that ends in NUL, and has this entry.
         let copy =
             unsafe { result::module::get_function(result::module::load_data(text.as_ptr().cast())?, c"copy".into())? };
-        Ok(Self { arena: stream.alloc_zeros(ARENA_BYTES)?, stream, filled: None, copy, spacing })
+        let between = (spacing == Spacing::BetweenMatmuls).then(|| Matmul::new(&stream)).transpose()?.map(RefCell::new);
+        Ok(Self { arena: stream.alloc_zeros(ARENA_BYTES)?, stream, filled: None, copy, between })
     }
 
     fn start(&self) -> u64 {
@@ -92,7 +94,7 @@ impl Timer {
         anyhow::ensure!(used <= ARENA_BYTES, "the case needs {used} bytes");
         self.fill(problem.spec.dtype(problem.spec.lead()), used)?;
         let calls = Calls { tensors, bytes, formula: problem.formula.clone(), spacer: 0.0 };
-        let spacer = if self.spacing == Spacing::Apart { self.replay(&calls, |_| Ok(()))? } else { 0.0 };
+        let spacer = if self.between.is_some() { self.replay(&calls, |_| Ok(()))? } else { 0.0 };
         Ok(Calls { spacer, ..calls })
     }
 
@@ -146,10 +148,7 @@ impl Timer {
 
     fn replay(&self, calls: &Calls, queue: impl Fn(&[Tensor]) -> Result<()>) -> Result<f32> {
         let replay = Replay::capture(&self.stream, calls.tensors.len(), |call| {
-            if self.spacing == Spacing::Apart {
-                // No call has anything in the workspace for the next.
-                self.queue_copy(self.start() + (RESERVED_BYTES as u64 - 4 * SPACER_BYTES), SPACER_BYTES)?;
-            }
+            self.between.iter().try_for_each(|matmul| matmul.borrow_mut().queue())?;
             queue(&calls.tensors[call])
         })?;
         Ok(replay.microseconds(REPLAYS)? as f32 - calls.spacer)
