@@ -40,7 +40,7 @@ pub use geometry::{Dim, Geometry, MAX_SPAN, Sizes, volume};
 pub use gpu::Gpu;
 pub use layout::{ANY, Layout};
 pub use operand::{MAX_OPERANDS, Operand, Operands, PerOperand};
-pub use plan::{Call, Calls, Embedded, Load, Machine, Plan, Strategy, Totals};
+pub use plan::{Call, Calls, Embedded, Load, Machine, Plan, Strategy, Totals, Trial};
 pub use problem::{Apart, Problem, SUMS_IN_A_PASS};
 pub use role::Role;
 pub use schedule::{Entry, Hints, LenRange, MAX_PARAMS, Path, Schedule, Sharing, Sink, Tiling, Variant};

@@ -1,7 +1,8 @@
 //! Which kernels a case runs on a GPU. Small cases reach the kernels of large ones by bending the planner's choice.
 
 use mvn_codegen::{
-    Call, Gpu, Hints, MAX_PARAMS, Path, Plan, Problem, Role, Schedule, Sharing, Sizes, Strategy, Tiling, Totals,
+    Call, Calls, Gpu, Hints, MAX_PARAMS, Path, Plan, Problem, Role, Schedule, Sharing, Sizes, Strategy, Tiling, Totals,
+    Trial,
 };
 use mvn_runtime::{Error, SpecError, Step};
 
@@ -10,6 +11,9 @@ use crate::Case;
 /// The threads that share a set in a block of a bent schedule: the fewest that need a barrier.
 const THREADS: u32 = 64;
 
+/// With this count, teams take turns wherever they can.
+const TURNING_COUNT: u64 = 1 << 11;
+
 /// How a case's plan comes about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Bend {
@@ -17,11 +21,13 @@ pub enum Bend {
     None,
     /// By one of the candidates that a tuner may choose, which this number picks; as planned if none suits the call.
     Candidate(usize),
+    /// By the first such candidate that is staged; as planned if there is none.
+    Staged,
     /// As the planner would choose for a batch of this size.
     AsForBatch(usize),
     /// As the planner would choose for a GPU of the same kind with two multiprocessors.
     SmallGpu,
-    /// As planned, but with the second fewest seats that there can be, so that backward teams take several turns.
+    /// As planned for many sets, but with the second fewest seats that there can be, so that backward teams take several turns.
     InTurns,
     /// In one launch with small blocks, which take as many trips as they need.
     Looping {
@@ -122,6 +128,9 @@ impl Case {
         }
         let sizes = match self.bend {
             Bend::AsForBatch(batch) => problem.sizes(batch, call.sizes.len as usize),
+            Bend::InTurns if problem.batch.is_some() => {
+                Sizes { count: call.sizes.count.max(TURNING_COUNT), ..call.sizes }
+            }
             _ => call.sizes,
         };
         let planned_for = if self.bend == Bend::SmallGpu { Gpu::new(gpu.sm, 2, gpu.shared_bytes) } else { *gpu };
@@ -130,16 +139,30 @@ impl Case {
             let route = self.planning(problem, |problem| Plan::with_route(problem, gpu, calls, &planned))?;
             // Only a route that admits a call can find that it has too many blocks.
             let admits = !launches(&route, &Call { sizes, ..*call }).is_ok_and(|launches| launches.is_empty());
-            let strategy = self.bend(planned, problem, problem.set_len(call.sizes), gpu);
             let grids = |strategy: &Strategy| -> Result<Vec<_>, SpecError> {
                 let plan = self.planning(problem, |problem| Plan::with_strategy(problem, gpu, strategy.clone()))?;
                 Ok(launches(&plan, call)?.into_iter().map(|(_, [blocks, _], _)| blocks).collect())
             };
-            if admits && !grids(&strategy)?.is_empty() {
+            if !admits {
+                continue;
+            }
+            let mut strategy = self.bend(planned.clone(), problem, problem.set_len(call.sizes), gpu);
+            // A candidate may need an alignment that the planner's choice does without.
+            if matches!(self.bend, Bend::Candidate(_) | Bend::Staged) && grids(&strategy)?.is_empty() {
+                strategy = planned;
+            }
+            if !grids(&strategy)?.is_empty() {
                 let aiming =
                     |blocks| Strategy { totals: strategy.totals.clone().map(|it| Totals { blocks, ..it }), ..strategy };
                 let mut roomier = (2..64).filter(|_| self.bend == Bend::InTurns).map(aiming);
-                return Ok(Some(roomier.find(|more| grids(more).ok() != grids(&aiming(1)).ok()).unwrap_or(strategy)));
+                let mut strategy = roomier.find(|more| grids(more).ok() != grids(&aiming(1)).ok()).unwrap_or(strategy);
+                if self.bend == Bend::InTurns && strategy.totals.is_some() {
+                    // Fewer seats make for more turns, which may need laps.
+                    let calls = Calls { limits_sums: true, ..Calls::ALL };
+                    let limited = self.planning(problem, |problem| Plan::with_route(problem, gpu, calls, &strategy))?;
+                    strategy.schedule.laps |= launches(&limited, call)?.is_empty();
+                }
+                return Ok(Some(strategy));
             }
         }
         panic!("{}: no strategy admits the call", self.name)
@@ -157,21 +180,25 @@ impl Case {
             .totals
             .clone()
             .map(|totals| Totals { adding: totals.adding.iter().map(adding).collect(), ..totals });
+        let trial = || Trial::new(problem, gpu, self.opened).filter(|_| planned.schedule.aligned);
+        let candidates = || trial().map_or_else(Vec::new, |trial| trial.candidates(true));
+        // A small case has no blocks as far ahead as the planner looks.
+        let looking_near = |hints: Hints| Hints { blocks_ahead: hints.blocks_ahead.min(1), ..hints };
         let (cluster, stash) = match self.bend {
             _ if matches!(self.step, Step::Merge(_)) => return planned,
             Bend::None => return planned,
             Bend::Candidate(number) => {
-                let mut all = Plan::candidates(problem, gpu);
-                return if all.is_empty() || !planned.schedule.aligned {
-                    planned
-                } else {
-                    all.swap_remove(number % all.len())
-                };
+                let mut all = candidates();
+                return if all.is_empty() { planned } else { all.swap_remove(number % all.len()) };
+            }
+            Bend::Staged => {
+                let is_wanted =
+                    |it: &Strategy| it.schedule.is_staged() && (gpu.sm < 90 || it.schedule.hints.blocks_ahead > 0);
+                let Some(Strategy { schedule, .. }) = candidates().into_iter().find(is_wanted) else { return planned };
+                return Schedule { hints: looking_near(schedule.hints), ..schedule }.into();
             }
             Bend::AsForBatch(_) | Bend::SmallGpu | Bend::InTurns => {
-                // A small case has no blocks as far ahead as the planner looks.
-                let hints =
-                    Hints { blocks_ahead: planned.schedule.hints.blocks_ahead.min(1), ..planned.schedule.hints };
+                let hints = looking_near(planned.schedule.hints);
                 return Strategy { schedule: Schedule { hints, ..planned.schedule }, totals };
             }
             Bend::Looping { cluster, stash } => (cluster, stash),

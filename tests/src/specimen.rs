@@ -15,7 +15,7 @@ pub fn all(dtype: DType) -> Vec<Case> {
         (rows("aligned rows", &[3, 3, 200]), Bend::AsForBatch(1 << 20)),
         (rows("wide rows", &[3, 1, 1528]), Bend::None),
         (rows("odd peeled rows", &[3, 3, 333]), Bend::None),
-        (rows("odd staged rows", &[7, 11, 37]), Bend::AsForBatch(1 << 20)),
+        (rows("odd staged rows", &[7, 11, 37]), Bend::Staged),
         (rows("narrow rows", &[5, 7, 6]), Bend::None),
         (axes("segmented rows", &[2, 5, 3, 40], &[1, 3]).padded(Role::X, 8), Bend::None),
         (rows("strided rows", &[3, 3, 50]).strides(Role::X, &[530, 170, 3]), Bend::None),

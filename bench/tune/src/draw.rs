@@ -8,8 +8,14 @@ use rand::{Rng, SeedableRng};
 use crate::shapes::{HIDDEN_SIZES, lengths};
 use crate::suite::{Case, Input};
 
+/// Of a drawn case's name, before its seed.
+pub const PREFIX: &str = "drawn-";
+
 /// The powers of two between which the size of x lies.
 const LOG_BYTES: std::ops::Range<f64> = 19.0..27.5;
+
+/// One seed in this many gives the few rows of a decoding model.
+const DECODE_PERIOD: u64 = 12;
 
 const CHANNELS: [usize; 12] = [3, 35, 64, 96, 128, 192, 256, 320, 512, 640, 1280, 2048];
 const SIDES: [usize; 16] = [7, 8, 14, 16, 28, 32, 56, 64, 65, 96, 112, 128, 223, 256, 384, 512];
@@ -39,10 +45,14 @@ pub fn case(seed: u64) -> Case {
     let rng = &mut StdRng::seed_from_u64(seed);
     let dtype = one_of(rng, &[DType::BF16, DType::BF16, DType::F16, DType::F32]);
     let elements = rng.random_range(LOG_BYTES).exp2() as usize / dtype.bytes();
-    let (mut case, channel_axis) = if rng.random_bool(0.4) { rows(rng, elements) } else { images(rng, elements) };
+    let (mut case, channel_axis) = match rng.random_bool(0.4) {
+        _ if seed % DECODE_PERIOD == 0 => decode(rng),
+        true => rows(rng, elements),
+        false => images(rng, elements),
+    };
     let text = match rng.random_range(0..4) {
         0 | 1 => one_of(rng, &PLAIN),
-        2 if case.group == "rows" => one_of(rng, &OVER_ROWS),
+        2 if case.layout.is_none() => one_of(rng, &OVER_ROWS),
         _ => one_of(rng, &OVER_ANY_SETS),
     };
     let formula: Formula = text.parse().expect("the texts above are formulas");
@@ -55,16 +65,23 @@ pub fn case(seed: u64) -> Case {
         let shape = Some(case.shape.iter().enumerate().map(own).collect());
         case.inputs.insert(name.to_owned(), Input { shape, ..Input::default() });
     }
-    if channel_axis == 2 && case.shape[1] > 1 && rng.random_bool(0.12) {
+    if channel_axis == 2 && case.shape[1] > 1 && !case.is_hot() && rng.random_bool(0.12) {
         let (pixels, channels) = (case.shape[1], case.shape[2]);
         case.inputs.entry("x".to_owned()).or_default().strides = Some(vec![pixels * channels, 1, pixels]);
         case.group = "views".to_owned();
     }
-    if !text.contains("amax") && rng.random_bool(0.35) {
+    if !text.contains("amax") && !case.is_hot() && rng.random_bool(0.35) {
         case.gradients = formula.inputs().chain(formula.outputs()).map(str::to_owned).collect();
     }
-    let (name, batch_invariant) = (format!("drawn-{seed}"), rng.random_bool(0.05));
-    Case { name, dtype: dtype.to_string(), formula: Some(text.to_owned()), batch_invariant, ..case }
+    let (name, batch_invariant) = (format!("{PREFIX}{seed}"), rng.random_bool(0.05));
+    Case {
+        name,
+        dtype: dtype.to_string(),
+        formula: Some(text.to_owned()),
+        batch_invariant,
+        opened: rng.random(),
+        ..case
+    }
 }
 
 fn one_of<T: Copy>(rng: &mut StdRng, choices: &[T]) -> T {
@@ -77,6 +94,12 @@ fn rows(rng: &mut StdRng, elements: usize) -> Frame {
     let (len, samples) = (one_of(rng, &lengths), one_of(rng, &[1, 2, 8]));
     let shape = vec![samples, elements.div_ceil(samples * len), len];
     (Case { group: "rows".to_owned(), shape, ..Case::default() }, 2)
+}
+
+fn decode(rng: &mut StdRng) -> Frame {
+    let widths: Vec<_> = HIDDEN_SIZES.into_iter().chain([2048, 4096, 8192]).filter(|&width| width > 512).collect();
+    let shape = vec![1, 1 << rng.random_range(0..9), one_of(rng, &widths)];
+    (Case { group: "decode".to_owned(), shape, ..Case::default() }, 2)
 }
 
 /// The pixels are one axis. Some images have several frames, as a video does.
@@ -104,12 +127,12 @@ fn images(rng: &mut StdRng, elements: usize) -> Frame {
 
 #[test]
 fn drawn_cases_have_candidates_that_fit_the_gpu() -> anyhow::Result<()> {
-    use mvn_codegen::{Gpu, Plan};
+    use mvn_codegen::Gpu;
 
     for case in (0..100).map(case) {
-        let problem = case.problem()?;
-        for strategy in Plan::candidates(&problem, &Gpu::H100).into_iter().step_by(41) {
-            let plan = Plan::with_strategy(&problem, &Gpu::H100, strategy)?;
+        let trial = case.trial(&Gpu::H100)?;
+        for strategy in trial.candidates(true).into_iter().step_by(41) {
+            let plan = trial.plan(&strategy)?;
             let shared = plan.variants().iter().map(|variant| variant.generate().shared_bytes).max();
             assert!(shared <= Some(Gpu::H100.shared_bytes), "{}", case.name);
         }

@@ -1,80 +1,129 @@
-//! Judges the cost model on recorded times, and fits its constants to them.
+//! Judges the planner and its cost model on recorded times, and fits the model's constants to them.
 
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use mvn_codegen::{Gpu, Load, Machine, Plan};
+use itertools::Itertools;
+use mvn_codegen::{Hints, Load, Machine, Schedule, Strategy, Trial};
 use rayon::prelude::*;
 
 use crate::record::{self, Record};
 
-/// The factors by which the search changes a constant, from coarse to fine.
-const FACTORS: [f64; 4] = [1.4, 1.15, 1.05, 1.015];
+/// The factors by which the search changes a constant, from coarse to fine: for the estimates, and then for the plans.
+const FACTORS: [f64; 4] = [1.3, 1.1, 1.03, 1.01];
+const PLAN_FACTORS: [f64; 2] = [1.15, 1.05];
+
+/// A change must lower the loss by this part, so that a constant stays as it is if the records say little about it.
+const LEAST_GAIN: f64 = 3e-4;
+
+/// What a case of a suite counts beside a drawn one, since it comes from a real model.
+const SUITE_WEIGHT: f64 = 3.0;
+
+/// What a choice is taken to cost, over the best, if the search passed it over.
+const UNTIMED: f64 = 1.2;
+
+/// An error counts as its square up to about this size, and then in proportion.
+const SMALL_ERROR: f64 = 0.05;
 
 /// What an error counts that all strategies of a case share, and that therefore changes no choice.
-const COMMON_ERROR_WEIGHT: f64 = 0.12;
+const COMMON_ERROR_WEIGHT: f64 = 0.1;
+
+/// What the loss counts that comes of choosing the least estimate.
+const CHOICE_WEIGHT: f64 = 0.7;
+
+/// What the variations count that only `search` tries.
+const VARIATION_WEIGHT: f64 = 0.3;
 
 /// Estimates this close to the least, as a ratio, might as well have been chosen.
-const NEAR_TIE: f64 = 0.015;
+const NEAR_TIE: f64 = 0.03;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Files of `search --record`, all from one model of GPU with an H100's multiprocessors.
+    /// Files of `search --record`, all from one model of GPU.
     #[arg(required = true)]
     records: Vec<PathBuf>,
+    /// Only judges, and fits nothing.
+    #[arg(long)]
+    judge: bool,
 }
 
-/// A case's timed strategies, fastest first.
 struct Case {
     name: String,
+    weight: f64,
+    trial: Trial,
+    /// The time of what the planner chose when it was recorded.
     planned: f64,
+    /// Fastest first.
     strategies: Vec<Timed>,
 }
 
 struct Timed {
+    strategy: Strategy,
     time: f64,
     loads: Vec<Load>,
-    /// False for the variations that only `search` tries.
     is_candidate: bool,
+    /// What its error counts. Quick strategies count most.
+    weight: f64,
 }
 
 pub fn fit(options: &Options) -> Result<()> {
-    let records = options.records.iter().map(|path| record::load(path)).collect::<Result<Vec<_>>>()?;
-    let cases = records.into_par_iter().flatten().map(Case::of).collect::<Result<Vec<_>>>()?;
-    let cases: Vec<_> = cases.iter().filter(|case| case.strategies.iter().any(|it| it.is_candidate)).collect();
+    let records: Vec<_> = options.records.iter().map(|path| record::load(path)).flatten_ok().try_collect()?;
+    let gpu = records.iter().map(|record| record.gpu).all_equal_value();
+    let gpu = gpu.map_err(|_| anyhow::anyhow!("the files must have records, all of one model of GPU"))?;
+    let mut cases = records.into_par_iter().map(Case::of).collect::<Result<Vec<_>>>()?;
+    cases.retain(|case| case.strategies.iter().any(|it| it.is_candidate));
     ensure!(!cases.is_empty(), "none of the recorded strategies is still a candidate; record them again");
 
-    let mut machine = fitted(&cases);
+    let present = Machine::of(&gpu);
     println!("Time over the best that the search found, on {} cases:", cases.len());
-    report("the planner's choice", &cases, |case| case.planned);
-    report("the least estimate", &cases, |case| case.best_of(&Machine::H100, 1));
-    report("the best of the planner's and 12 more", &cases, |case| case.best_of(&Machine::H100, 12).min(case.planned));
-    report("the least estimate after this fit", &cases, |case| case.best_of(&machine, 1));
-    println!("The constants, for mvn-codegen/src/plan/cost/machine.rs:");
-    machine.constants().into_iter().for_each(|(name, value)| println!("        {name}: {value:.2e},"));
+    report("the planner's choice, as recorded", &mut cases, |case| case.planned);
+    report("the quickest candidate", &mut cases, |case| case.best_of(&present, usize::MAX));
+    report("the least estimate", &mut cases, |case| case.best_of(&present, 1));
+    report("the planner's choice", &mut cases, |case| case.planned_by(&present));
+    if options.judge {
+        return Ok(());
+    }
+    let by_estimates = fitted(present, &FACTORS, &mut cases, |case, machine| case.loss(machine));
+    let with_plans = |case: &mut Case, machine: &Machine| {
+        case.loss(machine) + lost(case.planned_by(machine) / case.strategies[0].time)
+    };
+    let mut machine = fitted(by_estimates, &PLAN_FACTORS, &mut cases, with_plans);
+    report("the least estimate after this fit", &mut cases, |case| case.best_of(&machine, 1));
+    report("the planner's choice after this fit", &mut cases, |case| case.planned_by(&machine));
+    println!("The constants, for mvn-codegen/src/plan/cost/tables.rs:");
+    machine.constants().into_iter().for_each(|(name, value)| println!("    {name}: {value:.2e},"));
     Ok(())
 }
 
-fn report(chooser: &str, cases: &[&Case], time: impl Fn(&Case) -> f64) {
-    let ratios = || cases.iter().map(|case| (time(case) / case.strategies[0].time, case.name.as_str()));
-    let (mean, over) = (mean(ratios().map(|it| (1.0, it.0.ln()))).exp(), ratios().filter(|it| it.0 > 1.15).count());
-    let (worst, name) = ratios().max_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default();
-    println!("    {chooser:40} mean {mean:.3}, {over} over 1.15, worst {worst:.2} ({name})");
+fn report(chooser: &str, cases: &mut [Case], time: impl Fn(&mut Case) -> f64) {
+    let ratios: Vec<_> = cases.iter_mut().map(|case| (time(case) / case.strategies[0].time, &case.name)).collect();
+    let mean = mean(ratios.iter().map(|it| (1.0, it.0.ln()))).exp();
+    let over = ratios.iter().filter(|it| it.0 > 1.15).count();
+    for (worst, name) in ratios.iter().max_by(|a, b| a.0.total_cmp(&b.0)).iter() {
+        println!("    {chooser:40} mean {mean:.3}, {over} over 1.15, worst {worst:.2} ({name})");
+    }
 }
 
-/// The estimate has maxima and so no smooth gradient. This changes one constant at a time, for as long as that helps.
-fn fitted(cases: &[&Case]) -> Machine {
+/// A choice has no smooth gradient. So this changes one constant at a time, by each of the `factors`, while that helps.
+fn fitted(
+    mut best: Machine,
+    factors: &[f64],
+    cases: &mut [Case],
+    loss: impl Fn(&mut Case, &Machine) -> f64 + Sync,
+) -> Machine {
     // Adding in order keeps the fit the same on any number of threads.
-    let loss = |machine: &Machine| cases.par_iter().map(|it| it.loss(machine)).collect::<Vec<_>>().iter().sum::<f64>();
-    let (mut best, mut least) = (Machine::H100, loss(&Machine::H100));
-    for factor in FACTORS {
+    let mut loss = |machine: &Machine| {
+        cases.par_iter_mut().map(|case| case.weight * loss(case, machine)).collect::<Vec<_>>().iter().sum::<f64>()
+    };
+    let mut least = loss(&best);
+    for &factor in factors {
         let mut before = f64::INFINITY;
-        while least < 0.999 * before {
+        while least < (1.0 - 10.0 * LEAST_GAIN) * before {
             before = least;
             for (constant, factor) in itertools::iproduct!(0..best.constants().len(), [factor, factor.recip()]) {
                 let mut tried = best;
                 *tried.constants()[constant].1 *= factor;
-                if let Some(less) = Some(loss(&tried)).filter(|&loss| loss < least) {
+                if let Some(less) = Some(loss(&tried)).filter(|&loss| loss < (1.0 - LEAST_GAIN) * least) {
                     (best, least) = (tried, less);
                 }
             }
@@ -83,19 +132,51 @@ fn fitted(cases: &[&Case]) -> Machine {
     best
 }
 
+/// What it counts to take this many `times` as long as need be. Large losses count most.
+fn lost(times: f64) -> f64 {
+    times.ln() * (1.0 + 2.0 * times.ln())
+}
+
 impl Case {
-    fn of(Record { case, planned, timings, .. }: Record) -> Result<Self> {
-        let problem = case.problem()?;
-        let candidates = Plan::candidates(&problem, &Gpu::H100);
+    fn of(Record { gpu, case, planned, timings, .. }: Record) -> Result<Self> {
+        let (trial, best) = (case.trial(&gpu)?, timings.first().map_or(0.0, |best| best.time));
+        let candidates = trial.candidates(false);
         let timed = |it: &record::Timing| {
-            let loads = Plan::loads(&problem, &Gpu::H100, &it.strategy)?;
-            Ok(Timed { time: it.time.into(), loads, is_candidate: candidates.contains(&it.strategy) })
+            let is_candidate = candidates.contains(&it.strategy);
+            let weight = f64::from(best / it.time).powi(3) * if is_candidate { 1.0 } else { VARIATION_WEIGHT };
+            Timed {
+                strategy: it.strategy.clone(),
+                time: it.time.into(),
+                loads: trial.loads(&it.strategy),
+                is_candidate,
+                weight,
+            }
         };
-        Ok(Self {
-            name: case.name,
-            planned: planned.into(),
-            strategies: timings.iter().map(timed).collect::<Result<_>>()?,
-        })
+        // The estimate knows nothing of spills, which a variation's registers can cause.
+        let hints = |&Strategy { schedule, .. }: &Strategy| {
+            (Schedule { hints: Hints::default(), ..schedule }, schedule.hints.resident_blocks)
+        };
+        let may_spill =
+            |it: &Strategy| candidates.iter().map(hints).any(|own| own.0 == hints(it).0 && own.1 < hints(it).1);
+        let kept = timings.iter().enumerate().filter(|(place, it)| *place == 0 || !may_spill(&it.strategy));
+        let (strategies, weight) =
+            (kept.map(|it| timed(it.1)).collect(), if case.is_drawn() { 1.0 } else { SUITE_WEIGHT });
+        Ok(Self { name: case.name, weight, trial, planned: planned.time.into(), strategies })
+    }
+
+    /// The time of what the planner would choose with these constants.
+    fn planned_by(&mut self, machine: &Machine) -> f64 {
+        self.trial.estimate_by(*machine);
+        // The sizes that a strategy was chosen for decide how it adds its subtotals up, which hardly matters.
+        let main =
+            |it: &Strategy| (Schedule { laps: false, ..it.schedule }, it.totals.as_ref().map(|it| it.apart.len()));
+        let chosen = self.trial.planned().ok();
+        let timed = self
+            .strategies
+            .iter()
+            .filter(|it| it.is_candidate)
+            .find(|it| Some(main(&it.strategy)) == chosen.as_ref().map(main));
+        timed.map_or(UNTIMED * self.strategies[0].time, |it| it.time)
     }
 
     /// The least time among the `count` timed candidates that have the least estimates.
@@ -107,19 +188,20 @@ impl Case {
         ranked.iter().take(count).map(|it| it.1).fold(f64::INFINITY, f64::min)
     }
 
-    /// The estimates' squared error in logarithms, where quick strategies count most, and what choosing by them loses.
+    /// The estimates' errors in logarithms, and what choosing by them loses.
     fn loss(&self, machine: &Machine) -> f64 {
-        let best = self.strategies[0].time;
         let estimated: Vec<_> = self.strategies.iter().map(|it| (machine.time(&it.loads), it)).collect();
-        let errors = || estimated.iter().map(|(estimate, it)| ((best / it.time).powi(2), (estimate / it.time).ln()));
-        let common = mean(errors());
-        let own = mean(errors().map(|(weight, error)| (weight, (error - common).powi(2))));
+        let errors: Vec<_> = estimated.iter().map(|(estimate, it)| (it.weight, (estimate / it.time).ln())).collect();
+        let (common, size) = (mean(errors.iter().copied()), |error: f64| error.hypot(SMALL_ERROR) - SMALL_ERROR);
+        let own = mean(errors.iter().map(|&(weight, error)| (weight, size(error - common))));
 
         let candidates = || estimated.iter().filter(|it| it.1.is_candidate);
-        let least = candidates().map(|it| it.0).fold(f64::INFINITY, f64::min);
-        let lost =
-            mean(candidates().map(|(estimate, it)| ((least / estimate).powf(NEAR_TIE.recip()), (it.time / best).ln())));
-        own + COMMON_ERROR_WEIGHT * common.powi(2) + lost * (0.1 + lost) / 3.0
+        let [least, best] = [true, false].map(|by_estimate| {
+            candidates().map(|it| if by_estimate { it.0 } else { it.1.time }).fold(f64::INFINITY, f64::min)
+        });
+        let chosen =
+            candidates().map(|(estimate, it)| ((least / estimate).powf(NEAR_TIE.recip()), lost(it.time / best)));
+        own + COMMON_ERROR_WEIGHT * size(common) + CHOICE_WEIGHT * mean(chosen)
     }
 }
 

@@ -1,14 +1,13 @@
 //! Small changes to a strategy.
 
-use mvn_codegen::{Gpu, Hints, Path, Problem, Schedule, Sharing, Strategy, Tiling, Totals, volume};
+use mvn_codegen::{Gpu, Hints, Path, Schedule, Sharing, Strategy, Tiling, Totals, Trial};
 
 /// The strategies that differ in one hint, or in the grid of one launch.
-pub fn neighbours(problem: &Problem, gpu: &Gpu, strategy: &Strategy) -> Vec<Strategy> {
-    let hinted = |schedule: Schedule| {
-        other_hints(problem, schedule).into_iter().map(move |hints| Schedule { hints, ..schedule })
-    };
+pub fn neighbours(trial: &Trial, gpu: &Gpu, strategy: &Strategy) -> Vec<Strategy> {
+    let hinted =
+        |schedule: Schedule| other_hints(trial, schedule).into_iter().map(move |hints| Schedule { hints, ..schedule });
     let waves = |waves: &'static [u32]| waves.iter().map(|waves| waves * gpu.multiprocessors);
-    let grids = waves(&[1, 2, 3, 4, 8, 16, 1000]).flat_map(|blocks| match strategy.schedule.sharing {
+    let grids = waves(&[1, 2, 4, 8, 16]).flat_map(|blocks| match strategy.schedule.sharing {
         Sharing::Split { measure_blocks, apply_blocks } => vec![
             Sharing::Split { measure_blocks: blocks, apply_blocks },
             Sharing::Split { measure_blocks, apply_blocks: blocks },
@@ -16,15 +15,11 @@ pub fn neighbours(problem: &Problem, gpu: &Gpu, strategy: &Strategy) -> Vec<Stra
         _ => Vec::new(),
     });
     let totals = strategy.totals.iter().flat_map(|totals| {
-        let adding = [(8, 16), (8, 32), (8, 64), (16, 16), (32, 4), (32, 16)].map(|(team, teams)| Tiling::Rows {
-            team,
-            teams,
-            path: Path::Direct,
-        });
+        let adding = [(8, 32), (16, 16), (32, 8)].map(|(team, teams)| Tiling::Rows { team, teams, path: Path::Direct });
         let (schedule, hints) = (totals.adding[0], totals.adding[0].hints);
         let triggered = Schedule { hints: Hints { early_trigger: !hints.early_trigger, ..hints }, ..schedule };
         let schedules = adding.map(|tiling| Schedule { tiling, ..schedule }).into_iter().chain([triggered]);
-        let seats = waves(&[1, 2, 3, 4, 6, 8]).map(move |blocks| Totals { blocks, ..totals.clone() });
+        let seats = waves(&[1, 2, 3, 4, 6]).map(move |blocks| Totals { blocks, ..totals.clone() });
         seats.chain(
             schedules.map(move |schedule| Totals { adding: vec![schedule; totals.adding.len()], ..totals.clone() }),
         )
@@ -47,22 +42,23 @@ pub fn distance(a: &Schedule, b: &Schedule) -> u32 {
     (4.0 * doublings) as u32 + if way(a) == way(b) { 0 } else { 16 }
 }
 
-fn other_hints(problem: &Problem, schedule: Schedule) -> Vec<Hints> {
+fn other_hints(trial: &Trial, schedule: Schedule) -> Vec<Hints> {
     let hints = schedule.hints;
     let mut found = vec![
         Hints { early_inputs: !hints.early_inputs, ..hints },
         Hints { early_trigger: !hints.early_trigger, ..hints },
         Hints { prefetch: !hints.prefetch, ..hints },
+        Hints { prefetch: false, early_trigger: false, blocks_ahead: 0, ..hints },
     ];
     if schedule.stash > 0 {
-        found.extend([0, 1, 2, 3].map(|trips_ahead| Hints { trips_ahead, ..hints }));
+        found.extend([0, 1, 2].map(|trips_ahead| Hints { trips_ahead, ..hints }));
     }
-    if let (Tiling::Rows { teams, .. }, false) = (schedule.tiling, schedule.is_cooperative()) {
-        let block_bytes = volume(&problem.geometry.reduced).factor as u32 * teams * problem.spec.element_bytes() as u32;
-        found.extend([0, 1, 2, 3, 4].map(|megabytes| Hints { blocks_ahead: (megabytes << 20) / block_bytes, ..hints }));
+    if !schedule.meets_in_workspace() {
+        let ahead = [0, 1, 3, 6].map(|megabytes| trial.blocks_ahead(&schedule, megabytes << 20));
+        found.extend(ahead.map(|blocks_ahead| Hints { blocks_ahead, ..hints }));
     }
     if !schedule.is_cooperative() {
-        let threads = [0, 512, 768, 1024, 1536];
+        let threads = [0, 768, 1024, 1536];
         found.extend(threads.map(|threads| Hints { resident_blocks: (threads / schedule.threads()).min(32), ..hints }));
     }
     found

@@ -8,22 +8,23 @@ use anyhow::{Context, Result};
 use flate2::Compression;
 use flate2::read::MultiGzDecoder;
 use flate2::write::GzEncoder;
-use mvn_codegen::Strategy;
+use mvn_codegen::{Gpu, Strategy};
 
 use crate::suite::Case;
 
 /// Times are in microseconds.
 #[derive(serde::Deserialize, serde::Serialize)]
 pub struct Record {
+    pub gpu: Gpu,
     pub case: Case,
     pub copy: f32,
-    /// That of the planner's choice.
-    pub planned: f32,
+    /// The planner's choice.
+    pub planned: Timing,
     /// Fastest first.
     pub timings: Vec<Timing>,
 }
 
-#[derive(serde::Deserialize, serde::Serialize)]
+#[derive(Clone, serde::Deserialize, serde::Serialize)]
 pub struct Timing {
     pub time: f32,
     pub strategy: Strategy,

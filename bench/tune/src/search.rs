@@ -1,17 +1,16 @@
-//! Times many shapes of schedule, then improves the best few by one hint at a time.
+//! Times the planner's candidates and others that are like the best, then improves the best few by one hint at a time.
 
-use std::fmt::Write as _;
+use std::panic::resume_unwind;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use mvn_codegen::{Gpu, Machine, Plan, Problem, Strategy};
-use mvn_runtime::cuda::{OnDemand, Prepared, Tuning, describe};
+use itertools::Itertools;
+use mvn_codegen::{Problem, Strategy, Trial};
+use mvn_runtime::cuda::{Prepared, Tuning, describe};
 use mvn_runtime::cudarc::driver::CudaContext;
-use rand::SeedableRng;
-use rand::rngs::StdRng;
-use rand::seq::SliceRandom;
 use rayon::prelude::*;
 
 use crate::label::label;
@@ -22,10 +21,13 @@ use crate::timer::{Calls, Spacing, Timer};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The most shapes to try for a case; with 0, only the planner's.
+    /// The most of the planner's candidates to try, besides its choice. Those with the least estimates come first.
     #[arg(long, default_value_t = 200)]
-    shapes: usize,
-    /// Only the shapes whose description contains this.
+    candidates: usize,
+    /// How many schedules to try that are not among them. Those most like the best come first.
+    #[arg(long, default_value_t = 20)]
+    others: usize,
+    /// Only the schedules whose description contains this.
     #[arg(long)]
     like: Option<String>,
     /// How many of the best so far to vary in a round.
@@ -37,112 +39,119 @@ pub struct Options {
     /// Also times what `cuda::Tuning` prepares.
     #[arg(long)]
     tuned: bool,
-    /// Also times the kernels that Python gets, which take tokens and pixels as arguments.
-    #[arg(long)]
-    opened: bool,
     /// Times calls that follow each other directly, and not with a matrix product between them.
     #[arg(long)]
     back_to_back: bool,
-    /// Where to write every time that was measured, as a table.
+    /// How many cases to work on at once, so that one compiles while another is timed.
+    #[arg(long, default_value_t = 3)]
+    jobs: usize,
+    /// Prints every time that was measured.
     #[arg(long)]
-    log: Option<PathBuf>,
+    verbose: bool,
     /// A compressed file that each case and all its times are added to, for `fit`.
     #[arg(long)]
     record: Option<PathBuf>,
 }
 
+/// The search for one case.
 struct Search<'a> {
     context: &'a Arc<CudaContext>,
-    gpu: Gpu,
+    timer: &'a Mutex<Timer>,
     problem: Problem,
+    trial: Trial,
     calls: Calls,
     /// Fastest first.
-    results: Vec<(f32, Strategy)>,
+    timings: Vec<Timing>,
 }
 
-/// The planner's choice for the problem's own batch.
-pub fn planned(problem: &Problem, gpu: &Gpu) -> Result<Strategy> {
-    let sizes = problem.sizes(problem.batch.unwrap_or(1), 1);
-    let chosen = Plan::strategies(problem, gpu).into_iter().find(|(calls, _)| calls.samples.contains(&sizes.count));
-    Ok(chosen.context("the case has no work")?.1)
-}
-
-pub fn prepare(context: &Arc<CudaContext>, problem: &Problem, gpu: &Gpu, strategy: &Strategy) -> Result<Prepared> {
-    let plan = Plan::with_strategy(problem, gpu, strategy.clone())?;
+pub fn prepare(context: &Arc<CudaContext>, problem: &Problem, trial: &Trial, strategy: &Strategy) -> Result<Prepared> {
+    let plan = trial.plan(strategy)?;
     // SAFETY: candidates keep the planner's family, and vectors that suit the layout.
     Ok(unsafe { Prepared::with_plan(context, problem.clone(), plan) }?)
 }
 
 pub fn search(context: &Arc<CudaContext>, cases: &[Case], options: &Options) -> Result<()> {
     let spacing = if options.back_to_back { Spacing::BackToBack } else { Spacing::BetweenMatmuls };
-    let (gpu, mut timer, mut log) = (describe(context)?, Timer::new(context, spacing)?, String::new());
-    for case in cases {
-        let (started, problem) = (Instant::now(), case.problem()?);
-        let chosen = planned(&problem, &gpu)?;
-        let calls = timer.lay_out(&problem, case.is_hot())?;
-        let mut search = Search { context, gpu, problem, calls, results: Vec::new() };
-
-        let mut shapes = Plan::ranked(&search.problem, &gpu, &Machine::H100);
-        shapes.retain(|shape| options.like.iter().all(|part| label(shape).contains(part)));
-        // A quarter have the least estimates, a quarter are a sample of the others, and half are most like the best so far.
-        let likely = shapes.len().min(options.shapes / 4);
-        shapes[likely..].shuffle(&mut StdRng::seed_from_u64(0));
-        let mut rest = shapes.split_off(shapes.len().min(options.shapes / 2));
-        search.time(&timer, [vec![chosen.clone()], shapes].concat());
-        let best: Vec<_> = search.results.iter().take(2).map(|(_, strategy)| strategy.schedule).collect();
-        rest.sort_by_key(|shape| best.iter().map(|best| distance(best, &shape.schedule)).min());
-        search.time(&timer, rest.into_iter().take(options.shapes / 2).collect());
-        let planned = search.results.iter().find(|result| result.1 == chosen).map_or(f32::NAN, |result| result.0);
-        for _ in 0..options.rounds {
-            let best = search.results.iter().take(options.keep);
-            search.time(&timer, best.flat_map(|(_, strategy)| neighbours(&search.problem, &gpu, strategy)).collect());
-        }
-
-        let (copy, name, tried) = (timer.copy(&search.calls)?, &case.name, search.results.len());
-        print!("{name:16} copy {copy:7.2}  planned {planned:7.2} {:5.2}x {}", planned / copy, label(&chosen));
-        match &search.results[..] {
-            [(best, strategy), _, ..] => {
-                println!("\n{:16} best of {tried} in {:.1?}: {best:.2} {}", "", started.elapsed(), label(strategy));
-            }
-            _ => println!(),
-        }
-        if options.tuned && !case.batch_invariant {
-            let ((norm, layout), started) = (case.operation()?, Instant::now());
-            let (tuned, took) = (norm.prepare(&Tuning::new(context), &layout)?, started.elapsed());
-            let time = timer.operation(&tuned, &search.calls)?;
-            println!("{:16} tuned in {took:.1?}: {time:.2}, {:.3} of the planned time", "", time / planned);
-        }
-        if options.opened {
-            let (norm, layout) = case.operation()?;
-            let opened = norm.prepare(&OnDemand::new(context), &layout)?;
-            let time = timer.operation(&opened, &search.calls)?;
-            println!("{:16} opened {time:.2}, {:.3} of the planned time", "", time / planned);
-        }
-        for (time, strategy) in &search.results {
-            writeln!(log, "{name}\t{copy:.3}\t{time:.3}\t{}", label(strategy))?;
-        }
-        options.log.iter().try_for_each(|path| std::fs::write(path, &log))?;
-        if let Some(path) = &options.record {
-            let timings = search.results.into_iter().map(|(time, strategy)| Timing { time, strategy }).collect();
-            record::append(path, &Record { case: case.clone(), copy, planned, timings })?;
-        }
-    }
-    Ok(())
+    let (timer, waiting) = (Mutex::new(Timer::new(context, spacing)?), Mutex::new(cases.iter()));
+    let work = || {
+        context.bind_to_thread()?;
+        std::iter::from_fn(|| lock(&waiting).next()).try_for_each(|case| {
+            let record = Search::new(context, &timer, case)?.run(case, options)?;
+            // This keeps the reports of two cases apart.
+            let _reporting = lock(&waiting);
+            report(&record, options.verbose);
+            options.record.iter().try_for_each(|path| record::append(path, &record))
+        })
+    };
+    thread::scope(|scope| {
+        let workers: Vec<_> = (0..if options.tuned { 1 } else { options.jobs }).map(|_| scope.spawn(work)).collect();
+        workers.into_iter().try_for_each(|worker| worker.join().unwrap_or_else(|panic| resume_unwind(panic)))
+    })
 }
 
-impl Search<'_> {
-    /// A candidate that the GPU refuses, for its shared memory or its cluster, is passed over.
-    fn time(&mut self, timer: &Timer, candidates: Vec<Strategy>) {
-        let mut fresh: Vec<Strategy> = Vec::new();
-        for candidate in candidates {
-            if !fresh.contains(&candidate) && self.results.iter().all(|(_, known)| *known != candidate) {
-                fresh.push(candidate);
-            }
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn report(Record { case, copy, planned, timings, .. }: &Record, verbose: bool) {
+    let line = |Timing { time, strategy }: &Timing| format!("{time:7.2} {:5.2}x {}", time / copy, label(strategy));
+    println!("{:16} copy {copy:7.2}  planned {}", case.name, line(planned));
+    for (place, timing) in
+        timings.iter().enumerate().take(if verbose { usize::MAX } else { usize::from(timings.len() > 1) })
+    {
+        println!("{:>38} {}", format!("{} of {}", place + 1, timings.len()), line(timing));
+    }
+}
+
+impl<'a> Search<'a> {
+    fn new(context: &'a Arc<CudaContext>, timer: &'a Mutex<Timer>, case: &Case) -> Result<Self> {
+        let (problem, trial) = (case.problem()?, case.trial(&describe(context)?)?);
+        let calls = lock(timer).lay_out(&problem, case.is_hot())?;
+        Ok(Self { context, timer, problem, trial, calls, timings: Vec::new() })
+    }
+
+    fn run(mut self, case: &Case, options: &Options) -> Result<Record> {
+        let (gpu, chosen) = (describe(self.context)?, self.trial.planned()?);
+        let is_wanted = |strategy: &Strategy| options.like.iter().all(|part| label(strategy).contains(part));
+        let [usual, mut others] =
+            [false, true].map(|wide| Vec::from_iter(self.trial.candidates(wide).into_iter().filter(is_wanted)));
+        others.retain(|other| !usual.contains(other));
+
+        self.time([chosen.clone()].into_iter().chain(usual.into_iter().take(options.candidates)).collect())?;
+        let best: Vec<_> = self.timings.iter().take(2).map(|timing| timing.strategy.schedule).collect();
+        others.sort_by_key(|other| best.iter().map(|best| distance(best, &other.schedule)).min());
+        self.time(others.into_iter().take(options.others).collect())?;
+        for _ in 0..options.rounds {
+            let best = self.timings.iter().take(options.keep);
+            self.time(best.flat_map(|timing| neighbours(&self.trial, &gpu, &timing.strategy)).collect())?;
         }
-        let compile = |strategy| Some((prepare(self.context, &self.problem, &self.gpu, &strategy).ok()?, strategy));
-        for (prepared, strategy) in fresh.into_par_iter().filter_map(compile).collect::<Vec<_>>() {
-            self.results.extend(timer.operation(&prepared, &self.calls).ok().map(|time| (time, strategy)));
+
+        let planned = self.timings.iter().find(|timing| timing.strategy == chosen).cloned();
+        let planned = planned.with_context(|| format!("the GPU refuses the planner's choice for {}", case.name))?;
+        let mut timer = lock(self.timer);
+        timer.fill(&self.calls)?;
+        if options.tuned && !case.batch_invariant && !case.opened {
+            let ((norm, layout), started) = (case.operation()?, Instant::now());
+            let (tuned, took) = (norm.prepare(&Tuning::new(self.context), &layout)?, started.elapsed());
+            let share = timer.operation(&tuned, &self.calls)? / planned.time;
+            println!("{:16} tuned in {took:.1?} to {share:.3} of the planned time", case.name);
         }
-        self.results.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let copy = timer.copy(&self.calls)?;
+        Ok(Record { gpu, case: case.clone(), copy, planned, timings: self.timings })
+    }
+
+    /// A strategy that the GPU refuses, for its shared memory or its cluster, is passed over.
+    fn time(&mut self, strategies: Vec<Strategy>) -> Result<()> {
+        let is_fresh = |strategy: &Strategy| self.timings.iter().all(|known| known.strategy != *strategy);
+        let fresh: Vec<_> = strategies.into_iter().unique().filter(is_fresh).collect();
+        let compile = |strategy| Some((prepare(self.context, &self.problem, &self.trial, &strategy).ok()?, strategy));
+        let compiled: Vec<_> = fresh.into_par_iter().filter_map(compile).collect();
+        let mut timer = lock(self.timer);
+        timer.fill(&self.calls)?;
+        for (prepared, strategy) in compiled {
+            self.timings.extend(timer.operation(&prepared, &self.calls).ok().map(|time| Timing { time, strategy }));
+        }
+        self.timings.sort_by(|a, b| a.time.total_cmp(&b.time));
+        Ok(())
     }
 }

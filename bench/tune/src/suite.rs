@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
-use mvn_codegen::Problem;
+use mvn_codegen::{Gpu, Problem, Trial};
 use mvn_runtime::{Activation, DType, Formula, Layout, Norm, Step};
 
 use crate::draw;
@@ -24,6 +24,8 @@ pub struct Case {
     pub fusion: Option<String>,
     pub backward: bool,
     pub batch_invariant: bool,
+    /// Whether it runs on the kernels that Python gets, which take tokens and pixels as arguments.
+    pub opened: bool,
     /// It takes the place of `op`. With groups, its channels are the last axis, unless the layout is `nchw`.
     pub formula: Option<String>,
     /// Those of the formula's inputs that are not dense, or not of the case's type and shape.
@@ -55,6 +57,9 @@ pub struct Selection {
     /// Turns batch-invariant mode on in every case.
     #[arg(long)]
     batch_invariant: bool,
+    /// Runs the suite's cases on the kernels that Python gets, which take tokens and pixels as arguments.
+    #[arg(long)]
+    opened: bool,
 }
 
 impl Selection {
@@ -63,6 +68,7 @@ impl Selection {
         if let Some(suite) = suite {
             let text = std::fs::read_to_string(suite).with_context(|| format!("cannot read {}", suite.display()))?;
             cases = serde_json::from_str(&text)?;
+            cases.iter_mut().for_each(|case| case.opened |= self.opened);
         }
         cases.extend((0..self.drawn.unwrap_or(0)).map(|number| draw::case(seed + number)));
         cases.retain(|case| only.is_empty() || only.contains(&case.name) || only.contains(&case.group));
@@ -106,6 +112,10 @@ impl Case {
         is_contiguous.then(|| self.bytes() / sets as u64)
     }
 
+    pub fn is_drawn(&self) -> bool {
+        self.name.starts_with(draw::PREFIX)
+    }
+
     /// Whether the data stays in L2 between calls, as it does in a model that decodes.
     pub fn is_hot(&self) -> bool {
         self.group == "decode"
@@ -114,6 +124,10 @@ impl Case {
     pub fn problem(&self) -> Result<Problem> {
         let (norm, layout) = self.operation()?;
         Ok(norm.problem(&layout)?)
+    }
+
+    pub fn trial(&self, gpu: &Gpu) -> Result<Trial> {
+        Trial::new(&self.problem()?, gpu, self.opened).with_context(|| format!("{} has no work", self.name))
     }
 
     pub fn operation(&self) -> Result<(Norm, Layout)> {

@@ -11,7 +11,7 @@ use mvn_runtime::cudarc::driver::CudaContext;
 use rayon::prelude::*;
 
 use crate::label::label;
-use crate::search::{planned, prepare};
+use crate::search::prepare;
 use crate::suite::Case;
 use crate::timer::{Spacing, Timer};
 use crate::{draw, shapes};
@@ -74,9 +74,9 @@ pub fn sweep(context: &Arc<CudaContext>, options: &Options) -> Result<()> {
     let (mut timed, mut log) = (Vec::new(), String::new());
     for batch in cases.chunks(BATCH) {
         let compile = |case: &Case| {
-            let problem = case.problem()?;
-            let strategy = planned(&problem, &gpu)?;
-            Ok((prepare(context, &problem, &gpu, &strategy)?, problem, strategy))
+            let (problem, trial) = (case.problem()?, case.trial(&gpu)?);
+            let strategy = trial.planned()?;
+            Ok((prepare(context, &problem, &trial, &strategy)?, problem, strategy))
         };
         let compiled = batch.par_iter().map(compile).collect::<Result<Vec<_>>>()?;
         for (case, (prepared, problem, strategy)) in batch.iter().zip(compiled) {

@@ -18,7 +18,7 @@ const ARENA_BYTES: usize = 6 << 30;
 const WORKSPACE_BYTES: usize = 512 << 20;
 const COLD_BYTES: usize = 512 << 20;
 const HOT_CALLS: usize = 200;
-const PATTERN_LEN: usize = 1 << 20;
+const PATTERN_LEN: usize = 1 << 16;
 /// The arena starts with the pattern and the workspace.
 const RESERVED_BYTES: usize = 4 * PATTERN_LEN + WORKSPACE_BYTES;
 const COPY_THREADS: u32 = 256;
@@ -42,6 +42,9 @@ pub struct Timer {
     between: Option<RefCell<Matmul>>,
 }
 
+// SAFETY: a function of the driver belongs to its context, and to no thread.
+unsafe impl Send for Timer {}
+
 /// A name, a type, an address and a size in bytes.
 type Tensor = (String, DType, u64, usize);
 
@@ -50,6 +53,9 @@ pub struct Calls {
     tensors: Vec<Vec<Tensor>>,
     /// The bytes that one call must move.
     bytes: usize,
+    /// The type of x, and the bytes of the arena that they reach.
+    dtype: DType,
+    used: usize,
     formula: Option<Formula>,
     /// Microseconds for what lies between two calls.
     spacer: f32,
@@ -70,7 +76,7 @@ impl Timer {
         self.arena.device_ptr(&self.stream).0
     }
 
-    /// Fills the arena with random values of x's type, and lays the calls out in it.
+    /// Lays the calls out in the arena, and fills it.
     pub fn lay_out(&mut self, problem: &Problem, hot: bool) -> Result<Calls> {
         let sizes = problem.sizes(problem.batch.unwrap_or(1), 1);
         let (spec, mut used) = (&problem.spec, RESERVED_BYTES);
@@ -92,13 +98,21 @@ impl Timer {
             false => (0..COLD_BYTES.div_ceil(bytes).clamp(4, 64)).map(|_| call()).collect(),
         };
         anyhow::ensure!(used <= ARENA_BYTES, "the case needs {used} bytes");
-        self.fill(problem.spec.dtype(problem.spec.lead()), used)?;
-        let calls = Calls { tensors, bytes, formula: problem.formula.clone(), spacer: 0.0 };
+        let calls = Calls {
+            tensors,
+            bytes,
+            dtype: spec.dtype(spec.lead()),
+            used,
+            formula: problem.formula.clone(),
+            spacer: 0.0,
+        };
+        self.fill(&calls)?;
         let spacer = if self.between.is_some() { self.replay(&calls, |_| Ok(()))? } else { 0.0 };
         Ok(Calls { spacer, ..calls })
     }
 
-    fn fill(&mut self, dtype: DType, bytes: usize) -> Result<()> {
+    /// Gives the calls' tensors random values.
+    pub fn fill(&mut self, &Calls { dtype, used: bytes, .. }: &Calls) -> Result<()> {
         // Earlier cases have written over all but the pattern at the start.
         let mut filled = PATTERN_LEN * dtype.bytes();
         if self.filled.replace(dtype) != Some(dtype) {

@@ -12,9 +12,9 @@ use crate::{Extent, Geometry, Sizes};
 pub struct Calls {
     pub samples: RangeInclusive<u64>,
     pub lengths: RangeInclusive<u64>,
-    /// Of samples times length.
-    pub volumes: RangeInclusive<u64>,
-    pub most_subtotal_bytes: u64,
+    /// Whether it has only the calls whose subtotals are few enough for the workspace, and whose sums are short enough
+    /// to be accurate.
+    pub limits_sums: bool,
 }
 
 /// The symbols that make a count into samples, and those that make the length.
@@ -29,30 +29,26 @@ impl Measures {
         let [per_count, length] = [&geometry.kept, &geometry.reduced].map(|dims| Extent::open(volume(dims).symbols));
         Self { per_count, length }
     }
+
+    #[inline]
+    pub fn length(&self, len: u64) -> u64 {
+        self.length.at(len).max(1)
+    }
+
+    #[inline]
+    pub fn samples(&self, Sizes { count, len }: Sizes) -> u64 {
+        count.saturating_mul(self.per_count.at(len).max(1))
+    }
 }
 
 impl Calls {
     /// No condition.
-    pub const ALL: Self =
-        Self { samples: 0..=u64::MAX, lengths: 0..=u64::MAX, volumes: 0..=u64::MAX, most_subtotal_bytes: u64::MAX };
+    pub const ALL: Self = Self { samples: 0..=u64::MAX, lengths: 0..=u64::MAX, limits_sums: false };
 
-    /// The counts that it has at this `len`, whatever their subtotals.
+    /// The counts that it has, if each makes this many `samples`.
     #[inline]
-    pub(super) fn counts(&self, Measures { per_count, length }: Measures, len: u64) -> RangeInclusive<u64> {
-        let (samples, length) = (per_count.at(len).max(1), length.at(len).max(1));
-        let volume = samples.saturating_mul(length);
-        let first = self.samples.start().div_ceil(samples).max(self.volumes.start().div_ceil(volume));
-        let [by_samples, by_volume] = [(&self.samples, samples), (&self.volumes, volume)]
-            .map(|(range, each)| if *range.end() == u64::MAX { u64::MAX } else { range.end() / each });
-        if self.lengths.contains(&length) { first..=by_samples.min(by_volume) } else { RangeInclusive::new(1, 0) }
-    }
-
-    /// The same as [`counts`](Self::counts) for one call, with no division.
-    #[inline]
-    pub(super) fn has(&self, Measures { per_count, length }: Measures, Sizes { count, len }: Sizes) -> bool {
-        let (samples, length) = (count.saturating_mul(per_count.at(len).max(1)), length.at(len).max(1));
-        self.samples.contains(&samples)
-            && self.lengths.contains(&length)
-            && self.volumes.contains(&samples.saturating_mul(length))
+    pub(super) fn counts(&self, samples: u64) -> RangeInclusive<u64> {
+        let last = if *self.samples.end() == u64::MAX { u64::MAX } else { self.samples.end() / samples };
+        self.samples.start().div_ceil(samples)..=last
     }
 }

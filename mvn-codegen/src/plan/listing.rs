@@ -4,8 +4,8 @@ use std::fmt::Write;
 
 use super::{Call, Calls, Plan, Route};
 use crate::ptx::{Verified, print_module};
-use crate::schedule::Slot;
-use crate::{MAX_SPAN, Problem, SpecError, Variant};
+use crate::schedule::{PARTIAL_BYTES, Slot};
+use crate::{MAX_SPAN, Operand, Problem, SpecError, Variant};
 
 impl Plan {
     /// One module with every kernel, under comments that say which call launches what.
@@ -22,7 +22,8 @@ impl Plan {
     pub fn describe(&self, problem: &Problem, kernels: &[Verified]) -> String {
         let mut text = String::new();
         if let Some(sizes) = problem.own_sizes() {
-            let call = Call { addresses: Default::default(), sizes, epsilon: 0.0, alpha: 0.0 };
+            let mut call = Call { addresses: Default::default(), sizes, epsilon: 0.0, alpha: 0.0 };
+            call.addresses[Operand::WORKSPACE] = PARTIAL_BYTES;
             let outcome = self.dispatch::<SpecError>(&call, |variant, [x, y], _| {
                 let kernel = &kernels[variant];
                 let (name, threads, shared) = (&kernel.name, kernel.threads, kernel.shared_bytes);
@@ -47,16 +48,15 @@ impl Route {
     fn conditions(&self, plan: &Plan) -> String {
         let name = |tensor| plan.variants[self.launches[0].variant].param(Slot::Tensor(tensor)).name;
         let aligned: Vec<_> = self.alignments.iter().map(|&(tensor, _)| name(tensor)).collect();
-        let Calls { samples, lengths, volumes, most_subtotal_bytes } = &self.calls;
+        let Calls { samples, lengths, limits_sums } = &self.calls;
         let count = if plan.measures.per_count.constant().is_some() { "count" } else { "count * len" };
-        let most_len = self.len.max.min(*lengths.end());
+        let (least_len, most_len) = (self.len.min.max(*lengths.start()), self.len.max.min(*lengths.end()));
         let conditions = [
+            (*samples.start() > 0, format!("{count} >= {}", samples.start())),
             (*samples.end() < u64::MAX, format!("{count} <= {}", samples.end())),
+            (least_len > 0, format!("len >= {least_len}")),
             (most_len < MAX_SPAN, format!("len <= {most_len}")),
-            (self.len.min > 0, format!("len >= {}", self.len.min)),
-            (*volumes.start() > 0, format!("count * len >= {}", volumes.start())),
-            (*volumes.end() < u64::MAX, format!("count * len <= {}", volumes.end())),
-            (*most_subtotal_bytes < u64::MAX, format!("subtotals <= {most_subtotal_bytes} bytes")),
+            (*limits_sums, "the sums fit".to_owned()),
             (plan.spares_workspace && self.has_workspace, "there is a workspace".to_owned()),
             (self.len.multiple > 1, format!("len % {} == 0", self.len.multiple)),
             (!aligned.is_empty(), format!("{} aligned", aligned.join(", "))),

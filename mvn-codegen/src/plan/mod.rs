@@ -1,31 +1,41 @@
-//! Chooses the kernels for a problem on a GPU, and the launches of each call. Every heuristic is in `rules`.
+//! Chooses the kernels for a problem on a GPU, and the launches of each call.
+//!
+//! `candidates` lists the schedules that can run, `cost` estimates their times, and `choice` picks a few that serve
+//! all calls. `route` turns those into launches, and `dispatch` finds a call's.
 
+mod budget;
 mod calls;
+mod candidates;
+mod choice;
 mod cost;
+mod demand;
 mod dispatch;
 mod embed;
+mod footprint;
 mod listing;
-mod ranking;
 mod route;
-mod rules;
+mod sizing;
+mod task;
+mod trial;
 
 pub use calls::Calls;
 pub use cost::{Load, Machine};
 pub use dispatch::Call;
 pub use embed::Embedded;
+pub use trial::Trial;
 
 use std::sync::Arc;
 
+use budget::Budget;
 use calls::Measures;
+use candidates::Request;
+use choice::{Choice, choose};
 use route::Route;
+use task::Tasks;
 
 use crate::gpu::PORTABLE_CLUSTER;
 use crate::graph::Node;
-use crate::schedule::PARTIAL_BYTES;
-use crate::{DType, Extent, Gpu, LenRange, Problem, Schedule, SpecError, Variant};
-
-/// Each piece of a split set is this many times the size of its partials, which keeps the workspace to a hundredth of x.
-const PIECE_RATIO: u64 = 100;
+use crate::{DType, Gpu, LenRange, Problem, Schedule, SpecError, Variant};
 
 /// One way to carry a call out.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -68,9 +78,7 @@ pub struct Plan {
     /// The values of the symbols, if the plan was [given](Self::given) them.
     symbols: Vec<u64>,
     sm: u32,
-    batch_invariant: bool,
-    grouped: bool,
-    set_bytes: Extent,
+    budget: Budget,
     /// The partials of one piece of a set.
     piece_bytes: u64,
     /// Whether any route takes a workspace.
@@ -84,17 +92,23 @@ impl Plan {
     pub fn new(problem: &Problem, gpu: &Gpu) -> Result<Self, SpecError> {
         let mut plan = Self::without_routes(problem, gpu)?;
         if let Some(rest) = problem.without_elements().filter(Problem::has_work) {
-            plan.add_route(&rest, Calls::ALL, &rules::one_thread_for_each_set(&rest, gpu));
+            let tasks = Tasks::of(&rest, gpu);
+            plan.add_route(&tasks, Calls::ALL, &Request::of(&tasks.whole).one_thread_for_each_set().into());
             if problem.set_len(problem.sizes(1, 1)) > 0 {
                 plan.routes[0].len = LenRange::EMPTY;
             }
         }
         if problem.has_work() {
-            for (calls, strategy) in Self::strategies(problem, gpu) {
-                plan.add_route(problem, calls, &strategy);
+            let tasks = Tasks::of(problem, gpu);
+            let Choice { strategies, spares_workspace } = choose(&tasks);
+            let first = plan.routes.len();
+            for (at, (calls, strategy)) in strategies.iter().enumerate() {
+                match strategies[..at].iter().position(|(_, known)| known == strategy) {
+                    Some(same) => plan.routes.push(Route { calls: calls.clone(), ..plan.routes[first + same].clone() }),
+                    None => plan.add_route(&tasks, calls.clone(), strategy),
+                }
             }
-            let has_open_sets = plan.measures.length.constant().is_none();
-            plan.spares_workspace = has_open_sets && plan.routes.last().is_some_and(|last| !last.has_workspace);
+            plan.spares_workspace = spares_workspace && plan.routes.last().is_some_and(|last| !last.has_workspace);
         }
         Ok(plan)
     }
@@ -109,20 +123,20 @@ impl Plan {
     #[doc(hidden)]
     pub fn with_route(problem: &Problem, gpu: &Gpu, calls: Calls, strategy: &Strategy) -> Result<Self, SpecError> {
         let mut plan = Self::without_routes(problem, gpu)?;
-        plan.add_route(problem, calls, strategy);
+        plan.add_route(&Tasks::of(problem, gpu), calls, strategy);
         Ok(plan)
     }
 
     /// For tuning and tests: what the planner chooses, each with the calls that it is for.
     #[doc(hidden)]
     pub fn strategies(problem: &Problem, gpu: &Gpu) -> Vec<(Calls, Strategy)> {
-        rules::strategies(problem, &problem.allowed(gpu))
+        choose(&Tasks::of(problem, gpu)).strategies
     }
 
     /// For tuning and tests: the registers that the planner expects a thread to need.
     #[doc(hidden)]
     pub fn registers(problem: &Problem, gpu: &Gpu, schedule: Schedule) -> u64 {
-        rules::Request::any(problem, gpu).registers(schedule)
+        Tasks::of(problem, gpu).whole.whole_kernel(schedule).registers()
     }
 
     fn without_routes(problem: &Problem, gpu: &Gpu) -> Result<Self, SpecError> {
@@ -137,9 +151,7 @@ impl Plan {
             symbols: Vec::new(),
             routes: Vec::new(),
             sm,
-            batch_invariant: problem.spec.batch_invariant,
-            grouped: problem.is_grouped(),
-            set_bytes: problem.set_bytes(),
+            budget: Budget::of(problem, &gpu.plausible()),
             piece_bytes: problem.piece_bytes(),
             has_workspace: false,
             spares_workspace: false,
@@ -176,7 +188,10 @@ impl Plan {
     pub fn given(&self, values: &[u64]) -> Self {
         let measures =
             Measures { per_count: self.measures.per_count.given(values), length: self.measures.length.given(values) };
-        let suits = |route: &&Route| route.len.contains(values[0]) && measures.length.factor <= route.len.max;
+        let length = measures.length.factor;
+        let suits = |route: &&Route| {
+            route.len.contains(values[0]) && length <= route.len.max && route.calls.lengths.contains(&length)
+        };
         let routes: Vec<_> = self.routes.iter().filter(suits).map(|route| route.given(values)).collect();
         Self {
             variants: self.variants.clone(),
@@ -184,32 +199,8 @@ impl Plan {
             routes,
             measures,
             symbols: values.to_vec(),
-            set_bytes: self.set_bytes.given(values),
+            budget: self.budget.map(|size| size.given(values)),
             ..*self
         }
-    }
-}
-
-impl Problem {
-    /// What its plan may use of `gpu`.
-    fn allowed(&self, gpu: &Gpu) -> Gpu {
-        if self.portable { gpu.portable() } else { *gpu }.plausible()
-    }
-
-    /// The part of it that a kernel of its plan carries out.
-    fn of_kernel(&self, variant: &Variant) -> Self {
-        let mut part = self.clone();
-        (part.spec, part.geometry) = (variant.spec.clone(), variant.geometry.clone());
-        part
-    }
-
-    /// The partials that one piece of a set leaves.
-    fn piece_bytes(&self) -> u64 {
-        self.spec.phases.reductions.len().max(1) as u64 * PARTIAL_BYTES
-    }
-
-    /// The least of a set that a piece has.
-    fn least_piece_bytes(&self) -> u64 {
-        PIECE_RATIO * self.piece_bytes()
     }
 }

@@ -17,6 +17,9 @@ const VECTOR: u64 = 8;
 /// The adjacent elements that a few lanes sum for one channel of an image, if its size allows.
 const SUMMED_RUN: u64 = 64;
 
+/// A length of time that is a multiple of this is seldom so by chance, and is worth kernels of its own.
+const ROUND_TIME: u64 = 256;
+
 /// Whether an axis of this `size`, which has no weights to tell by, is likelier a row's width than a length of time.
 fn looks_like_a_width(size: usize) -> bool {
     size <= 256 || (size <= 32768 && size.is_multiple_of(64))
@@ -94,15 +97,14 @@ impl Problem {
     }
 
     /// What the plan is told of the size of `dim`, which is the `len`. Each answer makes other kernels, so this is 1
-    /// where vectors do not run along it, and where a set can be peeled.
+    /// where vectors do not run along it, and where a set can be peeled unless its size is round.
     fn known_divisor(&self, dim: &Dim) -> u64 {
         let (spec, size) = (&self.spec, dim.size.factor);
         let can_peel = !spec.batch_invariant && is_contiguous(&self.geometry.reduced, spec.lead());
-        // A length of time is seldom round, and then not worth kernels of its own.
-        let sums_images = !spec.summed().is_empty() && self.domain.shape.len() > 3;
+        let is_round = size.is_multiple_of(if self.domain.shape.len() > 3 { VECTOR } else { ROUND_TIME });
         match dim.strides[self.geometry.guide.unwrap_or(spec.lead())] {
-            Extent::ONE if sums_images && size.is_multiple_of(SUMMED_RUN) => SUMMED_RUN,
-            Extent::ONE if !can_peel => gcd(size, VECTOR),
+            Extent::ONE if is_round && !spec.summed().is_empty() && size.is_multiple_of(SUMMED_RUN) => SUMMED_RUN,
+            Extent::ONE if is_round || !can_peel => gcd(size, VECTOR),
             _ => 1,
         }
     }

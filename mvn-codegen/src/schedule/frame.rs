@@ -124,10 +124,9 @@ fn in_vectors(len: Extent, width: u64) -> Extent {
 }
 
 impl Grid {
-    /// For symbols that have these `values`.
-    pub fn given(self, values: &[u64]) -> Self {
-        let [units, groups, length] =
-            [self.units, self.groups, self.length].map(|it| Cut { all: it.all.given(values), ..it });
+    /// With each of its sizes replaced.
+    pub fn map(self, size: impl Fn(Extent) -> Extent) -> Self {
+        let [units, groups, length] = [self.units, self.groups, self.length].map(|it| Cut { all: size(it.all), ..it });
         Self { units, groups, length }
     }
 

@@ -101,9 +101,9 @@ impl Subtotals {
         self.tracks.symbols | if self.over_piece { Symbols::NONE } else { self.pixels.0.symbols }
     }
 
-    /// For symbols that have these `values`.
-    pub fn given(self, values: &[u64]) -> Self {
-        Self { tracks: self.tracks.given(values), pixels: (self.pixels.0.given(values), self.pixels.1), ..self }
+    /// With each of its sizes replaced.
+    pub fn map(self, size: impl Fn(Extent) -> Extent) -> Self {
+        Self { tracks: size(self.tracks), pixels: (size(self.pixels.0), self.pixels.1), ..self }
     }
 
     /// The sums that a thread keeps for one gradient: for each spot that stays apart, those of its runs.
@@ -157,10 +157,9 @@ impl Turns {
         if wanted >= size { size } else { (wanted & !(self.period - 1)).max(self.period).min(size) }
     }
 
-    /// For symbols that have these `values`.
-    pub fn given(self, values: &[u64]) -> Self {
-        let given = |extent: Extent| extent.given(values);
-        Self { outside: self.outside.map(given), size: given(self.size), stride: given(self.stride), ..self }
+    /// With each of its sizes replaced.
+    pub fn map(self, size: impl Fn(Extent) -> Extent) -> Self {
+        Self { outside: self.outside.map(&size), size: size(self.size), stride: size(self.stride), ..self }
     }
 
     /// The positions in a call, and the units at each.

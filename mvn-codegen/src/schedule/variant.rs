@@ -103,7 +103,7 @@ impl Variant {
     }
 
     /// All that it works out for each element.
-    fn passes(&self) -> Vec<&Pass> {
+    pub(crate) fn passes(&self) -> Vec<&Pass> {
         let phases = &self.spec.phases;
         let mut passes: Vec<_> = phases.passes[self.measured.clone()].iter().collect();
         passes.extend(self.makes_last_pass().then(|| phases.last_pass()));

@@ -52,7 +52,16 @@ fn ask(context: &CudaContext) -> Result<Gpu, Error> {
     // Parts of a GPU may overlap, and are made so that other work can run beside them.
     let cooperative = context.attribute(CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH)? != 0 && gpu.multiprocessors == all;
     let has_clusters = context.attribute(CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH)? != 0;
-    Ok(gpu.limited(if has_clusters { u32::MAX } else { 1 }, cooperative))
+    rated(gpu.limited(if has_clusters { u32::MAX } else { 1 }, cooperative), context)
+}
+
+fn rated(gpu: Gpu, context: &CudaContext) -> Result<Gpu, Error> {
+    let ask = |attribute| context.attribute(attribute).map(|value| value as u32);
+    // Clocks are in kilohertz, and memory moves its bus's width in bits twice in a cycle.
+    let (memory_megahertz, bus) =
+        (ask(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)? / 1000, ask(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?);
+    let (l2_bytes, clock) = (ask(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?, ask(CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?);
+    Ok(gpu.rated(memory_megahertz.saturating_mul(bus) / 4000, l2_bytes >> 20, clock / 1000))
 }
 
 /// Those of the current context. `None` if the driver knows of no parts of this GPU.

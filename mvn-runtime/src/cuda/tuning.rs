@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr};
-use mvn_codegen::{Call, Machine, Operand, Plan, Problem, Sizes, Strategy};
+use mvn_codegen::{Call, Operand, Problem, Sizes, Strategy, Trial};
 
 use super::context::current_green;
 use super::{Prepared, Replay, cache, describe};
@@ -59,29 +59,20 @@ impl<'a> Tuning<'a> {
         problem.own_sizes().ok_or(refuse("the layout leaves a size open"))
     }
 
-    fn machine(&self) -> Result<Machine, Error> {
-        let ask = |attribute| self.context.attribute(attribute).map(f64::from);
-        // Clocks are in kilohertz, and memory moves its bus's width twice in a cycle.
-        let bandwidth = ask(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)? * ask(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?;
-        let (l2_bytes, clock) = (ask(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?, ask(CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?);
-        Ok(Machine::scaled(bandwidth / 4e3, l2_bytes, clock / 1e3))
-    }
-
     /// The candidate that beats the planner's own plan by most, if any does.
-    fn winner(&self, planned: &Prepared, sizes: Sizes) -> Result<Option<Strategy>, Error> {
-        let (problem, gpu) = (&planned.problem, describe(self.context)?);
+    fn winner(&self, planned: &Prepared, trial: &Trial, sizes: Sizes) -> Result<Option<Strategy>, Error> {
+        let problem = &planned.problem;
         let planned_bytes = planned.workspace_bytes(None, None)? as u64;
         let x_bytes = problem.sets(sizes) * problem.set_len(sizes) * problem.spec.element_bytes();
         // A caller who needed no workspace, or no care about cooperative launches, still needs none.
         let most_bytes = if planned_bytes == 0 { 0 } else { planned_bytes.max(x_bytes / 100 + 1_000_000) };
         let may_cooperate = planned.plan.variants().iter().any(|it| it.schedule.is_cooperative());
         let with_plan = |strategy: Strategy| {
-            let plan = Plan::with_strategy(problem, &gpu, strategy.clone()).ok()?;
+            let plan = trial.plan(&strategy).ok()?;
             let is_allowed = may_cooperate || !strategy.schedule.is_cooperative();
             (is_allowed && plan.workspace_bytes(sizes) <= most_bytes).then_some((strategy, plan))
         };
-        let ranked = Plan::ranked(problem, &gpu, &self.machine()?);
-        let candidates: Vec<_> = ranked.into_iter().filter_map(with_plan).take(CANDIDATES).collect();
+        let candidates: Vec<_> = trial.candidates(true).into_iter().filter_map(with_plan).take(CANDIDATES).collect();
         if candidates.is_empty() {
             return Ok(None);
         }
@@ -109,8 +100,9 @@ impl Device for Tuning<'_> {
     fn prepare(&self, norm: &Norm, layout: &Layout) -> Result<Prepared, Error> {
         let problem = norm.problem(layout)?;
         let (sizes, planned) = (self.sizes_of(&problem)?, self.context.prepare(norm, layout)?);
-        let Some(winner) = self.winner(&planned, sizes)? else { return Ok(planned) };
-        let plan = planned.plan.clone().preferring(&problem, &winner);
+        let Some(trial) = Trial::new(&problem, &describe(self.context)?, false) else { return Ok(planned) };
+        let Some(winner) = self.winner(&planned, &trial, sizes)? else { return Ok(planned) };
+        let plan = trial.preferring(planned.plan.clone(), &winner);
         // SAFETY: both are fresh from their constructors, and the winner was listed for the problem.
         unsafe { Prepared::with_plan(self.context, problem, plan) }
     }

@@ -57,7 +57,21 @@ pub fn backward_thresholds(gpu: &Gpu) -> Vec<Case> {
         (clustered, Case::layer("a clustered odd row", F32, &[1, 6145])),
     ];
     let shared = shared.into_iter().map(|(bend, case)| Case { bend, ..step(case) });
-    search(Search { step, bends, cheap: 0 }, gpu).into_iter().chain(shared).collect()
+    search(Search { step, bends, cheap: 0 }, gpu).into_iter().chain(shared).chain(summed_apart()).collect()
+}
+
+/// Each family in each way of sharing, with gradients whose shapes do not nest.
+fn summed_apart() -> impl Iterator<Item = Case> {
+    let looping = |cluster| Bend::Looping { cluster, stash: 1 };
+    let bends = [Bend::Cluster(2), looping(1), looping(2), Bend::Cooperative, Bend::Split];
+    let cases = [
+        Case::layer("rows", F16, &[3, 1, 2600]),
+        Case::layer("odd rows", F16, &[3, 1, 2601]),
+        Case::interleaved("pixels", F16, &[3, 150, 24], 6),
+        Case::interleaved("folded pixels", F16, &[3, 1400, 3], 3),
+    ];
+    let unlike = |case: Case| case.affine().tensor(Role::Bias, F16, &[3, 1, 1]).backward().named("summed apart");
+    cases.map(unlike).into_iter().flat_map(move |case| bends.map(|bend| Case { bend, ..case.clone() }))
 }
 
 fn search(search: Search, gpu: &Gpu) -> Vec<Case> {

@@ -51,15 +51,22 @@ fn a_gradient_that_is_not_asked_for_has_no_parameter() {
 
 #[test]
 fn a_gradient_that_is_not_asked_for_has_no_instruction() {
-    let count = |case: &Case, counts: fn(&Op) -> bool| {
-        kernels(case).iter().flat_map(|kernel| &kernel.body).filter(|inst| counts(&inst.op)).count()
-    };
     each(&specimen::backward(F16), |all| {
         // The bias plays no part in dx, so the text must be that of an operation with none.
         let text = |case: &Case| mvn_codegen::ptx::print_module(90, &kernels(case));
         let dx = all.clone().without(Role::Dscale).without(Role::Dbias);
         require(text(&dx) == text(&dx.clone().without(Role::Bias)), "the bias leaves a trace")?;
-        let stores = |case: &Case| count(case, |op| matches!(op, Op::Store { space: Space::Global, .. }));
+        // With fewer gradients the planner might choose deeper threads, which have more stores.
+        let strategy = all.strategy(&Gpu::H100).unwrap().unwrap();
+        let stores = |case: &Case| {
+            let plan = Plan::with_strategy(&case.problem().unwrap(), &Gpu::H100, strategy.clone()).unwrap();
+            let kernels: Vec<_> = plan.variants().iter().map(|variant| variant.generate()).collect();
+            kernels
+                .iter()
+                .flat_map(|it| &it.body)
+                .filter(|it| matches!(it.op, Op::Store { space: Space::Global, .. }))
+                .count()
+        };
         [Role::Dscale, Role::Dbias]
             .into_iter()
             .try_for_each(|role| require(stores(&all.clone().without(role)) < stores(all), (role, "saves no store")))?;
@@ -129,7 +136,12 @@ fn the_workspace_does_not_grow_with_the_rows() {
                 let problem = case.problem().unwrap();
                 Plan::new(&problem, &gpu).unwrap().workspace_bytes(case.sizes(&problem))
             });
-            require(more == many && many <= 32 << 20, (gpu.sm, many, "bytes grow to", more))
+            // Rows that are not the batch are part of the problem, so the two plans may differ.
+            let (has_one_plan, free) = (case.shape()[0] > 2, u64::from(gpu.multiprocessors) * (65 << 10));
+            require(
+                if has_one_plan { more == many && many <= 32 << 20 } else { many.max(more) <= free },
+                (gpu.sm, many, "bytes grow to", more),
+            )
         })
     });
 }

@@ -1,6 +1,6 @@
 //! The strategies that tuning may choose in place of the planner's, and the estimate that ranks them.
 
-use mvn_codegen::{Gpu, Machine, Plan, Sharing, Tiling};
+use mvn_codegen::{Gpu, Machine, Plan, Sharing, Tiling, Trial};
 use mvn_runtime::DType::{BF16, F16};
 use mvn_runtime::Role;
 use mvn_tests::formula::{self, FormulaCase};
@@ -8,6 +8,10 @@ use mvn_tests::random::config;
 use mvn_tests::{Bend, Case, Simulated, check_all, launches};
 
 use crate::plans::both_ways;
+
+fn trial(case: &Case) -> Trial {
+    Trial::new(&case.problem().unwrap(), &Gpu::H100, case.opened).unwrap()
+}
 
 #[test]
 fn those_of_each_specimen_keep_the_bound() {
@@ -17,10 +21,12 @@ fn those_of_each_specimen_keep_the_bound() {
         Case::layer("short odd rows", F16, &[70, 1, 37]),
         Case::layer("the longest staged rows", F16, &[9, 1, 383]),
         Case::interleaved("groups", F16, &[1, 700, 40], 4),
+        Case { opened: true, ..Case::planar("open planes", F16, &[2, 10, 301], 2) },
+        Case { opened: true, ..Case::interleaved("open groups", F16, &[2, 300, 40], 4) },
         Case::layer("transposed", F16, &[1, 70, 200]).strides(Role::X, &[14_000, 1, 70]),
     ];
     let some_of = |case: Case| {
-        let count = Plan::candidates(&case.problem().unwrap(), &Gpu::H100).len();
+        let count = trial(&case).candidates(true).len();
         assert!(count > 4, "{} has {count} candidates", case.name);
         let tried = if case.elements() < 5000 { count } else { 4 };
         (0..count)
@@ -34,7 +40,7 @@ fn those_of_each_specimen_keep_the_bound() {
 #[test]
 fn those_of_random_formulas_keep_the_bound() {
     let by_a_candidate = |case: FormulaCase| {
-        let frame = Case { bend: Bend::Candidate(case.seed as usize * 7919), opened: false, ..case.frame };
+        let frame = Case { bend: Bend::Candidate(case.seed as usize * 7919), ..case.frame };
         FormulaCase { frame: Case { batch_invariant: false, declared: Default::default(), ..frame }, ..case }
     };
     let of = |cases: Vec<FormulaCase>| cases.into_iter().map(by_a_candidate).collect::<Vec<_>>();
@@ -46,19 +52,19 @@ fn those_of_random_formulas_keep_the_bound() {
 fn one_is_preferred_only_for_the_batch_and_the_alignment_that_it_was_listed_for() {
     let case = Case::layer("rows", F16, &[3, 90_000]);
     let problem = case.problem().unwrap();
-    let mut candidates = Plan::candidates(&problem, &Gpu::H100).into_iter();
+    let mut candidates = trial(&case).candidates(true).into_iter();
     let candidate = candidates.find(|it| it.schedule.is_cooperative()).unwrap();
-    let plan = Plan::new(&problem, &Gpu::H100).unwrap().preferring(&problem, &candidate);
+    let plan = trial(&case).preferring(Plan::new(&problem, &Gpu::H100).unwrap(), &candidate);
     let takes_it = |batch, address| {
         let (first, ..) = launches(&plan, &case.clone().with_batch(batch).call(&problem, |_| address)).unwrap()[0];
         plan.variants()[first].schedule == candidate.schedule
     };
-    assert_eq!([(3, 0), (2, 0), (4, 0), (3, 2)].map(|(batch, at)| takes_it(batch, at)), [true, false, false, false]);
+    assert_eq!([(3, 16), (2, 16), (4, 16), (3, 2)].map(|(batch, at)| takes_it(batch, at)), [true, false, false, false]);
 }
 
 #[test]
-fn the_estimate_ranks_first_what_is_known_to_be_quick() {
-    let first = |case: Case| Plan::ranked(&case.problem().unwrap(), &Gpu::H100, &Machine::H100).remove(0).schedule;
+fn the_planner_chooses_what_is_known_to_be_quick() {
+    let first = |case: Case| trial(&case).planned().unwrap().schedule;
     let tokens = first(Case::layer("many short rows", BF16, &[65_536, 1024]));
     assert!(tokens.sharing == Sharing::Alone && tokens.stash == 0, "{tokens:?}");
     let row = first(Case::layer("one long row", BF16, &[1, 1 << 24]));
@@ -69,9 +75,13 @@ fn the_estimate_ranks_first_what_is_known_to_be_quick() {
 
 #[test]
 fn an_unknown_gpu_with_half_the_bandwidth_takes_twice_as_long_on_a_large_tensor() {
-    let problem = Case::layer("rows", BF16, &[65_536, 1024]).problem().unwrap();
-    let loads = Plan::loads(&problem, &Gpu::H100, &Plan::ranked(&problem, &Gpu::H100, &Machine::H100)[0]).unwrap();
-    let ratio = Machine::scaled(3.352e6 / 2.0, 0.0, 0.0).time(&loads) / Machine::H100.time(&loads);
+    let trial = trial(&Case::layer("rows", BF16, &[65_536, 1024]));
+    let time = |gpu: Gpu| Machine::of(&gpu).time(&trial.loads(&trial.planned().unwrap()));
+    let ratio = time(Gpu::H100.rated(3352 / 2, 50, 1980)) / time(Gpu::H100);
     assert!((1.9..2.0).contains(&ratio), "{ratio}");
-    assert_eq!(Machine::scaled(0.0, 0.0, 0.0), Machine::H100);
+}
+
+#[test]
+fn a_gpu_equals_its_model_if_its_ratings_do_or_are_unknown() {
+    assert_eq!([Gpu::H100.rated(3352, 50, 1980), Gpu::H100.rated(0, 50, 0)], [Gpu::H100; 2]);
 }

@@ -55,7 +55,9 @@ proptest! {
         }
         prop_assert!(plan.workspace_bytes(sizes) < 1 << 48);
         let call = Call { addresses: PerOperand::default(), sizes, epsilon: 0.0, alpha: 0.0 };
-        for (variant, [blocks, pieces], _) in launches(&plan, &call).unwrap_or_default() {
+        let Ok(launches) = launches(&plan, &call) else { return Ok(()) };
+        prop_assert!(!launches.is_empty() || shape.contains(&0), "no route takes the call");
+        for (variant, [blocks, pieces], _) in launches {
             prop_assert!((1..1 << 31).contains(&blocks) && (1..1 << 16).contains(&pieces), "{blocks} by {pieces}");
             plan.variants()[variant].generate();
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use mvn_codegen::{Call, Embedded, Gpu, Plan, Schedule, Sharing, Strategy, Tiling, Variant};
+use mvn_codegen::{Call, Embedded, Gpu, Plan, Schedule, Sharing, Sink, Strategy, Tiling, Variant};
 use mvn_runtime::DType::{F16, F32};
 use mvn_runtime::{ANY, Role, Step};
 use mvn_tests::{Case, Sets, each, huge, launches, specimen, table};
@@ -142,6 +142,26 @@ fn batch_invariant_sets_are_shared_out_alike_whatever_the_kept_axes() {
     }
 }
 
+/// With one row, a weight has the shape of x, and its gradient is no sum.
+#[test]
+fn batch_invariant_rows_are_shared_out_alike_alone_and_among_others() {
+    let lens = (5..22).flat_map(|power| [2 << power, 3 << power, (5 << power) + 1]);
+    let rows =
+        |len| [Case::layer("rows", F16, &[1, len]), Case::layer("fused", F32, &[1, len]).full(Role::Residual, F32)];
+    each(&both_ways(lens.flat_map(rows).map(Case::affine).collect()), |alone| {
+        [(Gpu::typical(75).unwrap(), false), (Gpu::H100, false), (Gpu::H100, true)].into_iter().try_for_each(
+            |(gpu, opened)| {
+                let [one, many] = [1, 300].map(|batch| {
+                    let case = Case { batch_invariant: true, opened, ..alone.clone() }.with_batch(batch);
+                    let (problem, plan) = case.plan(&gpu).unwrap();
+                    order(&plan, &case.call(&problem, |_| 256))
+                });
+                (one == many).then_some(()).ok_or(format!("{one:?} becomes {many:?} on sm_{}", gpu.sm))
+            },
+        )
+    });
+}
+
 #[test]
 fn batch_invariant_sets_are_shared_out_alike_at_any_alignment() {
     let invariant = |case: &Case| Case { batch_invariant: true, ..case.clone() };
@@ -176,7 +196,7 @@ fn cooperative_launches_are_resident_at_once() {
     let targets = Embedded::for_targets(&problem, &[80, 90]).unwrap();
     for (multiprocessors, batch) in [60, 114, 132, 144].into_iter().flat_map(|all| (1..80).map(move |n| (all, n))) {
         let gpu = Gpu::new(90, multiprocessors, Gpu::H100.shared_bytes);
-        let call = case.clone().with_batch(batch).call(&problem, |_| 0);
+        let call = case.clone().with_batch(batch).call(&problem, |_| 256);
         for plan in [Embedded::choose(&targets, &problem, &gpu).unwrap().1, Plan::new(&problem, &gpu).unwrap()] {
             for (variant, [x, y], _) in launches(&plan, &call).unwrap() {
                 let schedule = plan.variants()[variant].schedule;
@@ -221,7 +241,7 @@ fn launches_fit_their_gpu() {
     each(&cases.iter().cloned().chain(backward).collect::<Vec<_>>(), |case| {
         gpus().try_for_each(|gpu| {
             let (problem, plan) = case.plan(&gpu).unwrap();
-            launches(&plan, &case.call(&problem, |_| 0)).unwrap().into_iter().try_for_each(|(variant, grid, _)| {
+            launches(&plan, &case.call(&problem, |_| 256)).unwrap().into_iter().try_for_each(|(variant, grid, _)| {
                 let kernel = plan.variants()[variant].generate();
                 // The driver keeps 1 KB of each resident block's shared memory.
                 let resident =
@@ -233,6 +253,29 @@ fn launches_fit_their_gpu() {
             })
         })
     });
+}
+
+/// Programs that passed none to the first release still need none.
+#[test]
+fn sets_that_a_cluster_can_keep_need_no_workspace() {
+    let cases = [
+        Case::layer("rows", F16, &[2, 1 << 21]),
+        Case::planar("planar", F32, &[1, 64, 1 << 16], 8),
+        Case::interleaved("groups", F16, &[1, 8192, 320], 32),
+        Case::layer("scaled rows", F16, &[2, 1 << 25]).full(Role::Y, mvn_runtime::DType::I8),
+    ];
+    each(&cases.map(Case::affine), |case| {
+        let (problem, plan) = case.plan(&Gpu::H100).unwrap();
+        let spreads = |workspace, address| {
+            let call = case.call(&problem, |role| if role == Role::Workspace { workspace } else { address });
+            let first = &plan.variants()[launches(&plan, &call).unwrap()[0].0];
+            first.sink == Sink::Partials || first.schedule.is_cooperative()
+        };
+        let seen = (plan.needs_workspace(), spreads(0, 256), spreads(0, 4));
+        (seen == (false, false, false)).then_some(()).ok_or(format!("{seen:?}"))
+    });
+    let huge = Case::layer("a huge row", F16, &[1, 1 << 25]).plan(&Gpu::H100).unwrap().1;
+    assert!(huge.needs_workspace());
 }
 
 #[test]

@@ -15,7 +15,7 @@ mvn_kernel! {
     #[cfg(any())]
     struct Hopper { norm: rms, dtype: f16, len: 8, arch: sm_75 }
 
-    struct Same { norm: layer, dtype: f32, len: 2, arch: [sm_89, sm_80, sm_86] }
+    struct Same { norm: layer, dtype: f32, len: 2, block: 32, arch: [sm_89, sm_80, sm_86] }
     struct Fp8 { norm: rms, dtype: f16, len: 8, out_dtype: f8e4m3 }
     struct Portable { norm: group, groups: 32, dtype: f16, shape: [2, 320, 64, 64], portable: true }
 }

@@ -1,11 +1,11 @@
-//! The constants of the estimate. `mvn-tune fit` prints a table like the one here from recorded times.
+//! The constants of the estimate.
 
 macro_rules! machine {
     ($($(#[$doc:meta])+ $name:ident,)+) => {
         /// What things take on one model of GPU. Times are in microseconds.
         #[derive(Clone, Copy, Debug, PartialEq)]
         pub struct Machine {
-            $($(#[$doc])+ pub(super) $name: f64,)+
+            $($(#[$doc])+ pub(in crate::plan) $name: f64,)+
         }
 
         impl Machine {
@@ -18,93 +18,89 @@ macro_rules! machine {
 }
 
 machine! {
-    /// A call's first launch, with its first trip to memory.
-    first_launch,
-    /// Each further launch, which overlaps the one before.
-    later_launch,
+    /// A call's first trip to memory.
+    call,
+    /// Each launch, which overlaps the one before.
+    launch,
+    /// The launch that adds subtotals up.
+    totals,
+
     /// The bytes that memory moves in a microsecond.
     bandwidth,
     /// After this many other bytes have been read, half of a tensor is still in L2.
     l2_bytes,
-    /// What a stretch of adjacent bytes costs beyond its length, in cache lines.
-    short_stretch,
-    /// What a sector costs that two blocks share, in sectors.
-    ragged_sector,
+    /// What a cache line costs that two blocks reach at different times, in bytes.
+    shared_line,
+    /// What it costs to write a part of a sector, in bytes.
+    partial_write,
     /// What a byte of subtotals costs, in bytes: it is written in pieces, and read again.
     subtotal_byte,
-    /// The bytes that one multiprocessor moves in a microsecond.
-    multiprocessor_bandwidth,
-    /// The instructions of a warp that a multiprocessor issues in a microsecond.
-    issue_rate,
-    /// What each instruction adds to its own thread's time.
-    instruction,
-    /// The least time from one block's start to the next one's on a multiprocessor.
-    block_start,
-    /// The wait for a chunk.
-    chunk,
-    /// The wait for an input after a reduction.
-    late_input,
-    /// A barrier of a block.
-    barrier,
-    /// An exchange of sums within a cluster.
-    cluster_meeting,
-    /// A barrier of the whole grid.
-    grid_barrier,
     /// The part of memory's time that is exposed in the first wave.
     exposed_at_first,
     /// That in a later wave.
     exposed,
     /// The same if blocks ask L2 for the sets of later blocks.
     exposed_looking_ahead,
-    /// What a block adds to those two if it has its multiprocessor to itself. Two blocks add half as much, and so on.
+    /// What a block adds to those three if it has its multiprocessor to itself. Two blocks add half as much, and so on.
     exposed_alone,
-}
+    /// What each warp of a block adds to them, since they all wait for each other.
+    exposed_by_warp,
+    /// What a block adds to them that takes trips, and does not ask L2 for its next chunk.
+    exposed_in_trips,
 
-/// What the driver reports of an H100.
-const H100_PEAK_BANDWIDTH: f64 = 3.352e6;
-const H100_L2_BYTES: f64 = (50 << 20) as f64;
-const H100_MEGAHERTZ: f64 = 1980.0;
+    /// The bytes that pass between L2 and one multiprocessor in a microsecond.
+    cache_bandwidth,
+    /// What a stretch of adjacent bytes costs there beyond its length, in bytes.
+    stretch,
 
-impl Machine {
-    /// Fitted to `bench/tune/timings/h100.jsonl.gz`.
-    pub const H100: Self = Self {
-        first_launch: 1.43e0,
-        later_launch: 5.35e-1,
-        bandwidth: 3.13e6,
-        l2_bytes: 7.21e7,
-        short_stretch: 1.22e-1,
-        ragged_sector: 1.08e0,
-        subtotal_byte: 6.00e0,
-        multiprocessor_bandwidth: 8.65e4,
-        issue_rate: 5.80e3,
-        instruction: 5.22e-4,
-        block_start: 1.51e-1,
-        chunk: 1.33e-1,
-        late_input: 1.88e-1,
-        barrier: 3.89e-2,
-        cluster_meeting: 4.10e-1,
-        grid_barrier: 1.35e0,
-        exposed_at_first: 7.80e-1,
-        exposed: 4.80e-1,
-        exposed_looking_ahead: 2.95e-1,
-        exposed_alone: 2.91e-1,
-    };
+    /// The least time from one block's start to the next one's on a multiprocessor.
+    block_start,
+    /// The wait for a chunk.
+    chunk,
+    /// The wait for an input after a reduction.
+    late_input,
+    /// The waits for sets that pass through shared memory.
+    staging,
+    /// What each warp adds to a barrier of its block.
+    warp_at_barrier,
+    /// An exchange of sums within a cluster.
+    cluster_meeting,
+    /// A barrier of the whole grid.
+    grid_barrier,
 
-    /// For a GPU that has no table: an H100's, scaled by the peak bytes that memory moves in a microsecond, the size of
-    /// L2 and the clock. A figure of 0, which some drivers report, scales nothing.
-    pub fn scaled(peak_bandwidth: f64, l2_bytes: f64, megahertz: f64) -> Self {
-        let ratio = |own: f64, h100: f64| if own > 0.0 { own / h100 } else { 1.0 };
-        let (known, speed) = (Self::H100, ratio(megahertz, H100_MEGAHERTZ));
-        Self {
-            bandwidth: known.bandwidth * ratio(peak_bandwidth, H100_PEAK_BANDWIDTH),
-            l2_bytes: known.l2_bytes * ratio(l2_bytes, H100_L2_BYTES),
-            multiprocessor_bandwidth: known.multiprocessor_bandwidth * speed,
-            issue_rate: known.issue_rate * speed,
-            instruction: known.instruction / speed,
-            block_start: known.block_start / speed,
-            barrier: known.barrier / speed,
-            cluster_meeting: known.cluster_meeting / speed,
-            ..known
-        }
-    }
+    /// The instructions of a warp that a multiprocessor issues in a microsecond.
+    issue_rate,
+    /// What each instruction adds to its own thread's time.
+    instruction,
+    /// What each instruction of a kernel's code adds to its launch, which must fetch it.
+    fetch,
+    /// The part by which each vector of a backward thread slows its work, as its registers get scarce.
+    backward_vector,
+
+    /// The instructions for a trip. The constants below count instructions too.
+    trip,
+    /// For one of the formula's operations on an element.
+    operation,
+    /// For one that is not cheap, such as an exponential.
+    costly_operation,
+    /// For an element's deviation from the pivot.
+    deviation,
+    /// For an element that is reached on its own, and not with its vector.
+    gather,
+    /// For the bounds of a vector, if the length of a set is open.
+    mask,
+    /// For a vector that must be shifted, or that straddles two values.
+    shift,
+    /// For a run of a transposed tensor.
+    transposed_run,
+    /// For a vector that goes through the stash.
+    stashing,
+    /// For a vector that is asked for on behalf of a later block.
+    looking_ahead,
+    /// For a value that is reduced over a strip.
+    strip_value,
+    /// For a partial that is merged.
+    partial,
+    /// For a subtotal that is written.
+    subtotal,
 }

@@ -1,16 +1,10 @@
-//! What a formula asks of a thread, as far as the rules care.
+//! What a formula asks of a thread, as far as the planner cares.
 
 use crate::graph::{Node, Scope, Usage};
 use crate::{Operands, Problem};
 
-/// The operations on each element that a bare norm may have: going forward, and going backward.
-const BARE_OPERATIONS: [usize; 2] = [4, 8];
-
-/// Those that an activation adds.
-const ACTIVATION_OPERATIONS: usize = 1;
-
-/// What a function that is not cheap counts as.
-const COSTLY_INSTRUCTIONS: u64 = 5;
+/// The operations on each element of a norm with an activation: going forward, and going backward.
+const LIGHT_OPERATIONS: [usize; 2] = [5, 9];
 
 /// Sizes are in bytes for each element.
 #[derive(Clone, Copy, Debug)]
@@ -31,14 +25,12 @@ pub(super) struct Demand {
     pub stored_bytes: u64,
     /// Whether it is no more than a norm with a scale, a bias and an activation, all in one type and layout.
     pub is_light: bool,
-    /// Whether it does without the activation too.
-    pub is_bare: bool,
     /// Whether a weight has a wider type than the lead input.
     pub has_wide_weights: bool,
-    /// Roughly the instructions for each element.
-    pub instructions: u64,
     /// Whether some function of each element takes many instructions.
     pub is_costly: bool,
+    /// Whether there are blocks or rotations.
+    pub follows_last_axis: bool,
 }
 
 impl Demand {
@@ -58,7 +50,7 @@ impl Demand {
             && weights.filter(|&weight| spec.tensor(weight).scope > Scope::Set).count() <= 2
             && spec.phases.reductions.iter().map(|reduction| reduction.values.len()).sum::<usize>() <= 1 + backward
             && count(|node| matches!(node, Node::Round(..))) <= 1
-            && operations <= BARE_OPERATIONS[backward] + ACTIVATION_OPERATIONS
+            && operations <= LIGHT_OPERATIONS[backward]
             && graph.period() == 1
             && geometry.guide.is_none();
         Self {
@@ -70,12 +62,11 @@ impl Demand {
             shared_values: spec.phases.shared().len() as u64,
             stored_bytes: stored.map(|output| spec.dtype(output).bytes() as u64).sum(),
             is_light,
-            is_bare: is_light && !is_costly && operations <= BARE_OPERATIONS[backward],
             has_wide_weights: weights
                 .into_iter()
                 .any(|weight| spec.dtype(weight).bytes() as u64 > spec.element_bytes()),
-            instructions: by_element().map(|node| if is_dear(node) { COSTLY_INSTRUCTIONS } else { 1 }).sum(),
             is_costly,
+            follows_last_axis: graph.period() > 1,
         }
     }
 }

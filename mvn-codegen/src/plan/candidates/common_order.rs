@@ -5,8 +5,7 @@
 //! set, each takes single elements of it, and their sums meet as in a warp's butterfly. The order follows from the
 //! set's length alone, and not from the width of the vectors or from what else a block takes.
 
-use super::interleaved::Strips;
-use super::{Request, SMALL_SHARE_BYTES};
+use super::Request;
 use crate::ptx::WARP;
 use crate::schedule::Interleave;
 use crate::{Hints, Path, Schedule, Sharing, Tiling};
@@ -23,8 +22,8 @@ const LEAST_DEPTH: u64 = 8;
 const ROW_THREADS: u64 = 128;
 const STRIP_THREADS: u64 = 256;
 
-/// A bound on the shared memory in which the blocks of a cluster of rows meet, for each reduction.
-const ROW_SCRATCH_BYTES: u64 = 2 << 10;
+/// With this much shared memory in each block, three share a multiprocessor and hide each other's reductions.
+const SHARED_BYTES: u64 = 72 << 10;
 
 /// All that decides the order of a sum.
 #[derive(Clone, Copy)]
@@ -38,54 +37,46 @@ struct Order {
 
 impl Request<'_> {
     /// `None` if the problem has no need of that order, or its sets are too long for it.
-    pub(super) fn in_common_order(self) -> Option<Schedule> {
+    pub(in crate::plan) fn in_common_order(self) -> Option<Schedule> {
         let order = self.order()?;
-        let sets = Interleave::of(&self.problem.geometry, self.lead()).filter(|sets| sets.group_len() == 1);
+        let sets = self.task.interleave().filter(|sets| sets.group_len() == 1);
         let strip = |sets| self.widths().chain([1]).find_map(|width| self.strip_in(order, sets, width));
-        Some(sets.and_then(strip).unwrap_or_else(|| self.rows_in(order)))
+        sets.and_then(strip).or_else(|| self.rows_in(order))
     }
 
     fn order(self) -> Option<Order> {
-        let problem = self.problem;
+        let problem = &self.task.problem;
         let is_wanted = problem.spec.batch_invariant && problem.keeps_last_axis && problem.block.is_none();
-        let longest = LONGEST_PIECE * self.gpu.max_cluster();
+        let longest = LONGEST_PIECE * self.task.gpu.max_cluster();
         let len = self.set_len().constant().filter(|&len| is_wanted && self.measures() && len <= longest)?;
         let most = if problem.spec.is_backward() { 4 } else { 8 };
         let depth = len.div_ceil(most).next_power_of_two().clamp(LEAST_DEPTH, WARP.into());
         let vectors = len.div_ceil(depth).min(most);
         let chunks = len.div_ceil(depth * vectors);
-        let trips = chunks.div_ceil(chunks.div_ceil(TRIPS).min(self.gpu.max_cluster()));
+        let trips = chunks.div_ceil(chunks.div_ceil(TRIPS).min(self.task.gpu.max_cluster()));
         Some(Order { depth, vectors, trips, cluster: chunks.div_ceil(trips) })
     }
 
     /// `None` if such vectors do not suit the tensors, or take too many registers.
     fn strip_in(self, order: Order, sets: Interleave, width: u64) -> Option<Schedule> {
-        let strips = Strips::with(self, sets, width, 1);
-        let columns = strips.all.min(STRIP_THREADS / order.depth);
-        let tiling = Tiling::Interleaved { columns: columns as u32, rows: order.depth as u32, fold: 1 };
-        let block = self.block_in(order, tiling, width);
+        let all = sets.channels().with_product(self.len.max).div_ceil(width);
+        let (columns, rows) = (all.min(STRIP_THREADS / order.depth) as u32, order.depth as u32);
+        let block = self.block_in(order, Tiling::Interleaved { columns, rows, fold: 1 }, width);
         let suits = width == 1 || (self.len.divides(width, sets.channels()) && self.streams_by_vector(block));
-        let scratch = strips.scratch_of(block, columns);
-        let fits = suits && scratch <= self.gpu.shared_bytes.into() && self.lack_of_registers(block) == 0.0;
-        self.within_registers(self.looping_in(order, block, scratch)).filter(|_| fits)
+        self.within_registers(block).filter(|_| suits)
     }
 
-    fn rows_in(self, order: Order) -> Schedule {
+    fn rows_in(self, order: Order) -> Option<Schedule> {
         let (team, teams) = (order.depth as u32, (ROW_THREADS / order.depth) as u32);
         let block = self.block_in(order, Tiling::Rows { team, teams, path: Path::Direct }, 1);
-        let schedule = self.looping_in(order, block, ROW_SCRATCH_BYTES * self.reductions());
-        self.within_registers(schedule).unwrap_or_else(|| self.with_every_register(schedule))
+        self.within_registers(block).or_else(|| self.with_every_register(block))
     }
 
     fn block_in(self, order: Order, tiling: Tiling, width: u64) -> Schedule {
-        let block = self.schedule(tiling, width, order.vectors);
+        let (block, overlaps) = (self.schedule(tiling, width, order.vectors), self.task.gpu.sm >= 90);
         // Left alone, ptxas may spill a thread's sums for its many sets.
-        let hints = Hints { resident_blocks: 1, ..block.hints };
-        self.overlapped(Schedule { sharing: Sharing::among(order.cluster as u32), hints, ..block })
-    }
-
-    fn looping_in(self, order: Order, block: Schedule, scratch: u64) -> Schedule {
-        let revisits = self.problem.spec.has_last_pass() || self.problem.spec.phases.depth() > 1;
-        self.stashing(block, if revisits { order.trips } else { 1 }, SMALL_SHARE_BYTES, scratch)
+        let hints = Hints { resident_blocks: 1, prefetch: overlaps, ..block.hints };
+        let schedule = Schedule { sharing: Sharing::among(order.cluster as u32), hints, ..block };
+        self.stashing(schedule, order.trips, SHARED_BYTES)
     }
 }

@@ -1,0 +1,190 @@
+//! The *candidates* for some calls, each with all its launches, and what each is estimated to take in a cell.
+
+use super::cells::Cell;
+use crate::geometry::volume;
+use crate::plan::budget::Budget;
+use crate::plan::candidates::{Menu, Request};
+use crate::plan::cost::{Load, Machine, Profile};
+use crate::plan::task::{Draft, Tasks};
+use crate::plan::{Strategy, Totals};
+use crate::{Extent, Operands, Schedule, Sharing};
+
+pub(in crate::plan) struct Field<'a> {
+    request: Request<'a>,
+    machine: Machine,
+    budget: Budget,
+    pub candidates: Vec<Candidate>,
+    /// The ways to sum outputs apart. The last fits any call.
+    passes: Vec<Passes>,
+    /// The columns of each launch that adds subtotals up, if outputs are summed along with the rest, and if apart.
+    columns: [Vec<Columns>; 2],
+}
+
+/// The elements of a summed output, and whether they are to be multiplied by the count.
+type Columns = (Extent, bool);
+
+pub(in crate::plan) struct Candidate {
+    pub schedule: Schedule,
+    summing: Summing,
+    /// Those that reduce over sets or use the result.
+    launches: Vec<Profile>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Summing {
+    Nothing,
+    /// In a launch that aims for this many blocks.
+    Along(u32),
+    Apart,
+}
+
+struct Passes {
+    schedules: Vec<Schedule>,
+    blocks: u32,
+    launches: Vec<Profile>,
+}
+
+impl<'a> Field<'a> {
+    /// `size` turns the problem's sizes into those of the cells.
+    pub fn new(tasks: &'a Tasks, request: Request<'a>, menu: Menu, size: impl Fn(Extent) -> Extent + Copy) -> Self {
+        let (problem, gpu) = (&tasks.whole.problem, &tasks.whole.gpu);
+        let profiles = |drafts: Vec<Draft>| drafts.iter().map(|draft| Profile::of(draft, size)).collect();
+        let listed = |request: Request<'a>, menu, summing: &dyn Fn(Schedule) -> Summing| -> Vec<_> {
+            let candidate = |schedule| {
+                let summing = summing(schedule);
+                let seated = if let Summing::Along(blocks) = summing { blocks } else { 0 };
+                Candidate { schedule, summing, launches: profiles(request.task.drafts(schedule, seated)) }
+            };
+            request.schedules(menu).into_iter().map(candidate).collect()
+        };
+        let (machine, budget) = (tasks.machine, Budget::of(problem, gpu).map(size));
+        let (candidates, passes, columns) = Default::default();
+        let mut field = Self { request, machine, budget, candidates, passes, columns };
+        if problem.spec.summed().is_empty() {
+            field.candidates = listed(request, menu, &|_| Summing::Nothing);
+            return field;
+        }
+        let parts = tasks.parts();
+        if request.sums_along() {
+            field.candidates = listed(request, menu, &|schedule| Summing::Along(request.seated_along(schedule)));
+        }
+        // Blocks that each sum a whole piece leave so few subtotals that passes of their own are only a last resort.
+        let sums_pieces =
+            |it: &Candidate| it.launches.iter().any(|it| it.sizing.subtotals.is_some_and(|it| it.over_piece));
+        let is_last_resort = field.candidates.iter().any(sums_pieces) && !problem.spec.batch_invariant;
+        let menu = if is_last_resort { Menu::Sparse } else { menu };
+        field.candidates.extend(match &parts.stored {
+            Some(task) => listed(Request { task, ..request }, menu, &|_| Summing::Apart),
+            // With nothing to launch, a schedule only says which calls a strategy takes.
+            None => vec![Candidate {
+                schedule: request.one_thread_for_each_set(),
+                summing: Summing::Apart,
+                launches: vec![],
+            }],
+        });
+        for thrifty in [false, true] {
+            let (schedules, blocks): (Vec<_>, Vec<_>) =
+                parts.passes.iter().map(|it| request.summing(it, thrifty)).unzip();
+            let blocks = blocks.into_iter().min().unwrap_or(1);
+            let launches =
+                profiles(parts.passes.iter().zip(&schedules).map(|(it, &own)| it.draft(own, blocks)).collect());
+            field.passes.push(Passes { schedules, blocks, launches });
+        }
+        let columns =
+            |outputs: Operands| outputs.take(1).map(|it| problem.geometry.columns(it)).map(|it| (size(it.0), it.1));
+        let apart = parts.passes.iter().map(|pass| pass.in_rows.problem.spec.summed()).collect();
+        field.columns = [problem.summed_alike(), apart].map(|all: Vec<_>| all.into_iter().flat_map(columns).collect());
+        field
+    }
+
+    /// Keeps the ways to sum outputs that fit the budget in every call up to the `last` cell, whatever its open sizes.
+    pub fn without_conditions(mut self, last: &Cell) -> Self {
+        let geometry = &self.request.task.problem.geometry;
+        let is_closed = (volume(&geometry.kept).symbols | volume(&geometry.reduced).symbols).is_empty();
+        let fits = |launch: &Profile| {
+            (is_closed || launch.sizing.has_bounded_subtotals)
+                && launch.sizing.most_subtotal_bytes(last.sizes) <= self.budget.least_bytes(last.sizes)
+        };
+        self.candidates.retain(|candidate| candidate.launches.iter().all(fits));
+        if self.passes.first().is_some_and(|quick| !quick.launches.iter().all(fits)) {
+            self.passes.remove(0);
+        }
+        self
+    }
+
+    /// The microseconds of each candidate in the `cell`; infinite if it cannot take all its calls.
+    pub fn times(&self, cell: &Cell) -> impl Iterator<Item = f64> {
+        let (budget, apart) = (self.budget.bytes(cell.sizes), self.quickest_passes(cell).map_or(0.0, |it| it.1));
+        self.candidates.iter().map(move |candidate| match candidate.summing {
+            _ if !self.admits(candidate, cell) => f64::INFINITY,
+            Summing::Apart => self.machine.call + self.time(&candidate.launches, cell, budget) + apart,
+            _ => self.machine.call + self.time(&candidate.launches, cell, budget),
+        })
+    }
+
+    pub fn admits(&self, Candidate { schedule, launches, .. }: &Candidate, cell: &Cell) -> bool {
+        let problem = &self.request.task.problem;
+        let has_long_sets = || problem.set_bytes().with_product(*cell.lengths.start()) >= problem.least_piece_bytes();
+        let can_spread = match schedule.sharing {
+            // Each set needs two pieces, even on a GPU that has fewer multiprocessors than the planned one.
+            Sharing::Cooperative { blocks } => {
+                !cell.is_endless && 2 * launches[0].sizing.shape(cell.sizes).blocks <= blocks.into() && has_long_sets()
+            }
+            Sharing::Split { .. } => !self.request.measures() || has_long_sets(),
+            _ => true,
+        };
+        can_spread && (!self.request.has_open_sets() || *cell.lengths.end() <= schedule.len.max)
+    }
+
+    /// Infinite if the subtotals exceed the `budget`.
+    fn time(&self, launches: &[Profile], &Cell { sizes, .. }: &Cell, budget: u64) -> f64 {
+        match launches.iter().all(|launch| launch.sizing.most_subtotal_bytes(sizes) <= budget) {
+            true => Load::of(launches, sizes).map(|load| self.machine.launch(&load)).sum(),
+            false => f64::INFINITY,
+        }
+    }
+
+    fn quickest_passes(&self, cell: &Cell) -> Option<(&Passes, f64)> {
+        let budget = |at: usize| if at + 1 == self.passes.len() { u64::MAX } else { self.budget.bytes(cell.sizes) };
+        let timed = self.passes.iter().enumerate().map(|(at, it)| (it, self.time(&it.launches, cell, budget(at))));
+        timed.min_by(|a, b| a.1.total_cmp(&b.1))
+    }
+
+    /// A candidate, with the way in which it sums outputs in this `cell`.
+    pub fn strategy(&self, Candidate { schedule, summing, launches }: &Candidate, cell: &Cell) -> Strategy {
+        let adding = |columns: &[Columns]| {
+            let all = |&(own, per_count): &Columns| {
+                own.at(cell.sizes.len).saturating_mul(if per_count { cell.sizes.count } else { 1 })
+            };
+            let own = |(own, _): &Columns| own.at(if self.request.has_open_sets() { cell.sizes.len } else { 1 });
+            columns.iter().map(|it| self.request.adding_up(all(it), own(it))).collect()
+        };
+        let totals = match *summing {
+            Summing::Nothing => None,
+            Summing::Along(blocks) => Some(Totals { apart: Vec::new(), blocks, adding: adding(&self.columns[0]) }),
+            Summing::Apart => self.quickest_passes(cell).map(|(Passes { schedules, blocks, .. }, _)| Totals {
+                apart: schedules.clone(),
+                blocks: *blocks,
+                adding: adding(&self.columns[1]),
+            }),
+        };
+        let laps = launches.iter().any(|launch| launch.sizing.needs_laps(&launch.sizing.shape(cell.sizes)));
+        Strategy { schedule: Schedule { laps, ..*schedule }, totals }
+    }
+}
+
+impl Candidate {
+    pub fn sums_along(&self) -> bool {
+        matches!(self.summing, Summing::Along(_))
+    }
+
+    pub fn leaves_partials(&self) -> bool {
+        self.launches.iter().any(|launch| launch.sizing.leaves_partials)
+    }
+
+    /// The part of a set that its blocks keep on chip, if its length is known.
+    pub fn kept_on_chip(&self) -> f64 {
+        let chunks = self.launches.first().map_or(1, |launch| launch.sizing.grid.chunks(1));
+        f64::from(self.schedule.cluster() * (self.schedule.stash + 1)) / chunks as f64
+    }
+}

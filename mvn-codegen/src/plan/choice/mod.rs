@@ -1,0 +1,214 @@
+//! Chooses the few strategies that between them serve every call of a problem.
+//!
+//! Calls fall into *classes* by what a kernel may assume of them: aligned tensors, and a `len` that is a multiple of a
+//! vector. For each class, every candidate is estimated in every [cell](cells), and a [portfolio] of them is picked.
+
+mod cells;
+mod field;
+mod invariant;
+mod portfolio;
+
+pub(super) use cells::Cell;
+pub(super) use field::Field;
+
+use self::invariant::Order;
+use super::candidates::{Menu, Request};
+use super::task::Tasks;
+use super::{Calls, Strategy};
+use crate::geometry::volume;
+use crate::{LenRange, Problem, Role, Step, Symbols, Tiling};
+
+/// What a kernel must gain on average to be worth compiling, as a part of the time: for sets of a known length, for
+/// those of an open one, whose calls may each wait for a compilation, and for rare calls.
+const PRICE: f64 = 0.003;
+const OPEN_PRICE: f64 = 0.005;
+const RARE_PRICE: f64 = 1.0;
+
+/// A call can go without a workspace if a cluster keeps this part of a set on chip.
+const KEPT_WITHOUT_WORKSPACE: f64 = 1.0 / 3.0;
+
+pub(super) struct Choice {
+    /// In the order in which a call tries them, each with the calls that it is for.
+    pub strategies: Vec<(Calls, Strategy)>,
+    /// Whether the last strategy for each call leaves no partials.
+    pub spares_workspace: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Class<'a> {
+    request: Request<'a>,
+    /// Whether most calls belong to an earlier class.
+    is_rare: bool,
+    /// Whether its calls must not fall through to a later class.
+    is_final: bool,
+    spares_workspace: bool,
+}
+
+pub(super) fn choose(tasks: &Tasks) -> Choice {
+    let any = Request::of(&tasks.whole);
+    if matches!(any.spec().step, Step::Merge(_)) {
+        return Choice {
+            strategies: vec![(Calls::ALL, any.one_thread_for_each_set().into())],
+            spares_workspace: false,
+        };
+    }
+    let (mut strategies, mut spares_workspace, mut orders) = (Vec::new(), None, None);
+    for mut class in any.classes() {
+        let (cells, mut field) = (class.request.cells(), class.field(tasks));
+        if class.is_final {
+            field = field.without_conditions(&cells[cells.len() - 1]);
+        }
+        class.spares_workspace = *spares_workspace.get_or_insert_with(|| class.request.spares_workspace(&field));
+        // Unaligned calls keep the order of aligned ones, unless they are the only ones of their lengths.
+        if strategies.is_empty()
+            || (any.has_open_sets() && (class.request.aligned || class.request.len == LenRange::ALL))
+        {
+            orders = class.orders(tasks, &field, &cells);
+        }
+        strategies.extend(class.strategies(&field, &cells, orders.as_deref()));
+        if class.request.len == LenRange::ALL && strategies.iter().all(|(_, it)| any.takes_any_address(it)) {
+            break;
+        }
+    }
+    Choice { strategies, spares_workspace: spares_workspace == Some(true) }
+}
+
+impl<'a> Request<'a> {
+    /// In the order in which a call tries them.
+    pub(super) fn aligned_classes(self) -> Vec<Self> {
+        let Problem { geometry, open_len, .. } = &self.task.problem;
+        let len = match geometry.reduced.iter().find(|dim| dim.size.symbols.meets(Symbols::LEN)) {
+            // Even single elements gain from a bound, since it lets them divide in 32 bits.
+            Some(dim) => {
+                let (min, max) = (self.widest().div_ceil(dim.size.factor), LenRange::NARROW / self.set_len().factor);
+                LenRange { min, max, multiple: 1 }
+            }
+            None if volume(&geometry.kept).symbols.is_empty() => return vec![self],
+            None => LenRange { max: LenRange::NARROW, ..LenRange::ALL },
+        };
+        let [whole, any] = [self.widest(), 1].map(|multiple| Self { len: LenRange { multiple, ..len }, ..self });
+        // The rows of an opened problem already have a round size in their constant factor.
+        let may_gain = *open_len || self.interleave().is_some();
+        let classes = (may_gain && whole.movement() != any.movement()).then_some(whole).into_iter().chain([any]);
+        classes.filter(|_| len.min <= len.max).collect()
+    }
+
+    fn classes(self) -> Vec<Class<'a>> {
+        let class = |request, is_rare, is_final| Class { request, is_rare, is_final, spares_workspace: false };
+        let (aligned, unaligned) = (self.aligned_classes(), Self { aligned: false, ..self });
+        let last = class(unaligned, !aligned.is_empty(), true);
+        // Batch-invariant sets keep their order at any alignment, and for an open length that depends on the class.
+        let has_twins = self.spec().batch_invariant && self.has_open_sets();
+        let with_twin = |request| {
+            let twin = has_twins.then(|| class(Self { aligned: false, ..request }, true, true));
+            [class(request, false, false)].into_iter().chain(twin)
+        };
+        aligned.into_iter().flat_map(with_twin).chain([last]).collect()
+    }
+
+    /// A pass that only sums has vectors of its own.
+    fn takes_any_address(self, Strategy { schedule, totals }: &Strategy) -> bool {
+        totals.is_none() && !self.task.whole_kernel(*schedule).accesses.iter().any(|it| it.1.needs_alignment())
+    }
+
+    /// Whether calls must be able to go without a workspace, as they were promised or could before.
+    fn spares_workspace(self, field: &Field) -> bool {
+        let (spec, mut candidates) = (self.spec(), field.candidates.iter().filter(|it| !it.leaves_partials()));
+        let has_row_scale = spec.roles().any(|(role, _)| role == Role::RowScale);
+        match self.has_open_sets() {
+            true => {
+                self.task.problem.open_len && candidates.any(|it| matches!(it.schedule.tiling, Tiling::Rows { .. }))
+            }
+            false => has_row_scale || candidates.any(|it| it.kept_on_chip() >= KEPT_WITHOUT_WORKSPACE),
+        }
+    }
+}
+
+impl<'a> Class<'a> {
+    fn field(self, tasks: &'a Tasks) -> Field<'a> {
+        let is_sparse = self.is_rare && !self.request.spec().batch_invariant;
+        Field::new(tasks, self.request, if is_sparse { Menu::Sparse } else { Menu::Usual }, self.request.as_probed())
+    }
+
+    fn price(self) -> f64 {
+        match self.request.has_open_sets() {
+            _ if self.is_rare => RARE_PRICE,
+            true => OPEN_PRICE,
+            false => PRICE,
+        }
+    }
+
+    /// The last cell of a length takes the calls that have no workspace. Going backward, it also keeps the partials
+    /// from growing with the batch.
+    fn times(self, field: &Field, cell: &Cell) -> Vec<f64> {
+        let spec = self.request.spec();
+        let stops_growing = spec.is_backward() && !self.request.has_open_sets() && !spec.batch_invariant;
+        let bans_partials = (cell.is_endless && stops_growing) || (cell.is_last && self.spares_workspace);
+        let allowed = |(time, it): (f64, &field::Candidate)| {
+            if bans_partials && it.leaves_partials() { f64::INFINITY } else { time }
+        };
+        field.times(cell).zip(&field.candidates).map(allowed).collect()
+    }
+
+    fn strategies(self, field: &Field, cells: &[Cell], orders: Option<&[Order]>) -> Vec<(Calls, Strategy)> {
+        let lengths: Vec<_> = cells.chunk_by(|a, b| a.lengths == b.lengths).collect();
+        let losses = |at: usize, cell| {
+            let Some(orders) = orders else { return portfolio::losses(&self.times(field, cell)) };
+            let keeps_order = |it: &field::Candidate| Order::of(&it.schedule, self.request) == orders[at];
+            let times = field.times(cell).zip(&field.candidates);
+            portfolio::losses(
+                &times.map(|(time, it)| if keeps_order(it) { time } else { f64::INFINITY }).collect::<Vec<_>>(),
+            )
+        };
+        let losses: Vec<_> =
+            (0..lengths.len()).flat_map(|at| lengths[at].iter().map(move |cell| losses(at, cell))).collect();
+        let mut picked = portfolio::pick(&losses, self.price()).into_iter();
+
+        let mut routes = Vec::<(Calls, Strategy)>::new();
+        for cells in lengths {
+            for (calls, strategy) in self.tiers(field, cells, &mut picked) {
+                let continues = |(known, same): &&mut (Calls, Strategy)| {
+                    known.lengths.end() + 1 == *calls.lengths.start()
+                        && known.samples == calls.samples
+                        && *same == strategy
+                };
+                match routes.iter_mut().filter(|it| it.0.lengths != calls.lengths).find(continues) {
+                    Some((known, _)) => known.lengths = *known.lengths.start()..=*calls.lengths.end(),
+                    None => routes.push((calls, strategy)),
+                }
+            }
+        }
+        routes.sort_by_key(|(calls, _)| *calls.samples.end());
+        routes
+    }
+
+    /// The strategies for the `cells` of one length, which get the next of the `picked` candidates.
+    fn tiers(
+        self,
+        field: &Field,
+        cells: &[Cell],
+        picked: impl Iterator<Item = Option<usize>>,
+    ) -> Vec<(Calls, Strategy)> {
+        let mut tiers = Vec::<(Calls, Strategy)>::new();
+        for (cell, candidate) in cells.iter().zip(picked).filter_map(|(cell, it)| Some((cell, &field.candidates[it?])))
+        {
+            // A final class sums as its most samples need, which serves for fewer too.
+            let strategy = field.strategy(candidate, if self.is_final { &cells[cells.len() - 1] } else { cell });
+            match tiers.last_mut() {
+                Some((calls, same)) if *same == strategy => {
+                    calls.samples = *calls.samples.start()..=*cell.samples.end()
+                }
+                _ => {
+                    // A call that an earlier strategy refuses may take a later one, but needs no partials for that.
+                    let fewest = if candidate.leaves_partials() { *cell.samples.start() } else { 0 };
+                    let (samples, lengths) = (fewest..=*cell.samples.end(), cell.lengths.clone());
+                    tiers.push((
+                        Calls { samples, lengths, limits_sums: strategy.totals.is_some() && !self.is_final },
+                        strategy,
+                    ));
+                }
+            }
+        }
+        tiers
+    }
+}

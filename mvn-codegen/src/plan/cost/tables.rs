@@ -1,0 +1,72 @@
+//! The constants of each GPU. `mvn-tune fit` prints such a table from the times in `bench/tune/timings`.
+
+use super::Machine;
+use crate::Gpu;
+use crate::gpu::Ratings;
+
+/// How much longer a launch takes on a GPU where it cannot overlap the one before.
+const WAITING_LAUNCH: f64 = 4.0;
+
+const H100: Machine = Machine {
+    call: 6.27e-1,
+    launch: 4.90e-1,
+    totals: 1.23e0,
+    bandwidth: 3.07e6,
+    l2_bytes: 1.38e7,
+    shared_line: 1.89e1,
+    partial_write: 7.93e1,
+    subtotal_byte: 2.15e0,
+    exposed_at_first: 6.86e-1,
+    exposed: 5.82e-1,
+    exposed_looking_ahead: 3.76e-1,
+    exposed_alone: 1.38e-1,
+    exposed_by_warp: 6.16e-3,
+    exposed_in_trips: 4.35e-2,
+    cache_bandwidth: 1.51e5,
+    stretch: 5.70e1,
+    block_start: 1.56e-1,
+    chunk: 1.28e-1,
+    late_input: 3.06e-1,
+    staging: 7.74e-1,
+    warp_at_barrier: 1.46e-2,
+    cluster_meeting: 2.35e-1,
+    grid_barrier: 1.40e0,
+    issue_rate: 5.73e3,
+    instruction: 4.36e-4,
+    fetch: 1.41e-3,
+    backward_vector: 9.23e-2,
+    trip: 2.35e1,
+    operation: 2.84e-1,
+    costly_operation: 1.37e0,
+    deviation: 3.13e0,
+    gather: 6.93e0,
+    mask: 2.30e1,
+    shift: 2.66e1,
+    transposed_run: 2.77e1,
+    stashing: 9.59e0,
+    looking_ahead: 4.98e0,
+    strip_value: 1.67e2,
+    partial: 3.96e1,
+    subtotal: 1.66e1,
+};
+
+impl Machine {
+    /// The table of this GPU, or else an H100's, scaled by their ratings.
+    pub fn of(gpu: &Gpu) -> Self {
+        let (known, rated, own) = (H100, Ratings::H100, gpu.ratings());
+        let ratio = |own: u32, known: u32| f64::from(own) / f64::from(known);
+        let speed = ratio(own.megahertz, rated.megahertz);
+        Self {
+            bandwidth: known.bandwidth * ratio(own.gigabytes_per_second, rated.gigabytes_per_second),
+            l2_bytes: known.l2_bytes * ratio(own.l2_megabytes, rated.l2_megabytes),
+            launch: known.launch * if gpu.sm < 90 { WAITING_LAUNCH } else { 1.0 },
+            cache_bandwidth: known.cache_bandwidth * speed,
+            block_start: known.block_start / speed,
+            warp_at_barrier: known.warp_at_barrier / speed,
+            cluster_meeting: known.cluster_meeting / speed,
+            issue_rate: known.issue_rate * speed,
+            instruction: known.instruction / speed,
+            ..known
+        }
+    }
+}
