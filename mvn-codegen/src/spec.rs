@@ -214,7 +214,12 @@ impl Spec {
 
     /// The size of the elements that a vector's width is measured in.
     pub fn element_bytes(&self) -> u64 {
-        self.dtype(self.lead()).bytes().clamp(2, 4) as u64
+        // With a single set, any of a formula's weights may pass for the lead, and batch-invariant bits must not tell.
+        let may_lead = |&input: &Operand| self.tensor(input).scope == Scope::Element && self.dtype(input) != DType::U8;
+        let rivals =
+            if self.batch_invariant && !self.has_roles { self.tensors - self.outputs } else { Operands::default() };
+        let bytes = rivals.filter(may_lead).chain([self.lead()]).map(|input| self.dtype(input).bytes());
+        bytes.fold(4, usize::min).max(2) as u64
     }
 
     /// The first output with a value for each element. Unless there is a guide, the work follows its memory order.

@@ -27,7 +27,7 @@ pub enum Bend {
     AsForBatch(usize),
     /// As the planner would choose for a GPU of the same kind with two multiprocessors.
     SmallGpu,
-    /// As planned for many sets, but with the second fewest seats that there can be, so that backward teams take several turns.
+    /// As planned for many sets, but with the second fewest seats, so that backward teams take several turns.
     InTurns,
     /// In one launch with small blocks, which take as many trips as they need.
     Looping {

@@ -46,7 +46,7 @@ pub fn case(seed: u64) -> Case {
     let dtype = one_of(rng, &[DType::BF16, DType::BF16, DType::F16, DType::F32]);
     let elements = rng.random_range(LOG_BYTES).exp2() as usize / dtype.bytes();
     let (mut case, channel_axis) = match rng.random_bool(0.4) {
-        _ if seed % DECODE_PERIOD == 0 => decode(rng),
+        _ if seed.is_multiple_of(DECODE_PERIOD) => decode(rng),
         true => rows(rng, elements),
         false => images(rng, elements),
     };

@@ -86,7 +86,7 @@ impl Plan {
                 && route.calls.samples.contains(&samples)
                 && route.len.contains(sizes.len)
                 && route.alignments.iter().all(|&(tensor, bytes)| addresses[tensor] & (bytes - 1) == 0)
-                && !(self.spares_workspace && route.has_workspace && addresses[Operand::WORKSPACE] == 0)
+                && !(self.workspace_is_optional && route.has_workspace && addresses[Operand::WORKSPACE] == 0)
                 && (!route.calls.limits_sums || self.keeps_limits(route, sizes))
         })
     }
@@ -111,7 +111,7 @@ impl Plan {
                 most = self.bytes_of(route, Sizes { count: count.min(*counts.end()), ..sizes }).max(most);
             }
             let takes_all = route.calls.samples == Calls::ALL.samples && !route.calls.limits_sums;
-            if takes_all && route.alignments.is_empty() && !(self.spares_workspace && route.has_workspace) {
+            if takes_all && route.alignments.is_empty() && !(self.workspace_is_optional && route.has_workspace) {
                 break;
             }
         }

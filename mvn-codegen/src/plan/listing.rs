@@ -57,7 +57,7 @@ impl Route {
             (least_len > 0, format!("len >= {least_len}")),
             (most_len < MAX_SPAN, format!("len <= {most_len}")),
             (*limits_sums, "the sums fit".to_owned()),
-            (plan.spares_workspace && self.has_workspace, "there is a workspace".to_owned()),
+            (plan.workspace_is_optional && self.has_workspace, "there is a workspace".to_owned()),
             (self.len.multiple > 1, format!("len % {} == 0", self.len.multiple)),
             (!aligned.is_empty(), format!("{} aligned", aligned.join(", "))),
         ];

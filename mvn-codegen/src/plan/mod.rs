@@ -72,7 +72,7 @@ pub struct Totals {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Plan {
     variants: Arc<Vec<Variant>>,
-    /// A call takes the first that admits it. The last admits any. Empty sets mostly have no route.
+    /// A call takes the first that admits it. Between them they admit any. Empty sets mostly have no route.
     routes: Vec<Route>,
     measures: Measures,
     /// The values of the symbols, if the plan was [given](Self::given) them.
@@ -84,7 +84,7 @@ pub struct Plan {
     /// Whether any route takes a workspace.
     has_workspace: bool,
     /// Whether a call that gives none takes another route.
-    spares_workspace: bool,
+    workspace_is_optional: bool,
 }
 
 impl Plan {
@@ -100,7 +100,7 @@ impl Plan {
         }
         if problem.has_work() {
             let tasks = Tasks::of(problem, gpu);
-            let Choice { strategies, spares_workspace } = choose(&tasks);
+            let Choice { strategies, workspace_is_optional } = choose(&tasks);
             let first = plan.routes.len();
             for (at, (calls, strategy)) in strategies.iter().enumerate() {
                 match strategies[..at].iter().position(|(_, known)| known == strategy) {
@@ -108,7 +108,8 @@ impl Plan {
                     None => plan.add_route(&tasks, calls.clone(), strategy),
                 }
             }
-            plan.spares_workspace = spares_workspace && plan.routes.last().is_some_and(|last| !last.has_workspace);
+            plan.workspace_is_optional =
+                workspace_is_optional && plan.routes.last().is_some_and(|last| !last.has_workspace);
         }
         Ok(plan)
     }
@@ -154,7 +155,7 @@ impl Plan {
             budget: Budget::of(problem, &gpu.plausible()),
             piece_bytes: problem.piece_bytes(),
             has_workspace: false,
-            spares_workspace: false,
+            workspace_is_optional: false,
         })
     }
 
@@ -166,7 +167,7 @@ impl Plan {
     /// Whether a call of some size needs a workspace.
     #[inline]
     pub fn needs_workspace(&self) -> bool {
-        self.has_workspace && !self.spares_workspace
+        self.has_workspace && !self.workspace_is_optional
     }
 
     /// The schedules that a call may launch.

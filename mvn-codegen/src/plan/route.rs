@@ -31,6 +31,7 @@ pub(super) struct Launch {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(clippy::large_enum_variant, reason = "most launches are the large one, and a call reads it")]
 pub(super) enum Work {
     Elements(Sizing),
     /// Each block adds up this many `columns` of the subtotals, for one of these `outputs`.

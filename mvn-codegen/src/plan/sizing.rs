@@ -19,7 +19,7 @@ pub(super) struct Sizing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Pieces {
     Fixed(u32),
-    /// A cluster of up to `most` blocks, which each keep this many chunks `on_chip`, in a launch that aims for `blocks`.
+    /// A cluster of up to `most` blocks that keep this many chunks `on_chip`, in a launch that aims for `blocks`.
     Elastic {
         most: u64,
         on_chip: u64,

@@ -2,7 +2,7 @@
 
 use super::calls::Measures;
 use super::candidates::{Menu, Request};
-use super::choice::{Cell, Field, choose};
+use super::choice::{Cell, Contest, choose};
 use super::cost::Profile;
 use super::task::Tasks;
 use super::{Call, Calls, Load, Machine, Plan, Strategy};
@@ -49,13 +49,13 @@ impl Trial {
         let length = self.length();
         let mut classes = any.aligned_classes().into_iter().filter(|it| it.len.contains(len) && length <= it.len.max);
         let request = classes.next().unwrap_or(Request { aligned: false, ..any });
-        let field =
-            Field::new(&self.tasks, request, if wide { Menu::Wide } else { Menu::Usual }, |size| self.size(size));
+        let contest =
+            Contest::new(&self.tasks, request, if wide { Menu::Wide } else { Menu::Usual }, |size| self.size(size));
 
         let cell = Cell::of_call(self.sizes, length);
-        let mut timed: Vec<_> = field.times(&cell).zip(&field.candidates).filter(|it| it.0.is_finite()).collect();
+        let mut timed: Vec<_> = contest.times(&cell).zip(&contest.candidates).filter(|it| it.0.is_finite()).collect();
         timed.sort_by(|a, b| a.0.total_cmp(&b.0));
-        timed.into_iter().map(|(_, candidate)| field.strategy(candidate, &cell)).collect()
+        timed.into_iter().map(|(_, candidate)| contest.strategy(candidate, &cell)).collect()
     }
 
     /// The planner's choice.

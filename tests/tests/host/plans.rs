@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use mvn_codegen::{Call, Embedded, Gpu, Plan, Schedule, Sharing, Sink, Strategy, Tiling, Variant};
 use mvn_runtime::DType::{F16, F32};
-use mvn_runtime::{ANY, Role, Step};
+use mvn_runtime::{ANY, Layout, Norm, Role, Step};
 use mvn_tests::{Case, Sets, each, huge, launches, specimen, table};
 
 pub fn gpus() -> impl Iterator<Item = Gpu> {
@@ -160,6 +160,34 @@ fn batch_invariant_rows_are_shared_out_alike_alone_and_among_others() {
             },
         )
     });
+}
+
+#[test]
+fn a_weight_that_comes_first_does_not_change_the_order_of_a_single_row() {
+    let norm = Norm::layer().formula(&"y = w * rms(x)".parse().unwrap()).batch_invariant(true);
+    let [one, many] = [1, 300].map(|batch| {
+        let problem =
+            norm.problem(&Layout::default().input("w", F32, &[4096]).input("x", F16, &[batch, 4096])).unwrap();
+        let call = Call { addresses: Default::default(), sizes: problem.sizes(batch, 1), epsilon: 0.0, alpha: 0.0 };
+        order(&Plan::new(&problem, &Gpu::H100).unwrap(), &call)
+    });
+    assert_eq!(one, many);
+}
+
+/// A split's pieces must be longer with more reductions, so it suits fewer lengths than for a plain norm.
+#[test]
+fn every_open_length_of_a_batch_invariant_formula_has_a_route() {
+    let norm =
+        Norm::instance().channel_axis(-1).formula(&"y = rms(norm(x) + h)".parse().unwrap()).batch_invariant(true);
+    let layout = Layout::default().input("x", F16, &[ANY, ANY, 64]).input("h", F16, &[ANY, ANY, 64]);
+    let problem = norm.problem(&layout).unwrap();
+    for plan in gpus().map(|gpu| Plan::new(&problem, &gpu).unwrap()) {
+        for (len, address) in (0..22).flat_map(|power| [(3 << power, 256), (3 << power, 2)]) {
+            let addresses = problem.spec.tensors().map(|tensor| (tensor, address)).collect();
+            let call = Call { addresses, sizes: problem.sizes(2, len), epsilon: 0.0, alpha: 0.0 };
+            assert!(!launches(&plan, &call).unwrap().is_empty(), "{len} at {address}");
+        }
+    }
 }
 
 #[test]

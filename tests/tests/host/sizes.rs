@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use mvn_codegen::{Gpu, Plan, Sink, Variant};
+use mvn_codegen::{Gpu, LenRange, Plan, Sink, Variant};
 use mvn_runtime::DType::BF16;
 use mvn_runtime::{ANY, Role};
 use mvn_tests::{Case, Sets, each, launches};
@@ -94,6 +94,16 @@ fn rows_of_an_open_len_use_a_workspace_only_if_they_have_one() {
         };
         assert_eq!((uses_it(0), uses_it(256), plan.needs_workspace()), (Some(false), Some(true), false));
     }
+}
+
+#[test]
+fn a_kernel_with_a_bound_on_its_len_gets_no_more_sets_than_it_can_count() {
+    let shape = [2, (1 << 29) + 1, 2, 2];
+    let case =
+        Case::new("tiny planes", BF16, &shape, Sets::Axes(vec![2, 3])).strides(Role::X, &[(1 << 32) + 8, 4, 2, 1]);
+    let (problem, plan) = Case { opened: true, ..case.clone() }.plan(&Gpu::H100).unwrap();
+    let (variant, ..) = launches(&plan, &case.call(&problem, |_| 256)).unwrap_or_else(|error| panic!("{error}"))[0];
+    assert_eq!(plan.variants()[variant].schedule.len, LenRange::ALL);
 }
 
 #[test]

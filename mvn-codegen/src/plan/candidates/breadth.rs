@@ -75,7 +75,7 @@ impl<'a> Breadth<'a> {
         })
     }
 
-    /// The vectors that stand for this many `full` ones. Narrow ones come in larger numbers, to keep as many bytes in flight.
+    /// The vectors that stand for this many `full` ones. It takes more narrow ones to keep as many bytes in flight.
     pub fn vectors(self, full: u64) -> u64 {
         let vectors = full * (self.request.widest() / self.width).min(4);
         vectors.next_multiple_of(self.request.spec().graph.bundle(self.width))

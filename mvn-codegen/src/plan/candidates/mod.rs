@@ -61,7 +61,7 @@ impl<'a> Request<'a> {
         if (is_wide && !self.spec().batch_invariant) || !schedules.iter().any(|it| self.takes_all(it)) {
             schedules.extend(self.fitting(menu, None));
         }
-        // A plan with clusters must ask the driver for the largest, which costs a compilation that rare calls do not repay.
+        // Asking the driver for its largest cluster costs a compilation, which rare calls do not repay.
         let is_simple = |it: &Schedule| it.sharing == Sharing::Alone && self.task.whole_kernel(*it).has_one_chunk();
         if menu == Menu::Sparse && !self.has_open_sets() && schedules.iter().any(is_simple) {
             schedules.retain(is_simple);
@@ -76,7 +76,7 @@ impl<'a> Request<'a> {
     /// Those of one family that have enough registers, or else those that lack the fewest.
     fn fitting(self, menu: Menu, sets: Option<Interleave>) -> Vec<Schedule> {
         let forced = |schedule| self.within_registers(schedule).or_else(|| self.with_every_register(schedule));
-        // The estimate of registers depends on the other sets, and the orders that batch-invariant ones can have may not.
+        // The estimate of registers depends on the other sets, and the order of batch-invariant ones may not.
         let keeps_all = self.spec().batch_invariant && self.spec().summed().is_empty();
         let fitted = |schedule| if keeps_all { forced(schedule) } else { self.within_registers(schedule) };
         let mut schedules: Vec<_> = self.following(menu, sets).filter_map(fitted).collect();

@@ -12,7 +12,7 @@ use crate::{Hints, LenRange, MAX_SPAN, Path, Schedule, Sink, Tiling};
 /// The bytes of x that a multiprocessor's seats hold between them. More hide more latency, and leave more subtotals.
 const SEATED_BYTES: u64 = 16 << 10;
 
-/// The most blocks of a light formula that a multiprocessor seats, and the threads of a rich one that it has registers for.
+/// The most that a multiprocessor seats: blocks of a light formula, and threads of a rich one.
 const LIGHT_BLOCKS: u64 = 16;
 const RICH_THREADS: u32 = 512;
 

@@ -102,8 +102,8 @@ impl Breadth<'_> {
             .filter(|it| it.stash > 0)
     }
 
-    fn split(self, block: Schedule, waves: [u32; 2]) -> Option<Schedule> {
-        let [measure_blocks, apply_blocks] = waves.map(|waves| waves * self.request.task.gpu.multiprocessors);
+    fn split(self, block: Schedule, blocks_each: [u32; 2]) -> Option<Schedule> {
+        let [measure_blocks, apply_blocks] = blocks_each.map(|blocks| blocks * self.request.task.gpu.multiprocessors);
         let schedule = Schedule { sharing: Sharing::Split { measure_blocks, apply_blocks }, ..block };
         (!self.request.measures() || self.affords(block, measure_blocks)).then_some(schedule)
     }

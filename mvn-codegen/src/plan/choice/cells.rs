@@ -32,7 +32,7 @@ pub(in crate::plan) struct Cell {
     pub lengths: RangeInclusive<u64>,
     /// Those of the call that stands for it.
     pub sizes: Sizes,
-    /// Whether its calls may have any number of samples.
+    /// Whether it is the last of its lengths, in a problem whose samples can grow.
     pub is_endless: bool,
     /// Whether no other cell of its lengths has more samples.
     pub is_last: bool,
@@ -50,7 +50,8 @@ impl Request<'_> {
     pub(super) fn cells(self) -> Vec<Cell> {
         let (problem, set) = (&self.task.problem, self.task.problem.set_bytes());
         let kept = volume(&problem.geometry.kept);
-        let most = match self.len.max <= LenRange::NARROW && !kept.symbols.is_empty() {
+        // A kernel with a bound on its `len` counts on one for its sets too.
+        let most = match (self.len.max <= LenRange::NARROW || self.has_open_sets()) && !kept.symbols.is_empty() {
             true => LenRange::NARROW / kept.factor,
             false => u64::MAX,
         };

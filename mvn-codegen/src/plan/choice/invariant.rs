@@ -5,12 +5,12 @@
 //! the same type, direction and length, over every number of samples at once.
 
 use super::cells::Cell;
-use super::field::Field;
+use super::contest::{Candidate, Contest};
 use super::{Class, portfolio};
 use crate::geometry::volume;
 use crate::plan::candidates::{Menu, Request};
 use crate::plan::task::Tasks;
-use crate::{ANY, Flags, Layout, Operation, Problem, Schedule, Sets, Sharing, Step, Tiling};
+use crate::{ANY, DType, Flags, Layout, Operation, Problem, Schedule, Sets, Sharing, Step, Tiling};
 
 /// All of a schedule that decides the order of a sum.
 #[derive(Clone, Copy, PartialEq)]
@@ -27,45 +27,45 @@ impl Order {
 
 impl Class<'_> {
     /// The order for each length of the `cells`, from the shortest, if the problem needs such.
-    pub(super) fn orders(self, tasks: &Tasks, field: &Field, cells: &[Cell]) -> Option<Vec<Order>> {
+    pub(super) fn orders(self, tasks: &Tasks, contest: &Contest, cells: &[Cell]) -> Option<Vec<Order>> {
         let (request, spec) = (self.request, self.request.spec());
         let stores = || spec.summed().is_empty() || tasks.parts().stored.is_some();
         if !spec.batch_invariant || !request.measures() || request.in_common_order().is_some() || !stores() {
             return None;
         }
         // Whether outputs can be summed along with the rest depends on the other sets.
-        let certain = || field.candidates.iter().filter(|candidate| !candidate.sums_along());
+        let certain = || contest.candidates.iter().filter(|candidate| !candidate.sums_along());
         let possible: Vec<_> = certain().map(|candidate| Order::of(&candidate.schedule, request)).collect();
         let of_stand_in = stand_in(request).map_or_else(Vec::new, |problem| {
             let plain = Tasks::of(&problem, &tasks.whole.gpu);
             let own = Request { task: &plain.whole, aligned: true, ..request };
-            let field = Field::new(&plain, own, Menu::Usual, own.as_probed());
-            Class { request: own, spares_workspace: request.spares_workspace(&field), ..self }
-                .quickest(&field, &possible)
+            let contest = Contest::new(&plain, own, Menu::Usual, own.as_probed());
+            Class { request: own, workspace_is_optional: request.workspace_is_optional(&contest), ..self }
+                .quickest(&contest, &possible)
         });
-        // A rotation may call for vectors that the stand-in does not have.
-        let first_for = |cells: &[Cell]| {
-            let first = certain().find(|it| !it.leaves_partials() && field.admits(it, &cells[0]));
-            Order::of(&first.expect("some candidate takes every call").schedule, request)
+        // A rotation may call for vectors that the stand-in does not have, and more reductions for longer pieces.
+        let of_length = |(at, cells): (usize, &[Cell])| {
+            let mut able = certain().filter(|it| contest.admits(it, &cells[0]));
+            let order = |candidate: &Candidate| Order::of(&candidate.schedule, request);
+            let wanted =
+                of_stand_in.get(at).copied().flatten().filter(|&wanted| able.clone().any(|it| order(it) == wanted));
+            wanted.unwrap_or_else(|| {
+                order(able.find(|it| !it.leaves_partials()).expect("some candidate takes every call"))
+            })
         };
-        let lengths = cells.chunk_by(|a, b| a.lengths == b.lengths).enumerate();
-        Some(
-            lengths
-                .map(|(at, cells)| of_stand_in.get(at).copied().flatten().unwrap_or_else(|| first_for(cells)))
-                .collect(),
-        )
+        Some(cells.chunk_by(|a, b| a.lengths == b.lengths).enumerate().map(of_length).collect())
     }
 
     /// For each length, the `possible` order that loses least over all its cells.
-    fn quickest(self, field: &Field, possible: &[Order]) -> Vec<Option<Order>> {
+    fn quickest(self, contest: &Contest, possible: &[Order]) -> Vec<Option<Order>> {
         let position = |order| possible.iter().position(|&own| own == order);
         let orders: Vec<_> =
-            field.candidates.iter().map(|it| position(Order::of(&it.schedule, self.request))).collect();
+            contest.candidates.iter().map(|it| position(Order::of(&it.schedule, self.request))).collect();
         let of_length = |cells: &[Cell]| {
             let mut sums = vec![0.0; possible.len()];
             for cell in cells {
                 let mut least = vec![f64::INFINITY; possible.len()];
-                for (order, loss) in orders.iter().zip(portfolio::losses(&self.times(field, cell))) {
+                for (order, loss) in orders.iter().zip(portfolio::losses(&self.times(contest, cell))) {
                     order.iter().for_each(|&order| least[order] = loss.min(least[order]));
                 }
                 sums.iter_mut().zip(least).for_each(|(sum, least)| *sum += least / cells.len() as f64);
@@ -79,7 +79,10 @@ impl Class<'_> {
 
 fn stand_in(request: Request) -> Option<Problem> {
     let (problem, spec) = (&request.task.problem, request.spec());
-    let (dtype, open) = (spec.dtype(spec.lead()), if request.has_open_sets() { ANY } else { 1 });
+    let (dtype, open) = (
+        if spec.element_bytes() == 4 { DType::F32 } else { DType::F16 },
+        if request.has_open_sets() { ANY } else { 1 },
+    );
     let len = request.set_len().factor as usize;
     let (sets, shape) = match request.interleave() {
         Some(sets) => {

@@ -4,19 +4,20 @@
 //! vector. For each class, every candidate is estimated in every [cell](cells), and a [portfolio] of them is picked.
 
 mod cells;
-mod field;
+mod contest;
 mod invariant;
 mod portfolio;
 
 pub(super) use cells::Cell;
-pub(super) use field::Field;
+pub(super) use contest::Contest;
 
+use self::contest::Candidate;
 use self::invariant::Order;
 use super::candidates::{Menu, Request};
 use super::task::Tasks;
 use super::{Calls, Strategy};
 use crate::geometry::volume;
-use crate::{LenRange, Problem, Role, Step, Symbols, Tiling};
+use crate::{LenRange, Problem, Role, Schedule, Step, Symbols, Tiling};
 
 /// What a kernel must gain on average to be worth compiling, as a part of the time: for sets of a known length, for
 /// those of an open one, whose calls may each wait for a compilation, and for rare calls.
@@ -31,7 +32,7 @@ pub(super) struct Choice {
     /// In the order in which a call tries them, each with the calls that it is for.
     pub strategies: Vec<(Calls, Strategy)>,
     /// Whether the last strategy for each call leaves no partials.
-    pub spares_workspace: bool,
+    pub workspace_is_optional: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -40,8 +41,8 @@ struct Class<'a> {
     /// Whether most calls belong to an earlier class.
     is_rare: bool,
     /// Whether its calls must not fall through to a later class.
-    is_final: bool,
-    spares_workspace: bool,
+    takes_every_call: bool,
+    workspace_is_optional: bool,
 }
 
 pub(super) fn choose(tasks: &Tasks) -> Choice {
@@ -49,28 +50,29 @@ pub(super) fn choose(tasks: &Tasks) -> Choice {
     if matches!(any.spec().step, Step::Merge(_)) {
         return Choice {
             strategies: vec![(Calls::ALL, any.one_thread_for_each_set().into())],
-            spares_workspace: false,
+            workspace_is_optional: false,
         };
     }
-    let (mut strategies, mut spares_workspace, mut orders) = (Vec::new(), None, None);
+    let (mut strategies, mut workspace_is_optional, mut orders) = (Vec::new(), None, None);
     for mut class in any.classes() {
-        let (cells, mut field) = (class.request.cells(), class.field(tasks));
-        if class.is_final {
-            field = field.without_conditions(&cells[cells.len() - 1]);
+        let (cells, mut contest) = (class.request.cells(), class.contest(tasks));
+        if class.takes_every_call {
+            contest = contest.always_within_budget(&cells[cells.len() - 1]);
         }
-        class.spares_workspace = *spares_workspace.get_or_insert_with(|| class.request.spares_workspace(&field));
+        class.workspace_is_optional =
+            *workspace_is_optional.get_or_insert_with(|| class.request.workspace_is_optional(&contest));
         // Unaligned calls keep the order of aligned ones, unless they are the only ones of their lengths.
         if strategies.is_empty()
             || (any.has_open_sets() && (class.request.aligned || class.request.len == LenRange::ALL))
         {
-            orders = class.orders(tasks, &field, &cells);
+            orders = class.orders(tasks, &contest, &cells);
         }
-        strategies.extend(class.strategies(&field, &cells, orders.as_deref()));
+        strategies.extend(class.strategies(&contest, &cells, orders.as_deref()));
         if class.request.len == LenRange::ALL && strategies.iter().all(|(_, it)| any.takes_any_address(it)) {
             break;
         }
     }
-    Choice { strategies, spares_workspace: spares_workspace == Some(true) }
+    Choice { strategies, workspace_is_optional: workspace_is_optional == Some(true) }
 }
 
 impl<'a> Request<'a> {
@@ -94,16 +96,21 @@ impl<'a> Request<'a> {
     }
 
     fn classes(self) -> Vec<Class<'a>> {
-        let class = |request, is_rare, is_final| Class { request, is_rare, is_final, spares_workspace: false };
+        let class = |request, is_rare, takes_every_call| Class {
+            request,
+            is_rare,
+            takes_every_call,
+            workspace_is_optional: false,
+        };
         let (aligned, unaligned) = (self.aligned_classes(), Self { aligned: false, ..self });
         let last = class(unaligned, !aligned.is_empty(), true);
         // Batch-invariant sets keep their order at any alignment, and for an open length that depends on the class.
-        let has_twins = self.spec().batch_invariant && self.has_open_sets();
-        let with_twin = |request| {
-            let twin = has_twins.then(|| class(Self { aligned: false, ..request }, true, true));
-            [class(request, false, false)].into_iter().chain(twin)
+        let has_copies = self.spec().batch_invariant && self.has_open_sets();
+        let with_copy = |request| {
+            let copy = has_copies.then(|| class(Self { aligned: false, ..request }, true, true));
+            [class(request, false, false)].into_iter().chain(copy)
         };
-        aligned.into_iter().flat_map(with_twin).chain([last]).collect()
+        aligned.into_iter().flat_map(with_copy).chain([last]).collect()
     }
 
     /// A pass that only sums has vectors of its own.
@@ -111,9 +118,9 @@ impl<'a> Request<'a> {
         totals.is_none() && !self.task.whole_kernel(*schedule).accesses.iter().any(|it| it.1.needs_alignment())
     }
 
-    /// Whether calls must be able to go without a workspace, as they were promised or could before.
-    fn spares_workspace(self, field: &Field) -> bool {
-        let (spec, mut candidates) = (self.spec(), field.candidates.iter().filter(|it| !it.leaves_partials()));
+    /// Whether calls must be able to go without a workspace, as the manual promises.
+    fn workspace_is_optional(self, contest: &Contest) -> bool {
+        let (spec, mut candidates) = (self.spec(), contest.candidates.iter().filter(|it| !it.leaves_partials()));
         let has_row_scale = spec.roles().any(|(role, _)| role == Role::RowScale);
         match self.has_open_sets() {
             true => {
@@ -125,9 +132,9 @@ impl<'a> Request<'a> {
 }
 
 impl<'a> Class<'a> {
-    fn field(self, tasks: &'a Tasks) -> Field<'a> {
+    fn contest(self, tasks: &'a Tasks) -> Contest<'a> {
         let is_sparse = self.is_rare && !self.request.spec().batch_invariant;
-        Field::new(tasks, self.request, if is_sparse { Menu::Sparse } else { Menu::Usual }, self.request.as_probed())
+        Contest::new(tasks, self.request, if is_sparse { Menu::Sparse } else { Menu::Usual }, self.request.as_probed())
     }
 
     fn price(self) -> f64 {
@@ -140,25 +147,25 @@ impl<'a> Class<'a> {
 
     /// The last cell of a length takes the calls that have no workspace. Going backward, it also keeps the partials
     /// from growing with the batch.
-    fn times(self, field: &Field, cell: &Cell) -> Vec<f64> {
+    fn times(self, contest: &Contest, cell: &Cell) -> Vec<f64> {
         let spec = self.request.spec();
         let stops_growing = spec.is_backward() && !self.request.has_open_sets() && !spec.batch_invariant;
-        let bans_partials = (cell.is_endless && stops_growing) || (cell.is_last && self.spares_workspace);
-        let allowed = |(time, it): (f64, &field::Candidate)| {
+        let bans_partials = (cell.is_endless && stops_growing) || (cell.is_last && self.workspace_is_optional);
+        let allowed = |(time, it): (f64, &Candidate)| {
             if bans_partials && it.leaves_partials() { f64::INFINITY } else { time }
         };
-        field.times(cell).zip(&field.candidates).map(allowed).collect()
+        contest.times(cell).zip(&contest.candidates).map(allowed).collect()
     }
 
-    fn strategies(self, field: &Field, cells: &[Cell], orders: Option<&[Order]>) -> Vec<(Calls, Strategy)> {
+    fn strategies(self, contest: &Contest, cells: &[Cell], orders: Option<&[Order]>) -> Vec<(Calls, Strategy)> {
         let lengths: Vec<_> = cells.chunk_by(|a, b| a.lengths == b.lengths).collect();
         let losses = |at: usize, cell| {
-            let Some(orders) = orders else { return portfolio::losses(&self.times(field, cell)) };
-            let keeps_order = |it: &field::Candidate| Order::of(&it.schedule, self.request) == orders[at];
-            let times = field.times(cell).zip(&field.candidates);
-            portfolio::losses(
-                &times.map(|(time, it)| if keeps_order(it) { time } else { f64::INFINITY }).collect::<Vec<_>>(),
-            )
+            let Some(orders) = orders else { return portfolio::losses(&self.times(contest, cell)) };
+            let keeps_order = |it: &Candidate| Order::of(&it.schedule, self.request) == orders[at];
+            let in_order = |(time, it)| if keeps_order(it) { time } else { f64::INFINITY };
+            let times: Vec<_> = contest.times(cell).zip(&contest.candidates).map(in_order).collect();
+            let is_left_over = self.takes_every_call && times.iter().all(|time| time.is_infinite());
+            portfolio::losses(&if is_left_over { self.times(contest, cell) } else { times })
         };
         let losses: Vec<_> =
             (0..lengths.len()).flat_map(|at| lengths[at].iter().map(move |cell| losses(at, cell))).collect();
@@ -166,7 +173,7 @@ impl<'a> Class<'a> {
 
         let mut routes = Vec::<(Calls, Strategy)>::new();
         for cells in lengths {
-            for (calls, strategy) in self.tiers(field, cells, &mut picked) {
+            for (calls, strategy) in self.tiers(contest, cells, &mut picked) {
                 let continues = |(known, same): &&mut (Calls, Strategy)| {
                     known.lengths.end() + 1 == *calls.lengths.start()
                         && known.samples == calls.samples
@@ -179,21 +186,32 @@ impl<'a> Class<'a> {
             }
         }
         routes.sort_by_key(|(calls, _)| *calls.samples.end());
+        // Open sizes can make more sets than any cell has.
+        let last = &cells[cells.len() - 1];
+        if self.request.len == LenRange::ALL && *last.samples.end() < u64::MAX {
+            let takes_all = |schedule: &Schedule| schedule.len == LenRange::ALL && !schedule.meets_in_workspace();
+            let known = routes.iter().map(|(_, strategy)| strategy).find(|it| takes_all(&it.schedule)).cloned();
+            let new = || contest.candidates.iter().find(|it| it.schedule.len == LenRange::ALL && !it.leaves_partials());
+            routes
+                .extend(known.or_else(|| Some(contest.strategy(new()?, last))).map(|strategy| (Calls::ALL, strategy)));
+        }
         routes
     }
 
     /// The strategies for the `cells` of one length, which get the next of the `picked` candidates.
     fn tiers(
         self,
-        field: &Field,
+        contest: &Contest,
         cells: &[Cell],
         picked: impl Iterator<Item = Option<usize>>,
     ) -> Vec<(Calls, Strategy)> {
         let mut tiers = Vec::<(Calls, Strategy)>::new();
-        for (cell, candidate) in cells.iter().zip(picked).filter_map(|(cell, it)| Some((cell, &field.candidates[it?])))
+        for (cell, candidate) in
+            cells.iter().zip(picked).filter_map(|(cell, it)| Some((cell, &contest.candidates[it?])))
         {
             // A final class sums as its most samples need, which serves for fewer too.
-            let strategy = field.strategy(candidate, if self.is_final { &cells[cells.len() - 1] } else { cell });
+            let strategy =
+                contest.strategy(candidate, if self.takes_every_call { &cells[cells.len() - 1] } else { cell });
             match tiers.last_mut() {
                 Some((calls, same)) if *same == strategy => {
                     calls.samples = *calls.samples.start()..=*cell.samples.end()
@@ -203,7 +221,7 @@ impl<'a> Class<'a> {
                     let fewest = if candidate.leaves_partials() { *cell.samples.start() } else { 0 };
                     let (samples, lengths) = (fewest..=*cell.samples.end(), cell.lengths.clone());
                     tiers.push((
-                        Calls { samples, lengths, limits_sums: strategy.totals.is_some() && !self.is_final },
+                        Calls { samples, lengths, limits_sums: strategy.totals.is_some() && !self.takes_every_call },
                         strategy,
                     ));
                 }

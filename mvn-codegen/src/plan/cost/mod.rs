@@ -1,7 +1,7 @@
 //! An estimate of the time that a launch takes, from its [`Profile`], a call's sizes and a GPU's constants.
 //!
-//! A launch runs in *waves*, each of as many blocks as are resident at once. A wave takes the longest of three times, and a
-//! little more if another is nearly as long:
+//! A launch runs in *waves*, each of as many blocks as are resident at once. A wave takes the longest of three
+//! times, and a little more if another is nearly as long:
 //!
 //! - what memory takes to move its bytes;
 //! - what a multiprocessor takes to start its blocks;
@@ -178,7 +178,7 @@ impl Machine {
     }
 }
 
-/// Their 8-norm, which is at most 15% above their maximum. Unlike a maximum, it tells apart the launches that memory limits.
+/// Their 8-norm, which is at most 15% above their maximum. Unlike that, it tells apart launches that memory limits.
 fn about_the_longest(times: [f64; 3]) -> f64 {
     let squared = |time: f64| time * time;
     times.into_iter().map(|time| squared(squared(squared(time)))).sum::<f64>().sqrt().sqrt().sqrt()

@@ -9,7 +9,8 @@ use crate::plan::task::{Draft, Tasks};
 use crate::plan::{Strategy, Totals};
 use crate::{Extent, Operands, Schedule, Sharing};
 
-pub(in crate::plan) struct Field<'a> {
+/// The candidates of one class of calls.
+pub(in crate::plan) struct Contest<'a> {
     request: Request<'a>,
     machine: Machine,
     budget: Budget,
@@ -44,7 +45,7 @@ struct Passes {
     launches: Vec<Profile>,
 }
 
-impl<'a> Field<'a> {
+impl<'a> Contest<'a> {
     /// `size` turns the problem's sizes into those of the cells.
     pub fn new(tasks: &'a Tasks, request: Request<'a>, menu: Menu, size: impl Fn(Extent) -> Extent + Copy) -> Self {
         let (problem, gpu) = (&tasks.whole.problem, &tasks.whole.gpu);
@@ -59,21 +60,21 @@ impl<'a> Field<'a> {
         };
         let (machine, budget) = (tasks.machine, Budget::of(problem, gpu).map(size));
         let (candidates, passes, columns) = Default::default();
-        let mut field = Self { request, machine, budget, candidates, passes, columns };
+        let mut contest = Self { request, machine, budget, candidates, passes, columns };
         if problem.spec.summed().is_empty() {
-            field.candidates = listed(request, menu, &|_| Summing::Nothing);
-            return field;
+            contest.candidates = listed(request, menu, &|_| Summing::Nothing);
+            return contest;
         }
         let parts = tasks.parts();
         if request.sums_along() {
-            field.candidates = listed(request, menu, &|schedule| Summing::Along(request.seated_along(schedule)));
+            contest.candidates = listed(request, menu, &|schedule| Summing::Along(request.seated_along(schedule)));
         }
         // Blocks that each sum a whole piece leave so few subtotals that passes of their own are only a last resort.
         let sums_pieces =
             |it: &Candidate| it.launches.iter().any(|it| it.sizing.subtotals.is_some_and(|it| it.over_piece));
-        let is_last_resort = field.candidates.iter().any(sums_pieces) && !problem.spec.batch_invariant;
+        let is_last_resort = contest.candidates.iter().any(sums_pieces) && !problem.spec.batch_invariant;
         let menu = if is_last_resort { Menu::Sparse } else { menu };
-        field.candidates.extend(match &parts.stored {
+        contest.candidates.extend(match &parts.stored {
             Some(task) => listed(Request { task, ..request }, menu, &|_| Summing::Apart),
             // With nothing to launch, a schedule only says which calls a strategy takes.
             None => vec![Candidate {
@@ -88,17 +89,18 @@ impl<'a> Field<'a> {
             let blocks = blocks.into_iter().min().unwrap_or(1);
             let launches =
                 profiles(parts.passes.iter().zip(&schedules).map(|(it, &own)| it.draft(own, blocks)).collect());
-            field.passes.push(Passes { schedules, blocks, launches });
+            contest.passes.push(Passes { schedules, blocks, launches });
         }
         let columns =
             |outputs: Operands| outputs.take(1).map(|it| problem.geometry.columns(it)).map(|it| (size(it.0), it.1));
         let apart = parts.passes.iter().map(|pass| pass.in_rows.problem.spec.summed()).collect();
-        field.columns = [problem.summed_alike(), apart].map(|all: Vec<_>| all.into_iter().flat_map(columns).collect());
-        field
+        contest.columns =
+            [problem.summed_alike(), apart].map(|all: Vec<_>| all.into_iter().flat_map(columns).collect());
+        contest
     }
 
     /// Keeps the ways to sum outputs that fit the budget in every call up to the `last` cell, whatever its open sizes.
-    pub fn without_conditions(mut self, last: &Cell) -> Self {
+    pub fn always_within_budget(mut self, last: &Cell) -> Self {
         let geometry = &self.request.task.problem.geometry;
         let is_closed = (volume(&geometry.kept).symbols | volume(&geometry.reduced).symbols).is_empty();
         let fits = |launch: &Profile| {
@@ -126,7 +128,7 @@ impl<'a> Field<'a> {
         let problem = &self.request.task.problem;
         let has_long_sets = || problem.set_bytes().with_product(*cell.lengths.start()) >= problem.least_piece_bytes();
         let can_spread = match schedule.sharing {
-            // Each set needs two pieces, even on a GPU that has fewer multiprocessors than the planned one.
+            // With two pieces for each set, the grid is resident even on a GPU that has fewer multiprocessors.
             Sharing::Cooperative { blocks } => {
                 !cell.is_endless && 2 * launches[0].sizing.shape(cell.sizes).blocks <= blocks.into() && has_long_sets()
             }
