@@ -53,6 +53,7 @@ const TYPICAL: [(Gpu, Ratings); 7] = [
 
 impl Ratings {
     pub const H100: Self = Self::new(3352, 50, 1980);
+    pub const H200: Self = Self::new(4814, 60, 1980);
 
     pub const fn new(gigabytes_per_second: u32, l2_megabytes: u32, megahertz: u32) -> Self {
         Self { gigabytes_per_second, l2_megabytes, megahertz }

@@ -17,7 +17,8 @@ const VECTOR: u64 = 8;
 /// The adjacent elements that a few lanes sum for one channel of an image, if its size allows.
 const SUMMED_RUN: u64 = 64;
 
-/// A length of time that is a multiple of this is seldom so by chance, and is worth kernels of its own.
+/// A length of time that is a multiple of this is seldom so by chance, and is worth kernels of its own. So is a
+/// shorter one that fills whole vectors, which would spend most of its time on peeling.
 const ROUND_TIME: u64 = 256;
 
 /// Whether an axis of this `size`, which has no weights to tell by, is likelier a row's width than a length of time.
@@ -101,7 +102,8 @@ impl Problem {
     fn known_divisor(&self, dim: &Dim) -> u64 {
         let (spec, size) = (&self.spec, dim.size.factor);
         let can_peel = !spec.batch_invariant && is_contiguous(&self.geometry.reduced, spec.lead());
-        let is_round = size.is_multiple_of(if self.domain.shape.len() > 3 { VECTOR } else { ROUND_TIME });
+        let is_round =
+            size.is_multiple_of(if self.domain.shape.len() > 3 || size < ROUND_TIME { VECTOR } else { ROUND_TIME });
         match dim.strides[self.geometry.guide.unwrap_or(spec.lead())] {
             Extent::ONE if is_round && !spec.summed().is_empty() && size.is_multiple_of(SUMMED_RUN) => SUMMED_RUN,
             Extent::ONE if is_round || !can_peel => gcd(size, VECTOR),

@@ -73,6 +73,15 @@ fn the_planner_chooses_what_is_known_to_be_quick() {
     assert!(matches!(image.tiling, Tiling::Interleaved { columns: 8.., .. }), "{image:?} cuts cache lines");
 }
 
+/// Peeled planes would leave a subtotal for each pixel, and one block would add them all up.
+#[test]
+fn the_gradients_of_few_channels_in_many_odd_planes_are_summed_apart() {
+    for gpu in [Gpu::H100, Gpu::H100.rated(4814, 60, 1980)] {
+        let case = Case { opened: true, ..Case::planar("planes", BF16, &[773, 3, 1089], 3).affine().backward() };
+        assert!(!case.strategy(&gpu).unwrap().unwrap().totals.unwrap().apart.is_empty());
+    }
+}
+
 #[test]
 fn an_unknown_gpu_with_half_the_bandwidth_takes_twice_as_long_on_a_large_tensor() {
     let trial = trial(&Case::layer("rows", BF16, &[65_536, 1024]));

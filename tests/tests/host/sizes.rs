@@ -24,7 +24,7 @@ fn every_size_of_a_request_opens_to_the_same_problem() {
     for request in REQUESTS {
         for step in [|case| case, Case::backward] {
             let open = |size| step(request(size)).problem().unwrap().opened().unwrap().0;
-            let problems: HashSet<_> = [2, 3, 16, 77, 1000, 4000].map(open).into();
+            let problems: HashSet<_> = [2, 3, 20, 77, 1000, 4000].map(open).into();
             assert_eq!(problems.len(), 1, "{}", request(2).name);
         }
     }
@@ -35,6 +35,7 @@ fn round_sizes_of_planes_share_a_problem_of_their_own() {
     let open =
         |shape: &[usize]| Case::planar("planes", BF16, shape, 32).affine().problem().unwrap().opened().unwrap().0;
     assert_eq!(open(&[1, 64, 512]), open(&[1, 64, 4096]));
+    assert_eq!(open(&[1, 64, 512]), open(&[1, 64, 64]));
     assert_ne!(open(&[1, 64, 512]), open(&[1, 64, 520]));
     assert_eq!(open(&[1, 64, 8, 64]), open(&[1, 64, 8, 65]));
     assert_ne!(open(&[1, 64, 8, 64]), open(&[1, 64, 7, 7]));

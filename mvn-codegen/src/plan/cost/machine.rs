@@ -24,6 +24,8 @@ machine! {
     launch,
     /// The launch that adds subtotals up.
     totals,
+    /// What each row adds to that, if they are very many.
+    further_row,
 
     /// The bytes that memory moves in a microsecond.
     bandwidth,

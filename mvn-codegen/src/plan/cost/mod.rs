@@ -24,6 +24,9 @@ const CLUSTER_GROUP: u64 = 18;
 /// A cluster starts only when all its blocks have room, so about one place in this many is empty.
 const PLACES_FOR_A_GAP: u64 = 10;
 
+/// The rows of subtotals that the constant `totals` pays for.
+const USUAL_ROWS: f64 = 2048.0;
+
 /// After this many trips, half of the blocks that share a cache line no longer reach it at the same time.
 const DRIFTING_TRIPS: f64 = 20.0;
 
@@ -41,6 +44,8 @@ pub struct Load {
     turns: f64,
     trips: f64,
     subtotal_bytes: f64,
+    /// The rows of subtotals beyond the usual, which the few threads for a column must add up.
+    further_rows: f64,
     /// The chunks that a block reads again, and the part of its elements that those are.
     rereads: f64,
     reread_part: f64,
@@ -52,7 +57,7 @@ pub struct Load {
 impl Load {
     /// Those of a call's `launches`, in their order.
     pub(super) fn of(launches: &[Profile], sizes: Sizes) -> impl Iterator<Item = Self> {
-        launches.iter().scan(0, move |left, &Profile { ref sizing, elements, block, traffic, steps }| {
+        launches.iter().scan(0, move |left, &Profile { ref sizing, elements, columns, block, traffic, steps }| {
             let (shape, chunks) = (sizing.shape(sizes), sizing.grid.chunks(sizes.len));
             let (blocks, pieces) = (shape.blocks.saturating_mul(shape.pieces).max(1), shape.pieces as f64);
             let (share, trips) = (chunks as f64 / pieces, chunks.div_ceil(shape.pieces) as f64);
@@ -61,6 +66,7 @@ impl Load {
                 + pieces * block.levels * f64::from(block.is_cooperative || steps.merges_cluster);
             let all = elements.iter().fold(sizes.count as f64, |all, it| all * it.at(sizes.len) as f64);
             let planes = sizing.subtotals.map_or(0, |it| it.planes) as f64;
+            let columns = columns.0.at(sizes.len) as f64 * if columns.1 { sizes.count as f64 } else { 1.0 };
             Some(Self {
                 block,
                 traffic,
@@ -71,6 +77,7 @@ impl Load {
                 turns: shape.turns as f64,
                 trips,
                 subtotal_bytes: shape.subtotals as f64 * planes * 4.0 / blocks as f64,
+                further_rows: (shape.subtotals as f64 / columns - USUAL_ROWS).max(0.0),
                 rereads,
                 reread_part: rereads / share,
                 partials: (merged * steps.merged_sets).ceil(),
@@ -127,6 +134,7 @@ impl Machine {
             + self.launch
             + code * self.fetch
             + f64::from(load.steps.subtotals > 0.0) * self.totals
+            + load.further_rows * self.further_row
             + f64::from(block.is_cooperative) * block.levels * self.grid_barrier
     }
 

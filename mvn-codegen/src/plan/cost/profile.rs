@@ -21,6 +21,8 @@ pub(in crate::plan) struct Profile {
     pub sizing: Sizing,
     /// The elements of a sample, as its sets and those of a set.
     pub(super) elements: [Extent; 2],
+    /// Those of the smallest output that it sums, and whether they are to be multiplied by the count.
+    pub(super) columns: (Extent, bool),
     pub(super) block: Block,
     pub(super) traffic: Traffic,
     pub(super) steps: Steps,
@@ -92,9 +94,13 @@ impl Profile {
     /// `size` turns the kernel's sizes into those of the calls to estimate.
     pub fn of(Draft { kernel, sizing }: &Draft, size: impl Fn(Extent) -> Extent + Copy) -> Self {
         let (geometry, block) = (&kernel.variant.geometry, Block::of(kernel));
+        let columns = kernel.variant.spec.summed().map(|it| geometry.columns(it)).map(|it| (size(it.0), it.1));
         Self {
             sizing: sizing.map(size),
             elements: [&geometry.kept, &geometry.reduced].map(|dims| size(volume(dims))),
+            columns: columns
+                .min_by_key(|&(columns, per_count)| (per_count, columns.factor))
+                .unwrap_or((Extent::ONE, false)),
             traffic: Traffic::of(kernel),
             steps: Steps::of(kernel, sizing, &block),
             block,

@@ -11,6 +11,7 @@ const H100: Machine = Machine {
     call: 6.27e-1,
     launch: 4.90e-1,
     totals: 1.23e0,
+    further_row: 1.10e-3,
     bandwidth: 3.07e6,
     l2_bytes: 1.38e7,
     shared_line: 1.89e1,
@@ -50,9 +51,56 @@ const H100: Machine = Machine {
     subtotal: 1.66e1,
 };
 
+const H200: Machine = Machine {
+    call: 4.74e-1,
+    launch: 4.33e-1,
+    totals: 1.12e0,
+    further_row: 1.43e-3,
+    bandwidth: 3.83e6,
+    l2_bytes: 6.39e6,
+    shared_line: 4.99e1,
+    partial_write: 1.18e2,
+    subtotal_byte: 3.63e0,
+    exposed_at_first: 5.95e-1,
+    exposed: 5.07e-1,
+    exposed_looking_ahead: 3.18e-1,
+    exposed_alone: 1.82e-1,
+    exposed_by_warp: 5.87e-3,
+    exposed_in_trips: 9.38e-2,
+    cache_bandwidth: 1.51e5,
+    stretch: 5.84e1,
+    block_start: 1.51e-1,
+    chunk: 8.33e-2,
+    late_input: 3.46e-1,
+    staging: 9.44e-1,
+    warp_at_barrier: 1.90e-2,
+    cluster_meeting: 3.05e-1,
+    grid_barrier: 1.08e0,
+    issue_rate: 5.73e3,
+    instruction: 8.51e-4,
+    fetch: 1.28e-3,
+    backward_vector: 1.63e-1,
+    trip: 3.28e1,
+    operation: 3.35e-1,
+    costly_operation: 9.33e-1,
+    deviation: 3.96e0,
+    gather: 6.93e0,
+    mask: 1.02e1,
+    shift: 2.08e1,
+    transposed_run: 2.13e1,
+    stashing: 1.00e1,
+    looking_ahead: 9.72e0,
+    strip_value: 1.67e2,
+    partial: 3.60e1,
+    subtotal: 1.11e1,
+};
+
 impl Machine {
     /// The table of this GPU, or else an H100's, scaled by their ratings.
     pub fn of(gpu: &Gpu) -> Self {
+        if gpu.architecture() == 90 && gpu.ratings() == Ratings::H200 {
+            return H200;
+        }
         let (known, rated, own) = (H100, Ratings::H100, gpu.ratings());
         let ratio = |own: u32, known: u32| f64::from(own) / f64::from(known);
         let speed = ratio(own.megahertz, rated.megahertz);
