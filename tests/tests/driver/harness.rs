@@ -14,7 +14,9 @@ static GREEN: LazyLock<PathBuf> = LazyLock::new(|| stand_in::build(env!("CARGO_T
 
 fn rerun(folder: &Path, settings: &[(&str, u32)]) {
     let settings = settings.iter().map(|(name, value)| (name, value.to_string()));
-    process::passes(process::rerun(&[]).env("LD_LIBRARY_PATH", folder).envs(settings));
+    // malloc counts the freed blocks in a thread's cache as in use, which would pass for a leak.
+    let no_cache = ("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
+    process::passes(process::rerun(&[]).env("LD_LIBRARY_PATH", folder).envs([no_cache]).envs(settings));
 }
 
 /// Runs `test` in a process whose driver is the stand-in, with these variables set.
