@@ -1,5 +1,7 @@
 //! The constants of each GPU. `mvn-tune fit` prints such a table from the times in `bench/tune/timings`.
 
+#![allow(clippy::approx_constant, reason = "a fitted value may come close to any other")]
+
 use super::Machine;
 use crate::Gpu;
 use crate::gpu::Ratings;
