@@ -17,7 +17,7 @@ from mvnorm.torch._steps import LIBRARY, PLAIN_TYPES
 _Result = TypeVar("_Result")
 
 # It allocates as Inductor's code does.
-_replay = _native.Replayer(
+replay = _native.Replayer(
     LIBRARY,
     PLAIN_TYPES,
     (NoneType, bool, torch.dtype, Signature),
@@ -26,6 +26,7 @@ _replay = _native.Replayer(
     lambda x, blank: Blank(*blank).beside(x),
     getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device),
 ).call
+"""Takes a function, its arguments, and a number that stands for any modes on which the function depends."""
 
 
 def replayed(function: Callable[..., _Result], *arguments: Any) -> _Result:
@@ -39,7 +40,7 @@ def replayed(function: Callable[..., _Result], *arguments: Any) -> _Result:
     modes = +(is_grad_enabled() and not is_inference_mode_enabled())
     if _is_any_autocast_enabled():
         modes += 2 * is_autocast_enabled("cuda") + 4 * is_autocast_enabled("cpu")
-    return _replay(function, arguments, modes)
+    return replay(function, arguments, modes)
 
 
 class Joined(torch.autograd.Function):

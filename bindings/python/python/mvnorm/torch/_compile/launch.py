@@ -14,6 +14,7 @@ from mvnorm import _formulas
 from mvnorm._options import Options
 from mvnorm.torch import _formula_ops
 from mvnorm.torch._formula_steps import launch
+from mvnorm.torch._replay import replay
 from mvnorm.torch._signature import usual
 
 
@@ -28,8 +29,13 @@ class Forward:
         self._read = listed[: len(listed) - len(scalars)]
         self._scalars = dict(zip(listed[len(self._read) :], scalars, strict=True))
         self._written = [*_formulas.names(text)[1], *(["saved"] if saves else [])]
+        # A replay knows a function by its address, and each look at a method makes a new one.
+        self._launch_first = self._launch
 
-    def __call__(self, read: Sequence[Tensor], written: Sequence[Tensor]) -> None:
+    def __call__(self, *arguments: Any) -> None:
+        replay(self._launch_first, arguments, 0)
+
+    def _launch(self, read: Sequence[Tensor], written: Sequence[Tensor]) -> None:
         inputs = dict(zip(self._read, read, strict=False), **self._scalars)
         launch(self._formula, "normalize", self._options, inputs, dict(zip(self._written, written, strict=False)), {})
 
@@ -50,7 +56,7 @@ class Backward(Forward):
 
         self._others = others
 
-    def __call__(self, read: Sequence[Tensor], written: Sequence[Tensor], sizes: tuple[int, ...] = ()) -> None:
+    def _launch(self, read: Sequence[Tensor], written: Sequence[Tensor], sizes: tuple[int, ...] = ()) -> None:
         inputs = self._others(sizes) | dict(zip(self._read, read, strict=False))
         launch(self._formula, "backward", self._options, inputs, dict(zip(self._written, written, strict=False)), {})
 
