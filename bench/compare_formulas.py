@@ -54,7 +54,8 @@ def error(formula: Formula, function: Function, inputs: Tensors, gradients: Tens
     wide = tuple(t.detach().double().requires_grad_(t.requires_grad) for t in inputs)
     want = formula.dequantize(*step(formula.function, wide, tuple(g.double() for g in gradients)))
     got = formula.dequantize(*step(function, inputs, gradients))
-    return float(torch.stack([(g.double() - w).norm() / w.norm() for g, w in zip(got, want, strict=True)]).max())
+    errors = [(g.double() - w).norm() / w.norm() for g, w in zip(got, want, strict=True)]
+    return float(torch.stack(errors).detach().max())
 
 
 def prepare(formula: Formula, args: argparse.Namespace, gpu: RLock) -> tuple[dict[str, Function], Row]:

@@ -4,6 +4,7 @@
 import argparse
 import copy
 import functools
+import math
 import random
 import statistics
 import sys
@@ -24,7 +25,7 @@ from harness import Comparison, Row, alone, capture, reporting, time_graphs
 
 BACKENDS = {"inductor": "inductor", "mvn": "mvnorm", "patched": "inductor"}
 TOLERANCE = 0.1  # bf16 rounding, compounded over all the layers
-ROUNDS, CALLS = 7, 4
+ROUNDS, ROUND_US = 15, 50_000
 
 
 def chosen(args: argparse.Namespace) -> list[Architecture]:
@@ -78,18 +79,20 @@ def prepare(architecture: Architecture, args: argparse.Namespace, gpu: RLock) ->
     return runs, row
 
 
-def wall_microseconds(run: Run) -> float:
+def wall_microseconds(run: Run, calls: int) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
-    for _ in range(CALLS):
+    for _ in range(calls):
         run()
     torch.cuda.synchronize()
-    return (time.perf_counter() - start) * 1e6 / CALLS
+    return (time.perf_counter() - start) * 1e6 / calls
 
 
 def measure(_: Architecture, runs: dict[str, Run], row: Row) -> None:
     """The sides take turns in shuffled rounds, so that a drift of the clocks falls on all."""
-    rounds = [{s: wall_microseconds(runs[s]) for s in random.sample(list(runs), len(runs))} for _ in range(ROUNDS)]
+    calls = math.ceil(ROUND_US / max((wall_microseconds(run, 2) for run in runs.values()), default=1))
+    orders = [random.sample(list(runs), len(runs)) for _ in range(ROUNDS)]
+    rounds = [{side: wall_microseconds(runs[side], calls) for side in order} for order in orders]
     row["wall_us"] = {side: round(statistics.median(times[side] for times in rounds), 1) for side in runs}
     captured = {}
     for side, run in runs.items():

@@ -32,8 +32,8 @@ SMALL = {
     "channel_rms_silu": lambda: (data(1, 24, 2, 3, 5), near(1, 24)),
     "batch_add_relu": lambda: (image(4, 16, 3, 5), image(4, 16, 3, 5), *affine(16, F32)),
 }
-# Inductor is as fast on these: aligned rows with pointwise neighbours, in inference.
-TIES = {"add-rms", "sandwich", "gate-after", "layer-scale"}
+# Inductor is as fast on these: rows of a power of two with pointwise neighbours, in inference.
+TIES = {"add-rms", "gate-after", "layer-scale"}
 DISTINCT = {(formula.function, formula.group == "train"): formula for formula in FORMULAS}.values()
 
 
@@ -72,6 +72,6 @@ def test_at_full_size_on_a_gpu_only_ties_are_declined(formula: Formula) -> None:
         arguments = [torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype) for tensor in blanks]
         compiled(formula.function, options={})(*for_training(formula, arguments))
     if formula.name in TIES:
-        assert seen.reasons == ["is on aligned rows with pointwise neighbours, where Inductor is as fast"]
+        assert seen.reasons == ["is on rows of a power of two with pointwise neighbours, where Inductor is as fast"]
     else:
         assert seen.calls == ["evaluate"]

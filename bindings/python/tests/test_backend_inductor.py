@@ -16,7 +16,7 @@ from backend_runs import TAKE_ALL, assert_like_eager, compiled, leaf, outcome, r
 from exact import assert_near
 from torch import Tensor, nn
 from torch._dynamo.utils import counters
-from torch._inductor.utils import run_and_get_code
+from torch._inductor.utils import get_code, run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 from mvnorm.torch import CompileReport, _compile, evaluate
@@ -89,6 +89,19 @@ def test_an_image_stays_channels_last_between_convolutions(device: str) -> None:
     assert_near(y, model(x), 1e-5 if device == "cpu" else 1e-2)
     assert "mvnorm_launch" in code
     assert "_fused_" not in code
+
+
+@torch._inductor.config.patch(force_pointwise_cat=True, force_layout_optimization=True)
+def test_an_image_that_inductor_computes_is_laid_out_for_the_next_convolution(device: str) -> None:
+    def join(x: Tensor, skip: Tensor, weight: Tensor) -> Tensor:
+        return F.conv2d(F.group_norm(torch.cat((x, skip), 1), 4), weight, padding=1)
+
+    x, skip, weight = (torch.randn(shape, device=device) for shape in [(2, 8, 4, 4), (2, 8, 4, 4), (16, 16, 3, 3)])
+    weight = weight.contiguous(memory_format=torch.channels_last)
+    with watching("inductor"):
+        code = "".join(get_code(compiled(join), x, skip, weight))
+    assert "(2, 16, 4, 4), (256, 1, 64, 16)" in code
+    assert "(2, 16, 4, 4), (256, 16, 4, 1)" not in code.split("extern_kernels.convolution(")[0]
 
 
 def test_only_an_image_that_is_returned_may_change_its_layout() -> None:
@@ -188,6 +201,8 @@ def test_autocasts_narrowing_joins_the_formula() -> None:
     seen = assert_like_eager(Projections(), leaf(5, 16), error=8e-3)
     assert seen.formulas == ["y1 = (norm(x1, 1e-5) * p1 + p2) as bf16"]
     assert not torch.is_autocast_enabled("cpu")
+    # The products keep their biases, which they add for nothing.
+    assert (seen.calls.count("linear"), "add" in seen.calls) == (2, False)
 
 
 def test_inference_mode() -> None:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from backend_runs import as_if_on_a_gpu, compiled, rms, watching
 from torch._subclasses import FakeTensorMode
 
-TIE = "is on aligned rows with pointwise neighbours, where Inductor is as fast"
+TIE = "is on rows of a power of two with pointwise neighbours, where Inductor is as fast"
 LOSES = "would not repay what Inductor saves by fusing it with"
 ROWS, IMAGES = (8192, 1024), (8, 64, 64, 64)
 
@@ -16,6 +16,8 @@ CASES = {
     "rows in training": (rms, ROWS, True, None),
     "few rows": (rms, (16, 1024), False, None),
     "long rows": (rms, (64, 1 << 17), False, None),
+    "rows of another length": (rms, (8192, 768), False, None),
+    "those after a concatenation": (lambda x: rms(torch.cat((x, x))), (8192, 768), False, f"{LOSES} cat"),
     "odd rows": (rms, (8192, 1001), False, None),
     "odd rows in training": (rms, (8192, 1001), True, None),
     "rows that a permutation shows": (lambda x: rms(x.flatten(2).mT.mT), IMAGES, False, TIE),

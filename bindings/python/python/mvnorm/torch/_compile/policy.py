@@ -30,6 +30,7 @@ _LEADS: list[tuple[float, Callable[[Match], bool]]] = [
     (1.2, lambda match: match.has_gradient),  # backward, train
     (1.1, lambda match: any(_differs_between_sets(match, port) for port in match.inputs.values())),  # adaln
     (1.1, lambda match: sum(map(_bytes, _ports(match))) <= _SMALL_BYTES),  # decode
+    (1.05, lambda match: _set_size(match).bit_count() > 1),  # swin, qwen-7b: Triton's blocks are powers of two
 ]
 
 # Inductor fuses nothing into the operators whose names hold these.
@@ -42,7 +43,7 @@ def objection(match: Match) -> str | None:
         return "is not on an NVIDIA GPU"
     lead = max((lead for lead, holds in _LEADS if holds(match)), default=1.0)
     if lead == 1:
-        return "is on aligned rows with pointwise neighbours, where Inductor is as fast"
+        return "is on rows of a power of two with pointwise neighbours, where Inductor is as fast"
     moved, lost = sum(map(_bytes, _ports(match))), dict(_lost_fusions(match))
     if moved + 2 * sum(map(_bytes, lost)) >= lead * moved:
         return f"would not repay what Inductor saves by fusing it with {next(iter(lost.values()))}"

@@ -1,8 +1,10 @@
 """All that the backend needs of Inductor's and Dynamo's private parts. If one is missing, importing this fails."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from hashlib import sha256
+from itertools import chain
 from typing import Any
 
 import torch
@@ -29,6 +31,7 @@ _require_contiguous = ExternKernel.require_contiguous
 # These are used only while a graph is lowered, which is too late to miss them.
 _ = PythonWrapperCodegen.codegen_sizevar, GraphLowering.find_nodes_prefer_channels_last, config.fx_wrapper
 _FORWARD, _BACKWARD = torch.ops.mvnorm.evaluate.default, torch.ops.mvnorm.evaluate_backward.default
+_CHANNELS_LAST = (0, 2, 3, 1)
 
 
 class Compiler:
@@ -73,7 +76,9 @@ class _Launch(ExternKernel):
         return False
 
     def codegen(self, wrapper: Any) -> None:
-        name, tensors = f"mvnorm_{self.get_name()}", [buffer.codegen_reference() for buffer in self.inputs]
+        # A model's layers get one name, and so share the recordings of their calls.
+        name = f"mvnorm_{sha256(self._maker.encode()).hexdigest()[:16]}"
+        tensors = [buffer.codegen_reference() for buffer in self.inputs]
         wrapper.header.writeline(f"import {launch.__name__} as mvnorm_launch")
         wrapper.header.writeline(f"{name} = mvnorm_launch.{self._maker}")
         groups = [tensors[: self._reads], tensors[self._reads :]]
@@ -86,7 +91,10 @@ def _tuple(items: Sequence[str]) -> str:
 
 
 def _lower(maker: str, read: Sequence[Any], whole: Sequence[Any], sizes: Sequence[Any] | None = None) -> list[Any]:
-    """mvn is fastest where the tensors of the `whole` shape lie alike, so the unsettled follow the first settled."""
+    """mvn is fastest where the tensors of the `whole` shape lie alike, so the unsettled follow the first settled.
+
+    If none is settled, they lie as a convolution of the result needs, which saves a transposition.
+    """
 
     def is_whole(shape: Sequence[Any]) -> bool:
         equal = map(V.graph.sizevars.statically_known_equals, shape, map(size_of, whole))
@@ -94,7 +102,8 @@ def _lower(maker: str, read: Sequence[Any], whole: Sequence[Any], sizes: Sequenc
 
     read = [_realize(tensor) for tensor in read]
     streams = sorted((tensor for tensor in read if is_whole(tensor.get_size())), key=_is_unsettled)
-    order = next(filter(None, map(_settled_order, streams)), tuple(range(len(whole))))
+    convolved = _convolved_orders(len(whole)) if all(map(_is_unsettled, streams)) else ()
+    order = next(filter(None, chain(convolved, map(_settled_order, streams))), tuple(range(len(whole))))
     for index, tensor in enumerate(read):
         if is_whole(tensor.get_size()) and _is_unsettled(tensor):
             read[index] = _require_order(tensor, [order[::-1].index(axis) for axis in range(len(order))])
@@ -114,6 +123,14 @@ def _lower(maker: str, read: Sequence[Any], whole: Sequence[Any], sizes: Sequenc
             V.graph.nodes_prefer_channels_last.discard(users[index])
     _Launch(maker, read, written, sizes)
     return written
+
+
+def _convolved_orders(rank: int) -> Iterator[tuple[int, ...]]:
+    """Those in which convolutions read the current call's results."""
+    for user in (user for result in V.graph.current_node.users for user in result.users):
+        if user.target is torch.ops.aten.convolution.default and user.meta["val"].dim() == rank:
+            is_moved = rank == len(_CHANNELS_LAST) and user in V.graph.nodes_prefer_channels_last
+            yield _CHANNELS_LAST if is_moved else launch.order_of(user.meta["val"])
 
 
 def _returned_order(result: fx.Node) -> tuple[int, ...] | None:

@@ -23,41 +23,22 @@ Rule = Callable[..., fx.Node | None]
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-def _product(build: Builder, node: fx.Node, *args: Any, **kwargs: Any) -> fx.Node | None:
-    """Autocast narrows a product's arguments inside the call."""
-    narrowed = _narrowed(build, node, args)
-    return build.add(node.target, *narrowed, **kwargs) if build.nodes else None
-
-
-def _narrowed(build: Builder, node: fx.Node, args: tuple[Any, ...]) -> list[Any]:
-    dtype = example(node).dtype
-
-    def is_cast(arg: object) -> bool:
-        is_computed = isinstance(arg, fx.Node) and arg.op.startswith("call") and isinstance(example(arg), Tensor)
-        return is_computed and dtype in _HALVES and example(arg).dtype == torch.float32
-
-    return [build.cast(arg, dtype) if is_cast(arg) else arg for arg in args]
-
-
-def _convolution(build: Builder, node: fx.Node, *args: Any, **kwargs: Any) -> fx.Node | None:
-    """On a GPU, Inductor adds the bias apart too, but only after every pass."""
-    bias, result = kwargs.get("bias", args[2] if len(args) > 2 else None), example(node)
+def _bias(build: Builder, node: fx.Node, *args: Any, **kwargs: Any) -> fx.Node | None:
+    """On a GPU, Inductor adds a convolution's bias apart too, but only after every pass."""
+    bias, result = kwargs.pop("bias", args[2] if len(args) > 2 else None), example(node)
     if bias is None or len(args) < 2:
-        return _product(build, node, *args, **kwargs)
-    kwargs.pop("bias", None)
-    product = build.add(
-        node.target, *_narrowed(build, node, args[:2]), *([None, *args[3:]] if args[2:] else []), **kwargs
-    )
+        return None
+    product = build.add(node.target, *args[:2], *([None, *args[3:]] if args[2:] else []), **kwargs)
     product.meta["example_value"] = torch.empty_like(result).requires_grad_(result.requires_grad)
     along_channels = (*shape_of(example(bias)), *[1] * (example(args[1]).dim() - 2))
     return build.add(operator.add, product, build.reshape(build.cast(bias, result.dtype), along_channels))
 
 
-def _linear(build: Builder, node: fx.Node, *args: Any, **kwargs: Any) -> fx.Node | None:
+def _learnt_bias(build: Builder, node: fx.Node, *args: Any, **kwargs: Any) -> fx.Node | None:
     """A product adds its bias for nothing. But the bias's gradient takes a pass, which a formula can spare."""
     learns = len(args) == 3 and args[2] is not None and example(args[2]).requires_grad and example(node).requires_grad
-    rule = _convolution if learns and example(args[1]).dim() == 2 and len(node.users) == 1 else _product
-    return rule(build, node, *args, **kwargs)
+    is_worthwhile = learns and example(args[1]).dim() == 2 and len(node.users) == 1
+    return _bias(build, node, *args, **kwargs) if is_worthwhile else None
 
 
 def _batch_norm(
@@ -112,14 +93,30 @@ def _patched_group_norm(build: Builder, node: fx.Node, x: fx.Node, groups: Any, 
     return build.add(torch.group_norm, x, groups, weight, bias, eps)
 
 
+_CONVOLUTIONS = [getattr(torch, f"conv{kind}{rank}d") for kind in ("", "_transpose") for rank in (1, 2, 3)]
+_PRODUCTS = {
+    *_CONVOLUTIONS, functional.linear, functional.scaled_dot_product_attention,
+    torch.matmul, operator.matmul, torch.bmm, torch.mm,
+}  # fmt: skip
 _RULES: dict[object, Rule] = {
-    **{getattr(torch, f"conv{kind}{rank}d"): _convolution for kind in ("", "_transpose") for rank in (1, 2, 3)},
-    functional.linear: _linear,
-    functional.scaled_dot_product_attention: _product,
-    **dict.fromkeys([torch.matmul, operator.matmul, torch.bmm, torch.mm], _product),
+    **dict.fromkeys(_CONVOLUTIONS, _bias),
+    functional.linear: _learnt_bias,
     functional.batch_norm: _batch_norm,
     torch.ops.mvnorm.group_norm.default: _patched_group_norm,
 }
+
+
+def _show_casts(product: fx.Node) -> list[fx.Node]:
+    """Autocast narrows a product's arguments inside the call. This gives those casts calls of their own."""
+    build, dtype = Builder(product), example(product).dtype
+
+    def is_cast(arg: object) -> bool:
+        is_computed = isinstance(arg, fx.Node) and arg.op.startswith("call") and isinstance(example(arg), Tensor)
+        return is_computed and dtype in _HALVES and example(arg).dtype == torch.float32
+
+    with torch.set_grad_enabled(example(product).requires_grad):
+        product.args = tuple(build.cast(arg, dtype) if is_cast(arg) else arg for arg in product.args)
+    return build.nodes
 
 
 @contextmanager
@@ -129,8 +126,10 @@ def split_calls(graph: fx.Graph, may_draw: bool) -> Iterator[None]:
     With `may_draw`, dropout is split too, and so draws other numbers than eager PyTorch does.
     """
     rules, respeller = _RULES | ({functional.dropout: _dropout} if may_draw else {}), Respeller(graph)
-    splits = []
+    splits, casts = [], []
     for node in list(graph.nodes):
+        if node.target in _PRODUCTS and _has_plain_examples(node):
+            casts += _show_casts(node)
         if node.target in rules and _has_plain_examples(node):
             build = Builder(node)
             with torch.set_grad_enabled(example(node).requires_grad):
@@ -148,6 +147,9 @@ def split_calls(graph: fx.Graph, may_draw: bool) -> Iterator[None]:
     for split in splits:
         if remaining.issuperset(split.parts):
             split.undo()
+    for cast in remaining.intersection(casts):
+        cast.replace_all_uses_with(cast.args[0])
+        graph.erase_node(cast)
 
 
 def _calls_of(rotation: Rotation) -> list[fx.Node]:
