@@ -47,13 +47,18 @@ class Joined(torch.autograd.Function):
     """Joins a finished call to autograd's graph. A subclass has the `backward`."""
 
     @classmethod
-    def join(cls, inputs: tuple[Any, ...], outputs: tuple[Any, ...], kept: tuple[Any, ...], facts: object) -> Any:
+    def join(
+        cls, inputs: tuple[Any, ...], outputs: tuple[Any, ...], kept: tuple[Any, ...], facts: object
+    ) -> tuple[Any, ...]:
         """Gives the outputs. `backward` finds `kept` in `ctx.saved_tensors`, and `facts` in `ctx.call`.
 
-        Each argument of `forward` costs time, so all but the inputs travel as one, which comes last.
+        Each argument of `forward` costs time, so all but the inputs travel as one, which comes last. So does a tuple
+        round a single output.
         """
         # `Function.apply` only adds support for the transforms, which never come here.
-        return _native.noted(super(torch.autograd.Function, cls).apply, *inputs, (outputs, kept, facts))
+        apply, is_single = super(torch.autograd.Function, cls).apply, len(outputs) == 1
+        joined = _native.noted(apply, *inputs, (outputs[0] if is_single else outputs, kept, facts))
+        return (joined,) if is_single else joined
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
