@@ -40,7 +40,7 @@ pub enum Bend {
     Cluster(u32),
     /// In several launches with small blocks.
     Split,
-    /// In one cooperative launch of small blocks, which keep a trip in shared memory.
+    /// In one cooperative launch of small blocks, which keep a trip in shared memory, and take two blocks' sets in a wave.
     Cooperative,
 }
 
@@ -222,7 +222,11 @@ impl Case {
         // So few pieces that some take several trips.
         let blocks = (self.elements() as u64 / set_len).div_ceil(sets_per_block.into()) as u32;
         schedule.sharing = match (self.bend, schedule.sharing) {
-            (Bend::Cooperative, _) if revisits => Sharing::Cooperative { blocks: 2 * blocks },
+            (Bend::Cooperative, _) if revisits => {
+                let chunks = set_len.div_ceil(u64::from(elements_per_turn * schedule.vectors)) as u32;
+                schedule.hints.wave_ahead = 1;
+                Sharing::Cooperative { blocks: 4, trips: chunks.div_ceil(2) }
+            }
             (bend, _) if !measures || matches!(bend, Bend::Split | Bend::Cooperative) => {
                 Sharing::Split { measure_blocks: 3 * blocks, apply_blocks: 2 * blocks }
             }

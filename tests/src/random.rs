@@ -205,7 +205,7 @@ prop_compose! {
     fn call(operation: BoxedStrategy<Case>, more_bends: Vec<Bend>)(
         case in operation,
         bend in select([more_bends, vec![
-            Bend::None, Bend::AsForBatch(1 << 20), Bend::Cluster(4), Bend::Split,
+            Bend::None, Bend::AsForBatch(1 << 20), Bend::Cluster(4), Bend::Split, Bend::Cooperative,
             Bend::Looping { cluster: 1, stash: 0 }, Bend::Looping { cluster: 2, stash: 1 },
         ]].concat()),
         warps in option::weighted(0.3, 1..=32u32),

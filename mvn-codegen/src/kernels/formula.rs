@@ -6,9 +6,12 @@ use crate::parts::{Chunk, Context, Known, Ledger, Owner, Peers, Seat, SetValues,
 use crate::ptx::{Op, WARP};
 use crate::{Operands, Sink, Tiling};
 
-pub(super) fn formula<'k>(cx: &'k Context<'k>, family: &impl Family<'k>, seat: Seat<'k>) {
+pub(super) fn formula<'k, F: Family<'k>>(cx: &'k Context<'k>, family_at: impl Fn(Seat<'k>) -> F) {
+    let seat = Seat::of(cx);
+    let family = &family_at(seat);
     let tile_of = |chunk| family.tile(chunk);
-    let sweep = Sweep::new(cx, &tile_of);
+    let tile_of_next_wave = |chunk| Seat::in_next_wave(cx).map(|seat| family_at(seat).tile(chunk));
+    let sweep = Sweep::new(cx, &tile_of).before(&tile_of_next_wave);
     let ledger = Ledger::new(cx, seat, &sweep);
     let peers = Peers::greet(family.owner());
     sweep.prefetch();

@@ -5,7 +5,7 @@
 
 use super::Family;
 use crate::geometry::volume;
-use crate::parts::{Context, Coordinate, Owner, Spot, Sums, Team, Tile};
+use crate::parts::{Context, Coordinate, Owner, Seat, Spot, Sums, Team, Tile};
 use crate::ptx::{F32, Index, Op, Pointer};
 use crate::schedule::{PARTIAL_BYTES, gcd};
 
@@ -22,10 +22,10 @@ pub(super) struct Interleaved<'k> {
 }
 
 impl<'k> Interleaved<'k> {
-    pub fn new(cx: &'k Context<'k>, unit: Coordinate<'k>, columns: u64, rows: u64, fold: u64) -> Self {
+    pub fn new(cx: &'k Context<'k>, Seat { unit, strip, .. }: Seat<'k>, columns: u64, rows: u64, fold: u64) -> Self {
         let groups = cx.frame.grid.groups.each;
         let run = gcd(cx.frame.group_len, cx.schedule.width.into());
-        Self { cx, columns, rows, fold, groups, run, unit, strip: cx.block % cx.strips() }
+        Self { cx, columns, rows, fold, groups, run, unit, strip }
     }
 
     fn runs_per_thread(&self) -> u64 {

@@ -6,7 +6,7 @@ mod merge;
 mod rows;
 mod total;
 
-use crate::parts::{Context, Owner, Seat, Sums, Tile};
+use crate::parts::{Context, Owner, Sums, Tile, in_waves};
 use crate::ptx::{Builder, F32, Index, Verified};
 use crate::{Sink, Step, Tiling, Variant};
 
@@ -39,25 +39,24 @@ impl Variant {
             params,
         );
         k.section("entry");
-        let cx = Context::new(&k, self);
-        match (self.spec.step, self.schedule.tiling) {
-            (Step::Merge(shards), _) => merge::merge(&cx, shards as u64),
-            (_, Tiling::Rows { team, teams, .. }) if self.sink == Sink::Totals => {
-                total::total(&cx, team.into(), teams.into())
-            }
-            (_, Tiling::Rows { team, .. }) => over(&cx, |seat| rows::Rows::new(&cx, seat.unit, team.into())),
-            (_, Tiling::Interleaved { columns, rows, fold }) => {
-                over(&cx, |seat| {
-                    interleaved::Interleaved::new(&cx, seat.unit, columns.into(), rows.into(), fold.into())
-                });
-            }
+        match self.schedule.is_cooperative() {
+            true => in_waves(&k, self, |cx| body(cx)),
+            false => body(&Context::new(&k, self, None)),
         }
         let kernel = k.finish(self.name(), self.schedule.hints.resident_blocks);
         kernel.verify().unwrap_or_else(|fault| panic!("the generator made a malformed kernel: {fault}"))
     }
 }
 
-fn over<'k, F: Family<'k>>(cx: &'k Context<'k>, family: impl FnOnce(Seat<'k>) -> F) {
-    let seat = Seat::of(cx);
-    formula::formula(cx, &family(seat), seat)
+fn body<'k>(cx: &'k Context<'k>) {
+    match (cx.spec.step, cx.schedule.tiling) {
+        (Step::Merge(shards), _) => merge::merge(cx, shards as u64),
+        (_, Tiling::Rows { team, teams, .. }) if cx.variant.sink == Sink::Totals => {
+            total::total(cx, team.into(), teams.into())
+        }
+        (_, Tiling::Rows { team, .. }) => formula::formula(cx, |seat| rows::Rows::new(cx, seat.unit, team.into())),
+        (_, Tiling::Interleaved { columns, rows, fold }) => {
+            formula::formula(cx, |seat| interleaved::Interleaved::new(cx, seat, columns.into(), rows.into(), fold.into()))
+        }
+    }
 }

@@ -1,5 +1,6 @@
 //! A kernel's parameters, and the offsets that its geometry gives.
 
+use super::wave::Wave;
 use super::window::Window;
 use crate::geometry::{merged, volume};
 use crate::graph::{Graph, Phases};
@@ -38,6 +39,8 @@ pub(crate) struct Context<'k> {
     pub thread: Index<'k>,
     /// The block's place among those that share no set.
     pub block: Index<'k>,
+    /// Set in a cooperative launch.
+    pub wave: Option<Wave<'k>>,
     /// The shared memory of the tensors that are staged or transposed.
     pub windows: PerOperand<Option<Pointer<'k>>>,
     slots: Vec<Slot>,
@@ -47,7 +50,7 @@ pub(crate) struct Context<'k> {
 }
 
 impl<'k> Context<'k> {
-    pub fn new(k: &'k Builder, variant: &'k Variant) -> Self {
+    pub fn new(k: &'k Builder, variant: &'k Variant, wave: Option<Wave<'k>>) -> Self {
         let (slots, schedule, frame) = (variant.slots(), &variant.schedule, variant.frame());
         let position = |slot| slots.iter().position(|&other| other == slot);
         Self {
@@ -63,7 +66,8 @@ impl<'k> Context<'k> {
             tensors: PerOperand::from_fn(|tensor| position(Slot::Tensor(tensor)).map(|param| k.pointer_param(param))),
             size_symbols: [&variant.geometry.kept, &variant.geometry.reduced].map(|dims| volume(dims).symbols),
             thread: k.special_index(Special::Thread, u64::from(schedule.threads()) - 1),
-            block: k.special_index(Special::BlockX, MAX_BLOCKS - 1),
+            block: wave.map_or_else(|| k.special_index(Special::BlockX, MAX_BLOCKS - 1), |wave| wave.block),
+            wave,
             slots,
         }
     }
@@ -128,6 +132,11 @@ impl<'k> Context<'k> {
     /// The blocks along x that share a unit.
     pub fn strips(&self) -> Index<'k> {
         self.parts(self.frame.grid.groups)
+    }
+
+    /// The blocks along x of the whole call.
+    pub fn blocks(&self) -> Index<'k> {
+        (self.units().div_ceil(self.frame.grid.units.each) * self.strips()).known_at_most(MAX_BLOCKS)
     }
 
     pub fn chunks(&self) -> Index<'k> {

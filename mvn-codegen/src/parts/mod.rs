@@ -21,6 +21,7 @@ mod team;
 mod tile;
 mod transpose;
 mod values;
+mod wave;
 mod window;
 
 pub(crate) use accumulator::{Accumulator, SetAccumulator};
@@ -39,6 +40,7 @@ pub(crate) use tally::Tally;
 pub(crate) use team::Team;
 pub(crate) use tile::{Spot, Tile};
 pub(crate) use values::{Known, Values};
+pub(crate) use wave::in_waves;
 
 use crate::ptx::F32;
 

@@ -38,7 +38,10 @@ impl<'k> Owner<'k> {
     /// The set's first partial for the reduction of this `number`, where each reduction of each set has `pieces`.
     fn partials(self, number: usize, pieces: Index<'k>) -> Pointer<'k> {
         let cx = self.team.cx;
-        let set = self.unit.index * cx.extent(cx.frame.grid.groups.all) + self.group.index;
+        let set = match cx.wave {
+            Some(wave) => wave.place * cx.frame.grid.sets_per_block() + self.team.number(),
+            None => self.unit.index * cx.extent(cx.frame.grid.groups.all) + self.group.index,
+        };
         cx.pointer(Slot::Partials) + (set * cx.phases.reductions.len() as u64 + number as u64) * pieces * PARTIAL_BYTES
     }
 

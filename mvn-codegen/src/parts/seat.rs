@@ -9,6 +9,8 @@ use crate::schedule::{MAX_SEATS, Slot, Turns};
 pub(crate) struct Seat<'k> {
     /// The unit of the first turn.
     pub unit: Coordinate<'k>,
+    /// The block's place among those that share a unit.
+    pub strip: Index<'k>,
     turns: Option<RoundRobin<'k>>,
 }
 
@@ -23,12 +25,11 @@ struct RoundRobin<'k> {
 
 impl<'k> Seat<'k> {
     pub fn of(cx: &Context<'k>) -> Self {
-        let teams = cx.frame.grid.units.each;
-        let team = cx.block / cx.strips() * teams + team_in_block(cx);
+        let (teams, team, strip) = (cx.frame.grid.units.each, team_in_grid(cx, cx.block), cx.block % cx.strips());
         let Some(turns) = Turns::of(cx.variant, &cx.frame) else {
             let blocks_are_full = cx.schedule.len.divides(teams, cx.frame.grid.units.all);
             let unit = if blocks_are_full { Coordinate::at(team) } else { Coordinate::below(team, cx.units()) };
-            return Self { unit, turns: None };
+            return Self { unit, strip, turns: None };
         };
         let (count, seats) = (cx.number(Slot::Count, MAX_SPAN), cx.number(Slot::Seats, MAX_SEATS));
         let stride = cx.extent(turns.stride);
@@ -40,7 +41,14 @@ impl<'k> Seat<'k> {
         let outer = if turns.outside.is_some() { rest / stride * size } else { cx.k.index(0) };
         let live = if teams > 1 { own.less_than(seats) } else { cx.k.constant(true) };
         let unit = Coordinate { index: (outer + own) * stride + rest % stride, live };
-        Self { unit, turns: Some(RoundRobin { own, seats, size, stride }) }
+        Self { unit, strip, turns: Some(RoundRobin { own, seats, size, stride }) }
+    }
+
+    /// The one that the team will have in the next wave of a cooperative launch.
+    pub fn in_next_wave(cx: &Context<'k>) -> Option<Self> {
+        let block = cx.wave?.next;
+        let unit = Coordinate::below(team_in_grid(cx, block), cx.units());
+        Some(Self { unit, strip: block % cx.strips(), turns: None })
     }
 
     pub fn takes_turns(self) -> bool {
@@ -73,6 +81,10 @@ impl<'k> Seat<'k> {
             result
         })
     }
+}
+
+fn team_in_grid<'k>(cx: &Context<'k>, block: Index<'k>) -> Index<'k> {
+    block / cx.strips() * cx.frame.grid.units.each + team_in_block(cx)
 }
 
 /// Staged sets are dealt to the warps in turn. With an odd length, those of a warp then start on different banks.

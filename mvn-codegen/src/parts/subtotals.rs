@@ -188,7 +188,7 @@ impl<'k> Ledger<'k> {
     ) {
         let (cx, spot, zero) = (self.cx, tile.spots[0], self.cx.k.constant(0.0));
         let sums: Vec<_> = sheets.iter_mut().flatten().flatten().map(|sum| std::mem::replace(sum, zero)).collect();
-        let (runs, strip) = (spot.width / layout.run, cx.block % cx.strips() * (columns * spot.width));
+        let (runs, strip) = (spot.width / layout.run, self.seat.strip * (columns * spot.width));
         let pixel = (cx.k.index(0), self.piece);
         for (share, Summed { column, position, live, sum }) in
             sum_rows(cx, &sums, columns, rows).into_iter().enumerate()

@@ -42,7 +42,7 @@ impl Plan {
             let (shape, columns) = (planned.shape(sizes), planned.columns(sizes));
             if let Work::Elements(sizing) = &planned.work {
                 if sizing.leaves_partials {
-                    subtotals = partials.wrapping_add(sizing.grid.sets(count, len) * shape.pieces * self.piece_bytes);
+                    subtotals = partials.wrapping_add(sizing.most_partials(sizes) * self.piece_bytes);
                 }
                 plane = if sizing.subtotals.is_some() { shape.subtotals } else { plane };
             }
@@ -132,11 +132,10 @@ impl Launch {
     fn shape(&self, sizes: Sizes) -> Shape {
         match self.work {
             Work::Elements(ref sizing) => sizing.shape(sizes),
-            Work::Totals { columns, outputs } => Shape {
-                blocks: self.columns(sizes).div_ceil(columns.into()),
-                pieces: outputs.into(),
-                ..Shape::default()
-            },
+            Work::Totals { columns, outputs } => {
+                let blocks = self.columns(sizes).div_ceil(columns.into());
+                Shape { blocks, launched: blocks, pieces: outputs.into(), ..Shape::default() }
+            }
         }
     }
 

@@ -105,9 +105,7 @@ impl Plan {
     /// A cooperative launch must be resident all at once on the GPU that runs it, which may not be the `planned` one.
     pub(super) fn resize_cooperative(&mut self, planned: &Gpu, actual: &Gpu) {
         for launch in self.routes.iter_mut().flat_map(|route| &mut route.launches) {
-            if let Work::Elements(Sizing { pieces: Pieces::Filling(blocks), .. }) = &mut launch.work
-                && self.variants[launch.variant].schedule.is_cooperative()
-            {
+            if let Work::Elements(Sizing { pieces: Pieces::InWaves { blocks, .. }, .. }) = &mut launch.work {
                 *blocks = *blocks / planned.multiprocessors * actual.multiprocessors;
             }
         }

@@ -1,6 +1,6 @@
 //! From a call's sizes to the grid of a launch, and to what the launch leaves in the workspace.
 
-use crate::schedule::{Frame, Grid, MAX_BLOCKS, MAX_PIECES, Subtotals, Turns, most_plain_terms};
+use crate::schedule::{Frame, Grid, MAX_BLOCKS, MAX_PIECES, PLACES_FOR_WAVES, Subtotals, Turns, most_plain_terms};
 use crate::{Extent, Problem, Sharing, Sink, Sizes, SpecError, Variant};
 
 /// All that is known of a launch before a call.
@@ -27,6 +27,12 @@ pub(super) enum Pieces {
     },
     /// As many as bring the whole launch to about this number of blocks.
     Filling(u32),
+    /// As many as fill each wave of a cooperative launch of these `blocks`. A wave has no more sets than leave a block
+    /// this many `trips`.
+    InWaves {
+        blocks: u32,
+        trips: u64,
+    },
     /// As many as would bring a launch of only so many `units` to these `blocks`, since batch-invariant sets may not
     /// get fewer pieces as they get more numerous. A piece has at least the `least` of a set's `bytes`.
     Invariant {
@@ -50,8 +56,9 @@ pub(super) struct Seating {
 /// The numbers of one launch.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Shape {
-    /// Along x.
+    /// Along x: in all, and launched. The latter are fewer if they stand in for the others, in waves.
     pub blocks: u64,
+    pub launched: u64,
     pub pieces: u64,
     pub seats: u64,
     /// The most that a team takes.
@@ -81,7 +88,7 @@ impl Sizing {
                 on_chip: u64::from(schedule.stash) + 1,
                 blocks: if spec.batch_invariant { u64::MAX } else { blocks.into() },
             },
-            Sharing::Cooperative { blocks } => Pieces::Filling(blocks),
+            Sharing::Cooperative { blocks, trips } => Pieces::InWaves { blocks, trips: trips.into() },
         };
         let subtotals = Subtotals::of(variant, frame);
         let seating = subtotals.zip(Turns::of(variant, frame)).map(|(subtotals, turns)| {
@@ -123,7 +130,16 @@ impl Sizing {
         }
         let pieces = self.pieces(units, len);
         let subtotals = self.subtotals.map_or(0, |it| units.div_ceil(it.teams).saturating_mul(it.values(len, pieces)));
-        Shape { blocks: self.grid.blocks(units, len), pieces, seats, turns, subtotals }
+        let blocks = self.grid.blocks(units, len);
+        Shape { blocks, launched: blocks.div_ceil(self.waves(blocks, len)), pieces, seats, turns, subtotals }
+    }
+
+    /// In which the blocks of a cooperative launch stand in for `all` those along x; 1 for another launch.
+    #[inline]
+    fn waves(&self, all: u64, len: u64) -> u64 {
+        let Pieces::InWaves { blocks, trips } = self.pieces else { return 1 };
+        let least_pieces = self.grid.chunks(len).div_ceil(trips).max(1);
+        all.div_ceil((u64::from(blocks) / least_pieces).max(1)).max(1)
     }
 
     #[inline]
@@ -136,6 +152,10 @@ impl Sizing {
                 at_most(filling(blocks, units).max(self.grid.chunks(len).div_ceil(on_chip)).min(most)).max(2)
             }
             Pieces::Filling(blocks) => at_most(filling(blocks.into(), units)),
+            Pieces::InWaves { blocks, .. } => {
+                let all = self.grid.blocks(units, len);
+                at_most(u64::from(blocks) / all.div_ceil(self.waves(all, len)).max(1))
+            }
             Pieces::Invariant { blocks, units, bytes, least } => {
                 at_most(filling(blocks.into(), units.at(len)).min(bytes.at(len) / least))
             }
@@ -157,6 +177,11 @@ impl Sizing {
                 let blocks = u64::from(wanted).min(self.grid.blocks(units, len) * self.grid.chunks(len));
                 (blocks * self.grid.sets_per_block()).max(sets)
             }
+            Pieces::InWaves { blocks: wanted, .. } => {
+                let all = self.grid.blocks(units, len);
+                let blocks = u64::from(wanted).min(all.saturating_mul(self.grid.chunks(len)));
+                blocks * self.grid.sets_per_block() * self.waves(all, len).min(PLACES_FOR_WAVES)
+            }
             _ => sets * self.pieces(units, len),
         }
     }
@@ -171,8 +196,9 @@ impl Sizing {
         let units = self.seating.map_or(all, seated);
         let (lots, pieces) = match self.pieces {
             // Seats and pieces together only fill the launch up.
-            Pieces::Filling(wanted) if subtotals.over_piece => {
-                let filled = u64::from(wanted) / grid.blocks(1, len) * grid.units.each;
+            Pieces::Filling(wanted) | Pieces::InWaves { blocks: wanted, .. } if subtotals.over_piece => {
+                let wanted = u64::from(wanted).saturating_mul(self.waves(grid.blocks(all, len), len));
+                let filled = wanted / grid.blocks(1, len) * grid.units.each;
                 let most = all.div_ceil(subtotals.teams).saturating_mul(grid.chunks(len));
                 (most.min(filled.max(units).div_ceil(subtotals.teams)), 1)
             }
@@ -187,7 +213,7 @@ impl Shape {
     #[inline]
     pub fn grid(self) -> Result<[u32; 2], SpecError> {
         match self.blocks {
-            ..=MAX_BLOCKS => Ok([self.blocks as u32, self.pieces as u32]),
+            ..=MAX_BLOCKS => Ok([self.launched as u32, self.pieces as u32]),
             blocks => Err(SpecError::TooManyBlocks { blocks }),
         }
     }

@@ -1,6 +1,6 @@
 //! A barrier for all the blocks of a cooperative launch, which are resident at once.
 
-use super::{Address, Builder, Kind, Op, Opcode, Source, Special, Word};
+use super::{Address, Builder, Kind, Op, Opcode, Pred, Source, Special, Word};
 
 /// Where the counter lies in the driver's workspace for the grid.
 const COUNTER_OFFSET: i32 = 4;
@@ -9,24 +9,32 @@ const COUNTER_OFFSET: i32 = 4;
 const PHASE: u32 = 1 << 31;
 
 impl Builder {
-    /// Orders every access of every block before it with every access after it.
-    pub fn grid_barrier(&self) {
-        let special = |special| self.special_index(special, i32::MAX as u64);
+    /// Orders every access of every block before it with every access after it. Threads do `meanwhile` as they wait.
+    pub fn grid_barrier(&self, meanwhile: impl FnOnce()) {
         self.emit(Op::Barrier);
-        self.when(special(Special::Thread).is_zero(), || {
+        self.meet_grid(self.constant(true), 1);
+        meanwhile();
+        self.emit(Op::Barrier);
+    }
+
+    /// If the `condition` holds, the block's first thread arrives at this many `barriers`, and waits at each.
+    pub fn meet_grid(&self, condition: Pred, barriers: usize) {
+        let special = |special| self.special_index(special, i32::MAX as u64);
+        self.when(special(Special::Thread).is_zero() & condition, || {
             let others = (special(Special::BlocksX) * special(Special::BlocksY) - 1).word();
             let is_first = special(Special::BlockX).is_zero() & special(Special::BlockY).is_zero();
             let amount = is_first.select(self.constant(PHASE).binary::<u32>(Opcode::SubU32, others), 1).reg();
             let address = self.grid_counter();
             let phase = |counter| self.value::<u32>(counter).binary::<u32>(Opcode::AndB32, PHASE);
-            let before = phase(self.define(Kind::B32, |dst| Op::AddRelease { dst, address, amount }));
-            self.repeat(|exit| {
-                let now = phase(self.define(Kind::B32, |dst| Op::LoadAcquire { dst, address }));
-                let change: Word = now.binary(Opcode::SubU32, before);
-                exit.when(change.is_not_below(1));
-            });
+            for _ in 0..barriers {
+                let before = phase(self.define(Kind::B32, |dst| Op::AddRelease { dst, address, amount }));
+                self.repeat(|exit| {
+                    let now = phase(self.define(Kind::B32, |dst| Op::LoadAcquire { dst, address }));
+                    let change: Word = now.binary(Opcode::SubU32, before);
+                    exit.when(change.is_not_below(1));
+                });
+            }
         });
-        self.emit(Op::Barrier);
     }
 
     fn grid_counter(&self) -> Address {

@@ -21,6 +21,9 @@ pub(crate) const VECTOR_BYTES: u64 = 16;
 pub(crate) const MAX_BLOCKS: u64 = i32::MAX as u64;
 pub(crate) const MAX_PIECES: u64 = 65535;
 
+/// The waves of a cooperative launch take turns at this many places for their partials.
+pub(crate) const PLACES_FOR_WAVES: u64 = 2;
+
 /// The most teams along a dimension that is taken in turns.
 pub(crate) const MAX_SEATS: u64 = 1 << 24;
 
@@ -80,6 +83,9 @@ pub enum Sharing {
     Cooperative {
         /// The most that the launch has. They are all resident at once.
         blocks: u32,
+        /// The most that a block takes in one *wave* of sets, unless a single set needs more.
+        #[cfg_attr(feature = "serde", serde(default))]
+        trips: u32,
     },
     /// In the workspace, between one launch and the next.
     Split {
@@ -143,6 +149,9 @@ pub struct Hints {
     pub blocks_ahead: u32,
     /// Asks L2 for the block's own chunks this many trips ahead.
     pub trips_ahead: u32,
+    /// Asks L2 for this many trips of the block's next wave, while it waits for the rest of the grid.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub wave_ahead: u32,
     /// The blocks that ptxas leaves registers for on a multiprocessor. With 0 it chooses, and may spill to fit more.
     pub resident_blocks: u32,
 }

@@ -162,6 +162,7 @@ impl Variant {
         let counts_units = !self.schedule.len.divides(teams, units)
             || self.schedule.is_staged()
             || self.schedule.hints.blocks_ahead > 0
+            || self.schedule.is_cooperative()
             || merges;
         let others = [
             (Slot::Partials, self.gathers() || self.leaves_partials()),

@@ -12,6 +12,7 @@ use crate::ptx::{Index, Pointer, Special};
 pub(crate) struct Sweep<'k, 'a> {
     cx: &'k Context<'k>,
     tile_of: &'a dyn Fn(Index<'k>) -> Tile<'k>,
+    tile_of_next_wave: &'a dyn Fn(Index<'k>) -> Option<Tile<'k>>,
     /// This block's place among those that share its sets, and their number.
     pub piece: Index<'k>,
     pub pieces: Index<'k>,
@@ -48,7 +49,12 @@ impl<'k, 'a> Sweep<'k, 'a> {
             Some(all) if all > cluster => ((chunks - piece).div_ceil(cluster), all - 1),
             _ => (chunks.div_ceil(cluster), u64::MAX),
         };
-        Self { cx, tile_of, piece, pieces, trips, last_chunk, stash: OnceCell::new() }
+        Self { cx, tile_of, tile_of_next_wave: &|_| None, piece, pieces, trips, last_chunk, stash: OnceCell::new() }
+    }
+
+    /// For a block that may go on to another wave.
+    pub fn before(self, tile_of_next_wave: &'a dyn Fn(Index<'k>) -> Option<Tile<'k>>) -> Self {
+        Self { tile_of_next_wave, ..self }
     }
 
     pub fn most_trips(&self) -> u64 {

@@ -5,6 +5,7 @@ use super::breadth::Breadth;
 use super::menu::{Recipe, Way};
 use crate::gpu::RESERVED_SHARED_BYTES;
 use crate::plan::budget::FREE_PARTIAL_BYTES;
+use crate::schedule::PLACES_FOR_WAVES;
 use crate::{LenRange, Schedule, Sharing};
 
 /// Smaller blocks spend longer meeting their cluster than reading.
@@ -90,16 +91,15 @@ impl Breadth<'_> {
     fn cooperative(self, block: Schedule, blocks: u32) -> Option<Schedule> {
         let (request, gpu) = (self.request, &self.request.task.gpu);
         let resident = blocks * gpu.multiprocessors;
-        // A call's samples do not bound its blocks, unless the strips of a sample are known.
-        let is_bounded = request.frame(&block).grid.groups.all.constant().is_some();
-        if !request.may_cooperate() || !is_bounded || !self.affords(block, resident) {
+        if !request.may_cooperate() || !self.affords(block, PLACES_FOR_WAVES as u32 * resident) {
             return None;
         }
-        let mut schedule = Schedule { sharing: Sharing::Cooperative { blocks: resident }, ..block };
+        let with_trips = |trips| Sharing::Cooperative { blocks: resident, trips };
+        let mut schedule = Schedule { sharing: with_trips(1), ..block };
         schedule.hints.resident_blocks = blocks;
         let share = (u64::from(gpu.shared_bytes) + RESERVED_SHARED_BYTES) / u64::from(blocks);
-        Some(self.request.stashing(schedule, u64::MAX, share.saturating_sub(RESERVED_SHARED_BYTES)))
-            .filter(|it| it.stash > 0)
+        let schedule = request.stashing(schedule, u64::MAX, share.saturating_sub(RESERVED_SHARED_BYTES));
+        (schedule.stash > 0).then_some(Schedule { sharing: with_trips(schedule.stash + 1), ..schedule })
     }
 
     fn split(self, block: Schedule, blocks_each: [u32; 2]) -> Option<Schedule> {

@@ -128,9 +128,8 @@ impl<'a> Contest<'a> {
         let problem = &self.request.task.problem;
         let has_long_sets = || problem.set_bytes().with_product(*cell.lengths.start()) >= problem.least_piece_bytes();
         let can_spread = match schedule.sharing {
-            // With two pieces for each set, the grid is resident even on a GPU that has fewer multiprocessors.
-            Sharing::Cooperative { blocks } => {
-                !cell.is_endless && 2 * launches[0].sizing.shape(cell.sizes).blocks <= blocks.into() && has_long_sets()
+            Sharing::Cooperative { .. } => {
+                !cell.is_endless && launches[0].sizing.shape(cell.sizes).pieces > 1 && has_long_sets()
             }
             Sharing::Split { .. } => !self.request.measures() || has_long_sets(),
             _ => true,

@@ -43,7 +43,9 @@ machine! {
     exposed,
     /// The same if blocks ask L2 for the sets of later blocks.
     exposed_looking_ahead,
-    /// What a block adds to those three if it has its multiprocessor to itself. Two blocks add half as much, and so on.
+    /// The same if the grid's barrier keeps the blocks in step.
+    exposed_in_step,
+    /// What a block adds to those four if it has its multiprocessor to itself. Two blocks add half as much, and so on.
     exposed_alone,
     /// What each warp of a block adds to them, since they all wait for each other.
     exposed_by_warp,

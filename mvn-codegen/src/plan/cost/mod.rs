@@ -36,8 +36,9 @@ pub struct Load {
     block: Block,
     traffic: Traffic,
     steps: Steps,
-    /// In all, and resident at once.
+    /// In all, in a full wave, and as many as could be resident at once.
     blocks: u64,
+    in_wave: u64,
     resident: u64,
     /// Those of one block.
     elements: f64,
@@ -67,12 +68,14 @@ impl Load {
             let all = elements.iter().fold(sizes.count as f64, |all, it| all * it.at(sizes.len) as f64);
             let planes = sizing.subtotals.map_or(0, |it| it.planes) as f64;
             let columns = columns.0.at(sizes.len) as f64 * if columns.1 { sizes.count as f64 } else { 1.0 };
+            let resident = block.resident(if block.is_clustered { shape.pieces } else { 1 });
             Some(Self {
                 block,
                 traffic,
                 steps,
                 blocks,
-                resident: block.resident(if block.is_clustered { shape.pieces } else { 1 }),
+                in_wave: shape.launched.saturating_mul(shape.pieces).clamp(1, resident),
+                resident,
                 elements: all / blocks as f64,
                 turns: shape.turns as f64,
                 trips,
@@ -107,7 +110,7 @@ impl Machine {
     }
 
     /// What one launch adds to a call.
-    pub(super) fn launch(&self, load @ &Load { block, blocks, resident, .. }: &Load) -> f64 {
+    pub(super) fn launch(&self, load @ &Load { block, blocks, in_wave, resident, .. }: &Load) -> f64 {
         let (memory, (instructions, code)) = (self.memory_bytes(load) / self.bandwidth, self.instructions(load));
         let work = (block.warps * instructions / self.issue_rate).max(self.cache_bytes(load) / self.cache_bandwidth);
         let work = work * (1.0 + block.backward_vectors * self.backward_vector);
@@ -125,26 +128,30 @@ impl Machine {
         };
 
         // The blocks of the first wave all read at one time, and then all write. Later ones drift apart.
-        let exposed = if block.looks_ahead { self.exposed_looking_ahead } else { self.exposed };
-        let (first, rest) = (blocks.min(resident), blocks.saturating_sub(resident));
-        let (full, last) = (rest / resident, rest % resident);
-        wave(first, self.exposed_at_first)
-            + if full > 0 { full as f64 * wave(resident, exposed) } else { 0.0 }
+        let exposed = match block.looks_ahead {
+            _ if block.is_cooperative => self.exposed_in_step,
+            true => self.exposed_looking_ahead,
+            false => self.exposed,
+        };
+        let rest = blocks.saturating_sub(in_wave);
+        let (full, last) = (rest / in_wave, rest % in_wave);
+        wave(in_wave, self.exposed_at_first)
+            + if full > 0 { full as f64 * wave(in_wave, exposed) } else { 0.0 }
             + if last > 0 { wave(last, exposed) } else { 0.0 }
             + self.launch
             + code * self.fetch
             + f64::from(load.steps.subtotals > 0.0) * self.totals
             + load.further_rows * self.further_row
-            + f64::from(block.is_cooperative) * block.levels * self.grid_barrier
+            + f64::from(block.is_cooperative) * block.levels * self.grid_barrier * blocks.div_ceil(in_wave) as f64
     }
 
     /// As many bytes as take memory the same time as a block's, if they lie in long stretches.
     fn memory_bytes(&self, load: &Load) -> f64 {
-        let Load { block, traffic, blocks, resident, elements, reread_part, subtotal_bytes, .. } = *load;
+        let Load { block, traffic, blocks, in_wave, elements, reread_part, subtotal_bytes, .. } = *load;
         // A launch that merges partials reads again what the one before has read.
         let (first, again, between) = match block.gathers {
             true => (0.0, traffic.read, blocks as f64),
-            false => (traffic.read, 0.0, blocks.min(resident) as f64 * reread_part.min(1.0)),
+            false => (traffic.read, 0.0, in_wave as f64 * reread_part.min(1.0)),
         };
         let between = between * elements * traffic.read;
         let missed = (again + traffic.reread * reread_part) * between / (between + self.l2_bytes);
