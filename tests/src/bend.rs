@@ -211,8 +211,10 @@ impl Case {
         // Given moments leave a cluster or a stash nothing to do.
         let (spec, measures) = (&problem.spec, problem.spec.phases.depth() > 0);
         let revisits = measures && (spec.is_backward() || !spec.stored_by_element().is_empty());
+        // Shifted vectors are kept nowhere, and no cluster shares them.
+        let is_shifted = spec.batch_invariant && schedule.is_peeled();
         schedule.hints.trips_ahead = stash;
-        schedule.stash = if revisits { stash } else { 0 };
+        schedule.stash = if revisits && !is_shifted { stash } else { 0 };
         schedule.vectors = match self.bend {
             Bend::Cluster(blocks) => set_len.div_ceil(u64::from(blocks * elements_per_turn)).min(8) as u32,
             _ => 2,
@@ -230,7 +232,7 @@ impl Case {
             (bend, _) if !measures || matches!(bend, Bend::Split | Bend::Cooperative) => {
                 Sharing::Split { measure_blocks: 3 * blocks, apply_blocks: 2 * blocks }
             }
-            _ if gpu.sm < 90 || cluster == 1 => Sharing::Alone,
+            _ if gpu.sm < 90 || cluster == 1 || is_shifted => Sharing::Alone,
             (_, Sharing::Elastic { blocks, .. }) => Sharing::Elastic { most: cluster, blocks },
             _ => Sharing::Cluster(cluster),
         };

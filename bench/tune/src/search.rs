@@ -1,9 +1,7 @@
 //! Times the planner's candidates and others that are like the best, then improves the best few by one hint at a time.
 
-use std::panic::resume_unwind;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -42,9 +40,6 @@ pub struct Options {
     /// Times calls that follow each other directly, and not with a matrix product between them.
     #[arg(long)]
     back_to_back: bool,
-    /// How many cases to work on at once, so that one compiles while another is timed.
-    #[arg(long, default_value_t = 3)]
-    jobs: usize,
     /// Prints every time that was measured.
     #[arg(long)]
     verbose: bool,
@@ -56,7 +51,7 @@ pub struct Options {
 /// The search for one case.
 struct Search<'a> {
     context: &'a Arc<CudaContext>,
-    timer: &'a Mutex<Timer>,
+    timer: &'a Timer,
     problem: Problem,
     trial: Trial,
     calls: Calls,
@@ -72,25 +67,13 @@ pub fn prepare(context: &Arc<CudaContext>, problem: &Problem, trial: &Trial, str
 
 pub fn search(context: &Arc<CudaContext>, cases: &[Case], options: &Options) -> Result<()> {
     let spacing = if options.back_to_back { Spacing::BackToBack } else { Spacing::BetweenMatmuls };
-    let (timer, waiting) = (Mutex::new(Timer::new(context, spacing)?), Mutex::new(cases.iter()));
-    let work = || {
-        context.bind_to_thread()?;
-        std::iter::from_fn(|| lock(&waiting).next()).try_for_each(|case| {
-            let record = Search::new(context, &timer, case)?.run(case, options)?;
-            // This keeps the reports of two cases apart.
-            let _reporting = lock(&waiting);
-            report(&record, options.verbose);
-            options.record.iter().try_for_each(|path| record::append(path, &record))
-        })
-    };
-    thread::scope(|scope| {
-        let workers: Vec<_> = (0..if options.tuned { 1 } else { options.jobs }).map(|_| scope.spawn(work)).collect();
-        workers.into_iter().try_for_each(|worker| worker.join().unwrap_or_else(|panic| resume_unwind(panic)))
-    })
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    let mut timer = Timer::new(context, spacing)?;
+    for case in cases {
+        let record = Search::new(context, &mut timer, case)?.run(case, options)?;
+        report(&record, options.verbose);
+        options.record.iter().try_for_each(|path| record::append(path, &record))?;
+    }
+    Ok(())
 }
 
 fn report(Record { case, copy, planned, timings, .. }: &Record, verbose: bool) {
@@ -104,9 +87,9 @@ fn report(Record { case, copy, planned, timings, .. }: &Record, verbose: bool) {
 }
 
 impl<'a> Search<'a> {
-    fn new(context: &'a Arc<CudaContext>, timer: &'a Mutex<Timer>, case: &Case) -> Result<Self> {
+    fn new(context: &'a Arc<CudaContext>, timer: &'a mut Timer, case: &Case) -> Result<Self> {
         let (problem, trial) = (case.problem()?, case.trial(&describe(context)?)?);
-        let calls = lock(timer).lay_out(&problem, case.is_hot())?;
+        let calls = timer.lay_out(&problem, case.is_hot())?;
         Ok(Self { context, timer, problem, trial, calls, timings: Vec::new() })
     }
 
@@ -128,15 +111,13 @@ impl<'a> Search<'a> {
 
         let planned = self.timings.iter().find(|timing| timing.strategy == chosen).cloned();
         let planned = planned.with_context(|| format!("the GPU refuses the planner's choice for {}", case.name))?;
-        let mut timer = lock(self.timer);
-        timer.fill(&self.calls)?;
         if options.tuned && !case.batch_invariant && !case.opened {
             let ((norm, layout), started) = (case.operation()?, Instant::now());
             let (tuned, took) = (norm.prepare(&Tuning::new(self.context), &layout)?, started.elapsed());
-            let share = timer.operation(&tuned, &self.calls)? / planned.time;
+            let share = self.timer.operation(&tuned, &self.calls)? / planned.time;
             println!("{:16} tuned in {took:.1?} to {share:.3} of the planned time", case.name);
         }
-        let copy = timer.copy(&self.calls)?;
+        let copy = self.timer.copy(&self.calls)?;
         Ok(Record { gpu, case: case.clone(), copy, planned, timings: self.timings })
     }
 
@@ -144,12 +125,11 @@ impl<'a> Search<'a> {
     fn time(&mut self, strategies: Vec<Strategy>) -> Result<()> {
         let is_fresh = |strategy: &Strategy| self.timings.iter().all(|known| known.strategy != *strategy);
         let fresh: Vec<_> = strategies.into_iter().unique().filter(is_fresh).collect();
-        let compile = |strategy| Some((prepare(self.context, &self.problem, &self.trial, &strategy).ok()?, strategy));
+        let Self { context, problem, trial, .. } = &*self;
+        let compile = |strategy| Some((prepare(context, problem, trial, &strategy).ok()?, strategy));
         let compiled: Vec<_> = fresh.into_par_iter().filter_map(compile).collect();
-        let mut timer = lock(self.timer);
-        timer.fill(&self.calls)?;
         for (prepared, strategy) in compiled {
-            self.timings.extend(timer.operation(&prepared, &self.calls).ok().map(|time| Timing { time, strategy }));
+            self.timings.extend(self.timer.operation(&prepared, &self.calls).ok().map(|time| Timing { time, strategy }));
         }
         self.timings.sort_by(|a, b| a.time.total_cmp(&b.time));
         Ok(())

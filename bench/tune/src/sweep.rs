@@ -9,6 +9,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use mvn_runtime::cuda::describe;
 use mvn_runtime::cudarc::driver::CudaContext;
 use rayon::prelude::*;
+use serde_json::json;
 
 use crate::label::label;
 use crate::search::prepare;
@@ -41,7 +42,7 @@ pub struct Options {
     /// How many cases to draw at random: backward, views, odd images, video, batch-invariant mode and formulas.
     #[arg(long, default_value_t = 1000)]
     drawn: u64,
-    /// Where to write every time that was measured.
+    /// Where to write every case with its times, as lines of JSON.
     #[arg(long)]
     log: Option<PathBuf>,
     /// Where to write the cliffs, worst first, as a suite for `search`.
@@ -82,7 +83,7 @@ pub fn sweep(context: &Arc<CudaContext>, options: &Options) -> Result<()> {
         for (case, (prepared, problem, strategy)) in batch.iter().zip(compiled) {
             let calls = timer.lay_out(&problem, false)?;
             let (time, copy) = (timer.operation(&prepared, &calls)?, timer.copy(&calls)?);
-            writeln!(log, "{}\t{copy:.3}\t{time:.3}\t{}", case.name, label(&strategy))?;
+            writeln!(log, "{}", json!({ "case": case, "copy": copy, "time": time, "strategy": label(&strategy) }))?;
             timed.push(Timed { case: case.clone(), copies: time / copy, limit: limit(case, copy) });
             progress.inc(1);
         }

@@ -42,9 +42,6 @@ pub struct Timer {
     between: Option<RefCell<Matmul>>,
 }
 
-// SAFETY: a function of the driver belongs to its context, and to no thread.
-unsafe impl Send for Timer {}
-
 /// A name, a type, an address and a size in bytes.
 type Tensor = (String, DType, u64, usize);
 
@@ -53,9 +50,6 @@ pub struct Calls {
     tensors: Vec<Vec<Tensor>>,
     /// The bytes that one call must move.
     bytes: usize,
-    /// The type of x, and the bytes of the arena that they reach.
-    dtype: DType,
-    used: usize,
     formula: Option<Formula>,
     /// Microseconds for what lies between two calls.
     spacer: f32,
@@ -101,18 +95,16 @@ impl Timer {
         let calls = Calls {
             tensors,
             bytes,
-            dtype: spec.dtype(spec.lead()),
-            used,
             formula: problem.formula.clone(),
             spacer: 0.0,
         };
-        self.fill(&calls)?;
+        self.fill(spec.dtype(spec.lead()), used)?;
         let spacer = if self.between.is_some() { self.replay(&calls, |_| Ok(()))? } else { 0.0 };
         Ok(Calls { spacer, ..calls })
     }
 
-    /// Gives the calls' tensors random values.
-    pub fn fill(&mut self, &Calls { dtype, used: bytes, .. }: &Calls) -> Result<()> {
+    /// Gives the arena's first `bytes` random values.
+    fn fill(&mut self, dtype: DType, bytes: usize) -> Result<()> {
         // Earlier cases have written over all but the pattern at the start.
         let mut filled = PATTERN_LEN * dtype.bytes();
         if self.filled.replace(dtype) != Some(dtype) {

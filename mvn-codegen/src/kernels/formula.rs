@@ -49,7 +49,9 @@ fn take_turn<'k>(family: &impl Family<'k>, peers: &Peers<'k>, tile: &Tile<'k>) -
     if needs_barrier {
         cx.k.emit(Op::Barrier);
     }
-    Values::of(tile, &work.last.unwrap_or_default(), &work.known)
+    // Only a kernel that measures shifted vectors has anything left to work out.
+    let chunk = work.last.unwrap_or_else(|| Chunk::load(tile, &work.known));
+    Values::of(tile, &chunk, &work.known).after(&cx.phases.passes[cx.phases.summing])
 }
 
 /// A block's progress through the passes.
@@ -101,7 +103,9 @@ impl<'k, 'a, F: Family<'k>> Work<'k, 'a, F> {
         let mut known_for_last = None;
         for level in measured.clone() {
             let runs = self.tally(level, ledger_of(level));
-            if level + 1 == measured.end && last_ledger.is_none() {
+            if level + 1 == measured.end && cx.variant.measures_shifted() && cx.variant.writes_elements() {
+                self.leave_shifted_vectors();
+            } else if level + 1 == measured.end && last_ledger.is_none() {
                 known_for_last = self.anticipate();
             }
             self.reduce(level, &runs, peers);
@@ -120,9 +124,35 @@ impl<'k, 'a, F: Family<'k>> Work<'k, 'a, F> {
         let (cx, trips, run) = (self.cx, self.sweep.most_trips(), self.family.run());
         let tallies: Vec<_> =
             cx.phases.level(level).map(|(_, reduction)| Tally::new(cx, reduction, trips, run)).collect();
-        self.pass(&cx.phases.passes[level], ledger, "sum", |values| {
-            tallies.iter().map(|tally| tally.absorb(values)).collect()
-        })
+        let absorb = |values: &Values<'k>| tallies.iter().map(|tally| tally.absorb(values)).collect();
+        match cx.variant.measures_shifted() {
+            true => self.shifted_pass(&cx.phases.passes[level], ledger, absorb),
+            false => self.pass(&cx.phases.passes[level], ledger, "sum", absorb),
+        }
+    }
+
+    /// A [`pass`](Self::pass) over shifted vectors. They are read for it alone, since the last pass has others.
+    fn shifted_pass<T>(&mut self, pass: &Pass, ledger: Option<&Ledger<'k>>, finish: impl FnOnce(&Values<'k>) -> T) -> T {
+        self.share(&[&self.cx.phases.load, pass]);
+        let tile_of = |chunk| Tile { unit: self.owner.unit, ..self.family.shifted_tile(chunk) };
+        let known = self.known.only_shared();
+        let visit = |tile: &Tile<'k>, chunk: &Chunk<'k>| {
+            self.cx.k.section("sum");
+            let values = Values::of(tile, chunk, &known).after(pass);
+            let result = finish(&values);
+            ledger.into_iter().zip([values]).for_each(|(ledger, values)| ledger.record(tile, |_| values));
+            result
+        };
+        Sweep::new(self.cx, &tile_of).visit(&known, visit).0
+    }
+
+    /// Asks for the first chunk to write, which then arrives during the reduction.
+    fn leave_shifted_vectors(&mut self) {
+        self.last = Some(Chunk::load(&self.sweep.last_tile(), &self.known));
+        // An output may replace what other threads have read. A larger team has a barrier in its reduction.
+        if self.owner.team.size <= WARP.into() {
+            self.cx.k.emit(Op::Barrier);
+        }
     }
 
     fn reduce(&mut self, level: usize, runs: &[Vec<Sums<'k>>], peers: &Peers<'k>) {

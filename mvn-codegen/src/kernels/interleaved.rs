@@ -56,7 +56,7 @@ impl<'k> Family<'k> for Interleaved<'k> {
             Spot { pixel: Coordinate { index, live }, track, width, counted: live }
         };
         let corner = [chunk * (rows * vectors), self.strip * (columns * width)];
-        Tile { cx, unit: self.unit, corner, spots: (0..vectors).map(spot).collect() }
+        Tile { cx, unit: self.unit, corner, spots: (0..vectors).map(spot).collect(), is_shifted: false }
     }
 
     fn run(&self) -> usize {

@@ -15,6 +15,11 @@ trait Family<'k> {
     /// The thread's share of a chunk.
     fn tile(&self, chunk: Index<'k>) -> Tile<'k>;
 
+    /// The same for the reductions of a kernel that [measures shifted vectors](Variant::measures_shifted).
+    fn shifted_tile(&self, chunk: Index<'k>) -> Tile<'k> {
+        self.tile(chunk)
+    }
+
     /// How many adjacent elements of a vector are sure to be of one set.
     fn run(&self) -> usize;
 

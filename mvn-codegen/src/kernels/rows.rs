@@ -5,6 +5,7 @@ use crate::Extent;
 use crate::parts::{Context, Coordinate, Owner, Spot, Sums, Team, Tile};
 use crate::ptx::{F32, Index};
 
+#[derive(Clone, Copy)]
 pub(super) struct Rows<'k> {
     cx: &'k Context<'k>,
     team: Team<'k>,
@@ -34,15 +35,20 @@ impl<'k> Rows<'k> {
 
     /// Cuts the ends off, so that the anchor's vectors are aligned and shifted reads stay within the set.
     fn peeled(self) -> Self {
-        let Self { cx, body: len, .. } = self;
+        let cx = self.cx;
         let (anchor, width) = (cx.variant.anchor(), u64::from(cx.schedule.width));
         let size = cx.dtype(anchor).bytes() as u64;
         let past_boundary = match cx.schedule.aligned {
             true => cx.offset(anchor, &cx.frame.units, self.unit.index, Extent::ONE) % width,
             false => cx.element(anchor, &[(&cx.frame.units, self.unit.index)]).misalignment(width * size) / size,
         };
-        let margin = cx.variant.margin(&cx.frame);
-        let head = (cx.k.index(width) - past_boundary) % width + margin;
+        self.with_vectors_from((cx.k.index(width) - past_boundary) % width)
+    }
+
+    /// The first vector is this many elements past the margin.
+    fn with_vectors_from(self, skipped: Index<'k>) -> Self {
+        let (cx, margin) = (self.cx, self.cx.variant.margin(&self.cx.frame));
+        let (head, len, width) = (skipped + margin, cx.set_len(), u64::from(cx.schedule.width));
         let body = ((len - (head + margin)) / width * width).if_else((head + margin).less_than(len), 0);
         Self { head, body, ..self }
     }
@@ -79,7 +85,12 @@ impl<'k> Family<'k> for Rows<'k> {
             unit,
             corner: [cx.k.index(0); 2],
             spots: (0..vectors).map(vector).chain((0..max_edges.div_ceil(team.size)).map(edge)).collect(),
+            is_shifted: false,
         }
+    }
+
+    fn shifted_tile(&self, chunk: Index<'k>) -> Tile<'k> {
+        Tile { is_shifted: true, ..self.with_vectors_from(self.cx.k.index(0)).tile(chunk) }
     }
 
     fn run(&self) -> usize {

@@ -28,6 +28,8 @@ pub(crate) struct Tile<'k> {
     /// The chunk's first pixel and first track, where sets are interleaved.
     pub corner: [Index<'k>; 2],
     pub spots: Vec<Spot<'k>>,
+    /// Whether its vectors take no heed of the anchor's alignment.
+    pub is_shifted: bool,
 }
 
 /// A tensor's values at one spot, still in the form in which they were read.
@@ -119,6 +121,7 @@ impl<'k> Tile<'k> {
 
     fn access(&self, tensor: Operand) -> impl Fn(&Spot) -> Access {
         let access = self.cx.variant.access(tensor, &self.cx.frame).unwrap_or(Access::Gather);
+        let access = if self.is_shifted && access == Access::Vector { Access::Shifted } else { access };
         move |spot| if spot.width == 1 && access != Access::Staged { Access::Gather } else { access }
     }
 

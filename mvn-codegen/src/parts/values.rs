@@ -39,6 +39,11 @@ impl<'k> Known<'k> {
         Self { shared: later.shared.clone(), ..self }
     }
 
+    /// What also holds for a tile with other spots.
+    pub fn only_shared(&self) -> Self {
+        Self::default().with_shared_of(self)
+    }
+
     pub fn keep(&mut self, values: Values<'k>) {
         self.table = values.table;
     }

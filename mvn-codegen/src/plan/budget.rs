@@ -1,6 +1,7 @@
 //! The promised bound on the workspace: a part of x, and some bytes that any call may have.
 
 use crate::geometry::volume;
+use crate::problem::Columns;
 use crate::schedule::PARTIAL_BYTES;
 use crate::{Extent, Gpu, Problem, Sizes};
 
@@ -19,17 +20,21 @@ const MOST_SUBTOTAL_BYTES: u64 = 16 << 20;
 /// What the subtotals of a problem's calls may take.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Budget {
-    pub free_bytes: u64,
+    free_bytes: u64,
     /// For a count of 1.
     x_bytes: Extent,
-    /// The elements of each summed output, and whether they are to be multiplied by the count.
-    gradients: Vec<(Extent, bool)>,
+    gradients: Vec<Columns>,
+}
+
+/// The subtotals that any call may have.
+pub(super) fn free_subtotal_bytes(gpu: &Gpu) -> u64 {
+    u64::from(gpu.multiprocessors) * FREE_SUBTOTAL_BYTES
 }
 
 impl Budget {
     pub fn of(problem: &Problem, gpu: &Gpu) -> Self {
         Self {
-            free_bytes: u64::from(gpu.multiprocessors) * FREE_SUBTOTAL_BYTES,
+            free_bytes: free_subtotal_bytes(gpu),
             x_bytes: volume(&problem.geometry.kept).times(problem.set_bytes()),
             gradients: problem.spec.summed().map(|output| problem.geometry.columns(output)).collect(),
         }
@@ -37,7 +42,7 @@ impl Budget {
 
     /// With each of its sizes replaced.
     pub fn map(&self, size: impl Fn(Extent) -> Extent) -> Self {
-        let gradients = self.gradients.iter().map(|&(elements, per_count)| (size(elements), per_count)).collect();
+        let gradients = self.gradients.iter().map(|columns| columns.map(&size)).collect();
         Self { x_bytes: size(self.x_bytes), gradients, ..*self }
     }
 
@@ -50,10 +55,8 @@ impl Budget {
 
     /// Without the part of x: the free bytes, and twice the gradients as f32.
     #[inline]
-    pub fn least_bytes(&self, Sizes { count, len }: Sizes) -> u64 {
-        let twice = |&(elements, per_count): &(Extent, bool)| {
-            elements.at(len).saturating_mul(if per_count { count } else { 1 }).saturating_mul(2 * 4)
-        };
+    pub fn least_bytes(&self, sizes: Sizes) -> u64 {
+        let twice = |columns: &Columns| columns.at(sizes).saturating_mul(2 * 4);
         self.gradients.iter().map(twice).fold(self.free_bytes, u64::saturating_add)
     }
 }

@@ -39,7 +39,7 @@ impl Plan {
         let partials = workspace.wrapping_add(route.bytes_for_sets(sizes));
         let (mut partial_count, mut subtotals, mut plane) = (0, partials, 0);
         for planned in &route.launches {
-            let (shape, columns) = (planned.shape(sizes), planned.columns(sizes));
+            let (shape, columns) = (planned.shape(sizes), planned.columns.at(sizes));
             if let Work::Elements(sizing) = &planned.work {
                 if sizing.leaves_partials {
                     subtotals = partials.wrapping_add(sizing.most_partials(sizes) * self.piece_bytes);
@@ -133,15 +133,10 @@ impl Launch {
         match self.work {
             Work::Elements(ref sizing) => sizing.shape(sizes),
             Work::Totals { columns, outputs } => {
-                let blocks = self.columns(sizes).div_ceil(columns.into());
+                let blocks = self.columns.at(sizes).div_ceil(columns.into());
                 Shape { blocks, launched: blocks, pieces: outputs.into(), ..Shape::default() }
             }
         }
-    }
-
-    #[inline]
-    fn columns(&self, Sizes { count, len }: Sizes) -> u64 {
-        self.columns.0.at(len) * if self.columns.1 { count } else { 1 }
     }
 }
 

@@ -187,6 +187,7 @@ impl<'a> Footprint<'a> {
                 (Access::Straddle(_), _) => 3 * vectors,
                 (Access::Gather, _) => self.packed(4),
                 (Access::Shifted, _) => packed + 4 * vectors,
+                (Access::Vector, _) if self.variant.measures_shifted() => packed + 4 * vectors,
                 (Access::Vector | Access::Staged, _) => packed,
                 (Access::Transposed(_), _) => packed + TRANSPOSING_REGISTERS.max(vectors),
             }

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use super::sizing::{Pieces, Sizing};
 use super::task::{Draft, Tasks};
 use super::{Calls, Plan, Strategy};
+use crate::problem::Columns;
 use crate::schedule::{Access, Slot, VECTOR_BYTES};
-use crate::{Extent, Geometry, Gpu, LenRange, Operand, Operands, Problem, Schedule, Sink, Variant};
+use crate::{Geometry, Gpu, LenRange, Operand, Operands, Problem, Schedule, Sink, Variant};
 
 /// The launches for the calls that meet some conditions.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,8 +27,8 @@ pub(super) struct Launch {
     pub variant: usize,
     pub slots: Vec<Slot>,
     pub work: Work,
-    /// The columns of the subtotals that it leaves or adds up, and whether they are to be multiplied by the count.
-    pub columns: (Extent, bool),
+    /// The columns of the subtotals that it leaves or adds up.
+    pub columns: Columns,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,7 +94,7 @@ impl Plan {
         route.launches.push(self.launch(variant, work, columns));
     }
 
-    fn launch(&mut self, variant: Variant, work: Work, columns: (Extent, bool)) -> Launch {
+    fn launch(&mut self, variant: Variant, work: Work, columns: Columns) -> Launch {
         let slots = variant.slots();
         let variant = self.variants.iter().position(|known| *known == variant).unwrap_or_else(|| {
             Arc::make_mut(&mut self.variants).push(variant);
@@ -122,8 +123,8 @@ impl Route {
     /// For symbols that have these `values`, and that the route admits.
     pub fn given(&self, values: &[u64]) -> Self {
         let mut route = Self { len: LenRange::ALL, ..self.clone() };
-        for Launch { work, columns: (columns, _), .. } in &mut route.launches {
-            *columns = columns.given(values);
+        for Launch { work, columns, .. } in &mut route.launches {
+            *columns = columns.map(|size| size.given(values));
             if let Work::Elements(sizing) = work {
                 *sizing = sizing.map(|size| size.given(values));
             }

@@ -13,6 +13,7 @@ mod written;
 use std::sync::Arc;
 
 use self::sets::Domain;
+pub(crate) use self::summed::Columns;
 pub use self::summed::{Apart, SUMS_IN_A_PASS};
 use crate::geometry::volume;
 use crate::ptx::WARP;
@@ -37,6 +38,8 @@ pub struct Problem {
     pub(crate) may_cooperate: bool,
     /// Whether sets are chosen by axes, and the last is not among them. They then alternate in a dense tensor.
     pub(crate) keeps_last_axis: bool,
+    /// Whether they would be rows in a dense tensor of any sizes.
+    pub(crate) has_rows: bool,
     /// The layout's size on axis 0, which may be [`ANY`]; `None` if that axis is reduced.
     pub batch: Option<usize>,
     /// Whether each call chooses a `len`.
@@ -110,6 +113,7 @@ impl Problem {
             portable: operation.portable == Some(true),
             may_cooperate: !open_len || operation.portable == Some(false),
             keeps_last_axis: domain.reduced.last() == Some(&false),
+            has_rows: domain.has_rows(),
             batch,
             open_len,
             ignored,

@@ -56,6 +56,11 @@ impl Domain {
         !self.reduced[0]
     }
 
+    /// Whether each set is one run of a dense tensor, however many others there are.
+    pub fn has_rows(&self) -> bool {
+        self.groups.map_or(self.reduced.is_sorted(), |(axis, _)| axis == 1)
+    }
+
     pub fn check_open_sizes(&self, has_strides: bool) -> Result<(), SpecError> {
         match self.shape[usize::from(self.has_batch())..].iter().filter(|&&size| size == ANY).count() {
             2.. => Err(self.too_open(

@@ -7,7 +7,7 @@ use super::Problem;
 use super::guide::{in_memory_order, interleaved_among_mixed};
 use crate::geometry::{merged, volume};
 use crate::graph::Usage;
-use crate::{Dim, Extent, Geometry, Operand, Operands, Spec};
+use crate::{Dim, Extent, Geometry, Operand, Operands, Sizes, Spec};
 
 /// The most outputs that a pass of their own sums. Each takes a sum for every element that a thread holds.
 pub const SUMS_IN_A_PASS: usize = 3;
@@ -21,6 +21,26 @@ pub struct Apart {
     pub summing: Vec<Problem>,
 }
 
+/// The elements of a summed output, which are the columns of its subtotals.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Columns {
+    /// Those for a count of 1.
+    pub own: Extent,
+    pub is_per_count: bool,
+}
+
+impl Columns {
+    #[inline]
+    pub fn at(self, Sizes { count, len }: Sizes) -> u64 {
+        self.own.at(len).saturating_mul(if self.is_per_count { count } else { 1 })
+    }
+
+    /// With its size replaced.
+    pub fn map(self, size: impl Fn(Extent) -> Extent) -> Self {
+        Self { own: size(self.own), ..self }
+    }
+}
+
 impl Geometry {
     /// The first of the `summed` outputs from which all the others follow by summing over its outer axes.
     pub(crate) fn finest(&self, summed: Operands) -> Option<Operand> {
@@ -28,11 +48,10 @@ impl Geometry {
         { summed }.find(|&fine| { summed }.all(|coarse| nests(fine, coarse)))
     }
 
-    /// The elements of a summed output, and whether they are to be multiplied by the count.
-    pub(crate) fn columns(&self, output: Operand) -> (Extent, bool) {
+    pub(crate) fn columns(&self, output: Operand) -> Columns {
         let dims = [&self.kept, &self.reduced].into_iter().flat_map(|dims| merged(dims, output));
         let own: Vec<Dim> = dims.filter(|dim| dim.strides[output] != Extent::ZERO).collect();
-        (volume(&own), self.outer[output] != Extent::ZERO)
+        Columns { is_per_count: self.outer[output] != Extent::ZERO, own: volume(&own) }
     }
 
     /// With the workspace as a dense tensor that has this many `fields` for each set.

@@ -70,10 +70,16 @@ impl Variant {
         if self.sink == Sink::Outputs { self.spec.anchor() } else { self.spec.lead() }
     }
 
+    /// Whether its reductions take vectors of their own, which lie at fixed places in a set and are shifted out of
+    /// aligned ones. Those of a peeled set would make the order of a batch-invariant sum depend on the address.
+    pub(crate) fn measures_shifted(&self) -> bool {
+        self.spec.batch_invariant && self.schedule.is_peeled() && !self.measured.is_empty()
+    }
+
     /// The elements that a peeled set leaves at each end besides those before a boundary, so that shifted reads stay in it.
     pub(crate) fn margin(&self, frame: &Frame) -> u64 {
         let is_shifted = |tensor| self.access(tensor, frame) == Some(Access::Shifted);
-        if self.tiled().any(is_shifted) { self.schedule.width.into() } else { 0 }
+        if self.measures_shifted() || self.tiled().any(is_shifted) { self.schedule.width.into() } else { 0 }
     }
 
     /// The most elements of a set that lie outside its vectors.

@@ -17,6 +17,9 @@ use crate::{Extent, MAX_SPAN, Spec};
 /// The widest access.
 pub(crate) const VECTOR_BYTES: u64 = 16;
 
+/// What L2 keeps together.
+pub(crate) const LINE_BYTES: u64 = 128;
+
 /// A grid's limits along x and y.
 pub(crate) const MAX_BLOCKS: u64 = i32::MAX as u64;
 pub(crate) const MAX_PIECES: u64 = 65535;

@@ -1,7 +1,7 @@
 //! Random formulas from fixed seeds. `PROPTEST_CASES` asks for more of them.
 
-use mvn_runtime::Cpu;
-use mvn_tests::Simulated;
+use mvn_runtime::{Cpu, DType};
+use mvn_tests::{Simulated, specimen};
 use mvn_tests::formula::{FormulaCase, batch_invariance, check_all, small_cases};
 use mvn_tests::random::config;
 
@@ -9,8 +9,10 @@ fn cases(series: u64, usual: u32) -> Vec<FormulaCase> {
     small_cases(series, config(usual).cases)
 }
 
+/// Only one specimen is staged, which would leave too much to chance.
 pub fn cases_for_sm_90() -> Vec<FormulaCase> {
-    cases(3, 480)
+    let staged = specimen::named("odd staged rows", DType::F32);
+    cases(3, 480).into_iter().chain((0..24).map(|seed| FormulaCase::over(&staged, seed))).collect()
 }
 
 #[test]

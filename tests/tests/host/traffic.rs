@@ -78,6 +78,20 @@ fn odd_sets_are_read_once_and_their_bodies_in_16_byte_loads() {
     each(&cases, |case| once(Simulated::sm_75(), case, 32).and(once(Simulated::sm_90(), case, 32)));
 }
 
+/// x is read twice more than it would be otherwise, from L1: once for each half of a shifted vector.
+#[test]
+fn odd_batch_invariant_sets_have_their_bodies_in_16_byte_accesses() {
+    let invariant = |case| Case { batch_invariant: true, ..case };
+    let forward = [Case::layer("odd", F16, &[9, 769]), Case::layer("odd", F32, &[5, 4099])].map(invariant);
+    each(&at_any_batch(forward.into_iter().flat_map(|case| [case.clone(), case.backward()])), |case| {
+        let report = Simulated::sm_90().report(case, &mut Buffers::new(case)).unwrap();
+        let (loads, sets) = (&report.traffic(Role::X).loads, case.shape()[0] as u64);
+        let narrow: u64 = loads.range(..16).map(|(_, count)| count).sum();
+        (narrow <= sets * 3 * 32).then_some(()).ok_or(format!("x moves {loads:?}"))?;
+        moves(Simulated::sm_90(), case, if case.has(Role::Dx) { Role::Dx } else { Role::Y }, 1, 32)
+    });
+}
+
 #[test]
 fn long_sets_that_fit_on_chip_are_read_once() {
     let forced = ["cluster rows", "stashed rows", "interleaved cluster"].map(|name| specimen::named(name, F16));

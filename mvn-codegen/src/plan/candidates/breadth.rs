@@ -3,7 +3,7 @@
 use super::Request;
 use crate::geometry::volume;
 use crate::ptx::WARP;
-use crate::schedule::{Interleave, gcd};
+use crate::schedule::{Interleave, LINE_BYTES, gcd};
 use crate::{Extent, Path, Schedule, Tiling};
 
 const LANES: u64 = WARP as u64;
@@ -19,8 +19,6 @@ const LEAST_PEELED_TEAM: u64 = 8;
 
 /// The largest odd number of warps that a block is given to suit a set.
 const MOST_ODD_WARPS: u64 = 15;
-
-const LINE_BYTES: u64 = 128;
 
 #[derive(Clone, Copy)]
 pub(super) struct Breadth<'a> {
@@ -64,6 +62,11 @@ impl<'a> Breadth<'a> {
 
     pub fn is_rows(self) -> bool {
         matches!(self.form, Form::Rows(_))
+    }
+
+    /// Whether its kernels [measure shifted vectors](crate::Variant::measures_shifted).
+    pub fn is_shifted(self) -> bool {
+        self.form == Form::Rows(Path::Peeled) && self.request.spec().batch_invariant
     }
 
     /// The vectors that lie along a set, unless its length is open.

@@ -69,7 +69,8 @@ impl<'a> Request<'a> {
         schedules
     }
 
-    fn takes_all(self, schedule: &Schedule) -> bool {
+    /// Whether it takes any length, and needs no workspace.
+    pub fn takes_all(self, schedule: &Schedule) -> bool {
         schedule.len == self.len && !(schedule.meets_in_workspace() && self.measures())
     }
 

@@ -3,7 +3,7 @@
 use super::Request;
 use super::breadth::Breadth;
 use crate::geometry::volume;
-use crate::plan::budget::Budget;
+use crate::plan::budget::free_subtotal_bytes;
 use crate::plan::footprint::Footprint;
 use crate::plan::task::{Pass, Task};
 use crate::schedule::Subtotals;
@@ -28,7 +28,7 @@ impl<'a> Request<'a> {
     /// Whether the kernels that do the rest can also sum the outputs, which saves reading the streams again.
     pub(in crate::plan) fn sums_along(self) -> bool {
         let (problem, spec) = (&self.task.problem, self.spec());
-        let columns = |output| problem.geometry.columns(output).0.with_product(self.len.max);
+        let columns = |output| problem.geometry.columns(output).own.with_product(self.len.max);
         let are_wide = problem.summed_alike().len() == 1 || spec.summed().all(|it| columns(it) >= ENOUGH_COLUMNS);
         let has_more_to_do = spec.outputs() != spec.summed() || self.measures();
         problem.geometry.finest(spec.summed()).is_some() && are_wide && has_more_to_do
@@ -94,7 +94,7 @@ fn seated(kernel: &Footprint) -> u32 {
     let (threads, multiprocessors) = (u64::from(schedule.threads()), u64::from(gpu.multiprocessors));
     let subtotals = Subtotals::of(&kernel.variant, &kernel.frame);
     let sums = threads * subtotals.map_or(1, |it| it.planes * it.kept(schedule).sum::<u64>());
-    let affordable = Budget::of(problem, gpu).free_bytes / (sums * 4);
+    let affordable = free_subtotal_bytes(gpu) / (sums * 4);
     // Blocks last for the whole launch, so a multiprocessor with one more than the others would hold it up.
     let even = if affordable < multiprocessors { affordable } else { affordable - affordable % multiprocessors };
     let held = threads * u64::from(schedule.vectors * schedule.width) * problem.spec.element_bytes();

@@ -10,6 +10,9 @@ use crate::{Extent, Operand, Path, Schedule, Tiling};
 const LEAST_PEELED: u64 = 12;
 const MOST_STAGED: u64 = 48;
 
+/// The most full vectors in a set that is measured by shifted ones.
+const MOST_SHIFTED: u64 = 2048;
+
 /// The most elements in a pixel that several were folded into.
 const MOST_FOLDED: u64 = 1024;
 
@@ -21,20 +24,29 @@ impl Request<'_> {
         let distances = spec.graph.distances();
         let suits = |width: u64| distances.iter().all(|&it| it.is_multiple_of(width) || width.is_multiple_of(2 * it));
         let mut whole_vectors = self.widths().filter(|&width| self.len.divides(width, volume(reduced)) && suits(width));
+        let is_long = self.set_len().with_product(self.len.max) >= LEAST_PEELED * widest;
         if spec.batch_invariant || self.follows_last_axis() {
-            // Peeling would make the order of summation, and the places of blocks and runs, depend on the address.
-            return (whole_vectors.next().unwrap_or(1), Path::Direct);
+            // Strides and addresses must have no say here. Peeling would move blocks and runs off their places.
+            let width = whole_vectors.next().unwrap_or(1);
+            let peels = 2 * width < widest && may_peel && is_long && self.can_measure_shifted();
+            return if peels { (widest, Path::Peeled) } else { (width, Path::Direct) };
         }
         let trial = |width| self.schedule(Tiling::Rows { team: 1, teams: 1, path: Path::Direct }, width, 1);
         let contiguous = |tensor| is_contiguous(reduced, tensor);
         let off_grid = |&(tensor, access): &(Operand, Access)| access == Access::Gather && contiguous(tensor);
         let is_on_grid = self.len.divides(widest, volume(reduced))
             && !self.task.whole_kernel(trial(widest)).accesses.iter().any(off_grid);
-        let is_long = self.set_len().with_product(self.len.max) >= LEAST_PEELED * widest;
         if !is_on_grid && may_peel && is_long && contiguous(spec.lead()) && contiguous(spec.anchor()) {
             return (widest, Path::Peeled);
         }
         (whole_vectors.find(|&width| self.streams_by_vector(trial(width))).unwrap_or(1), Path::Direct)
+    }
+
+    /// Whether batch-invariant sets can be [peeled](crate::Variant::measures_shifted). A set must then have one block,
+    /// since nothing orders the reads of a cluster's blocks before each other's writes.
+    fn can_measure_shifted(self) -> bool {
+        let fits_a_block = self.set_len().constant().is_some_and(|len| len <= MOST_SHIFTED * self.widest());
+        fits_a_block && self.task.problem.has_rows && !self.follows_last_axis()
     }
 
     /// The width of a staged set's vectors, if it is so short, and of such a length, that a team's own accesses would

@@ -29,6 +29,8 @@ impl Breadth<'_> {
             }
             (Way::Split(measure, apply), _) => vec![looping.and_then(|block| self.split(block, [measure, apply]))],
             _ if !measures => Vec::new(),
+            // Each pass reads its own vectors, so there is nothing to keep.
+            _ if self.is_shifted() => vec![looping],
             (Way::Stashed(kilobytes), _) => vec![looping.and_then(|block| self.stashed(block, kilobytes << 10))],
             (Way::Cooperative(blocks), _) => vec![looping.and_then(|block| self.cooperative(block, blocks))],
         };
@@ -37,7 +39,7 @@ impl Breadth<'_> {
 
     /// The largest cluster. With nothing to reduce, its blocks would have nothing to tell each other.
     fn most_blocks(self) -> u64 {
-        if self.request.measures() { self.request.task.gpu.max_cluster() } else { 1 }
+        if self.request.measures() && !self.is_shifted() { self.request.task.gpu.max_cluster() } else { 1 }
     }
 
     fn held(self, length: u64, depth: u64, vectors: u64, threads: u64) -> Option<Schedule> {

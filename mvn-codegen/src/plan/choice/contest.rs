@@ -7,6 +7,7 @@ use crate::plan::candidates::{Menu, Request};
 use crate::plan::cost::{Load, Machine, Profile};
 use crate::plan::task::{Draft, Tasks};
 use crate::plan::{Strategy, Totals};
+use crate::problem::Columns;
 use crate::{Extent, Operands, Schedule, Sharing};
 
 /// The candidates of one class of calls.
@@ -20,9 +21,6 @@ pub(in crate::plan) struct Contest<'a> {
     /// The columns of each launch that adds subtotals up, if outputs are summed along with the rest, and if apart.
     columns: [Vec<Columns>; 2],
 }
-
-/// The elements of a summed output, and whether they are to be multiplied by the count.
-type Columns = (Extent, bool);
 
 pub(in crate::plan) struct Candidate {
     pub schedule: Schedule,
@@ -92,7 +90,7 @@ impl<'a> Contest<'a> {
             contest.passes.push(Passes { schedules, blocks, launches });
         }
         let columns =
-            |outputs: Operands| outputs.take(1).map(|it| problem.geometry.columns(it)).map(|it| (size(it.0), it.1));
+            |outputs: Operands| outputs.take(1).map(|it| problem.geometry.columns(it).map(size));
         let apart = parts.passes.iter().map(|pass| pass.in_rows.problem.spec.summed()).collect();
         contest.columns =
             [problem.summed_alike(), apart].map(|all: Vec<_>| all.into_iter().flat_map(columns).collect());
@@ -117,10 +115,11 @@ impl<'a> Contest<'a> {
     /// The microseconds of each candidate in the `cell`; infinite if it cannot take all its calls.
     pub fn times(&self, cell: &Cell) -> impl Iterator<Item = f64> {
         let (budget, apart) = (self.budget.bytes(cell.sizes), self.quickest_passes(cell).map_or(0.0, |it| it.1));
+        let empty = self.machine.time(&[]);
         self.candidates.iter().map(move |candidate| match candidate.summing {
             _ if !self.admits(candidate, cell) => f64::INFINITY,
-            Summing::Apart => self.machine.call + self.time(&candidate.launches, cell, budget) + apart,
-            _ => self.machine.call + self.time(&candidate.launches, cell, budget),
+            Summing::Apart => empty + self.time(&candidate.launches, cell, budget) + apart,
+            _ => empty + self.time(&candidate.launches, cell, budget),
         })
     }
 
@@ -140,7 +139,7 @@ impl<'a> Contest<'a> {
     /// Infinite if the subtotals exceed the `budget`.
     fn time(&self, launches: &[Profile], &Cell { sizes, .. }: &Cell, budget: u64) -> f64 {
         match launches.iter().all(|launch| launch.sizing.most_subtotal_bytes(sizes) <= budget) {
-            true => Load::of(launches, sizes).map(|load| self.machine.launch(&load)).sum(),
+            true => self.machine.added_by(Load::of(launches, sizes)),
             false => f64::INFINITY,
         }
     }
@@ -154,11 +153,8 @@ impl<'a> Contest<'a> {
     /// A candidate, with the way in which it sums outputs in this `cell`.
     pub fn strategy(&self, Candidate { schedule, summing, launches }: &Candidate, cell: &Cell) -> Strategy {
         let adding = |columns: &[Columns]| {
-            let all = |&(own, per_count): &Columns| {
-                own.at(cell.sizes.len).saturating_mul(if per_count { cell.sizes.count } else { 1 })
-            };
-            let own = |(own, _): &Columns| own.at(if self.request.has_open_sets() { cell.sizes.len } else { 1 });
-            columns.iter().map(|it| self.request.adding_up(all(it), own(it))).collect()
+            let len = if self.request.has_open_sets() { cell.sizes.len } else { 1 };
+            columns.iter().map(|it| self.request.adding_up(it.at(cell.sizes), it.own.at(len))).collect()
         };
         let totals = match *summing {
             Summing::Nothing => None,

@@ -99,5 +99,8 @@ fn stand_in(request: Request) -> Option<Problem> {
     layout = if spec.is_backward() { layout.dx(dtype) } else { layout };
     let step = if spec.is_backward() { Step::Backward } else { Step::Normalize };
     let flags = Flags { step, batch_invariant: true, ..Flags::default() };
-    Problem::new(&Operation { sets, flags, formula: None, block: problem.block, portable: None }, &layout).ok()
+    let plain = Problem::new(&Operation { sets, flags, formula: None, block: problem.block, portable: None }, &layout);
+    let mut plain = plain.ok()?;
+    plain.has_rows = problem.has_rows;
+    Some(plain)
 }

@@ -189,9 +189,9 @@ impl<'a> Class<'a> {
         // Open sizes can make more sets than any cell has.
         let last = &cells[cells.len() - 1];
         if self.request.len == LenRange::ALL && *last.samples.end() < u64::MAX {
-            let takes_all = |schedule: &Schedule| schedule.len == LenRange::ALL && !schedule.meets_in_workspace();
+            let takes_all = |schedule: &Schedule| self.request.takes_all(schedule);
             let known = routes.iter().map(|(_, strategy)| strategy).find(|it| takes_all(&it.schedule)).cloned();
-            let new = || contest.candidates.iter().find(|it| it.schedule.len == LenRange::ALL && !it.leaves_partials());
+            let new = || contest.candidates.iter().find(|it| takes_all(&it.schedule));
             routes
                 .extend(known.or_else(|| Some(contest.strategy(new()?, last))).map(|strategy| (Calls::ALL, strategy)));
         }

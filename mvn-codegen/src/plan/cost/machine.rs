@@ -5,7 +5,7 @@ macro_rules! machine {
         /// What things take on one model of GPU. Times are in microseconds.
         #[derive(Clone, Copy, Debug, PartialEq)]
         pub struct Machine {
-            $($(#[$doc])+ pub(in crate::plan) $name: f64,)+
+            $($(#[$doc])+ pub(super) $name: f64,)+
         }
 
         impl Machine {

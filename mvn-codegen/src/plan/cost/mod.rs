@@ -67,7 +67,7 @@ impl Load {
                 + pieces * block.levels * f64::from(block.is_cooperative || steps.merges_cluster);
             let all = elements.iter().fold(sizes.count as f64, |all, it| all * it.at(sizes.len) as f64);
             let planes = sizing.subtotals.map_or(0, |it| it.planes) as f64;
-            let columns = columns.0.at(sizes.len) as f64 * if columns.1 { sizes.count as f64 } else { 1.0 };
+            let columns = columns.map_or(1, |it| it.at(sizes)) as f64;
             let resident = block.resident(if block.is_clustered { shape.pieces } else { 1 });
             Some(Self {
                 block,
@@ -106,11 +106,15 @@ impl Block {
 impl Machine {
     /// Microseconds for the launches of one call.
     pub fn time(&self, launches: &[Load]) -> f64 {
-        launches.iter().map(|load| self.launch(load)).fold(self.call, |all, launch| all + launch)
+        self.call + self.added_by(launches.iter().copied())
     }
 
-    /// What one launch adds to a call.
-    pub(super) fn launch(&self, load @ &Load { block, blocks, in_wave, resident, .. }: &Load) -> f64 {
+    /// What some launches add to a call.
+    pub(super) fn added_by(&self, launches: impl Iterator<Item = Load>) -> f64 {
+        launches.map(|load| self.launch(&load)).sum()
+    }
+
+    fn launch(&self, load @ &Load { block, blocks, in_wave, resident, .. }: &Load) -> f64 {
         let (memory, (instructions, code)) = (self.memory_bytes(load) / self.bandwidth, self.instructions(load));
         let work = (block.warps * instructions / self.issue_rate).max(self.cache_bytes(load) / self.cache_bandwidth);
         let work = work * (1.0 + block.backward_vectors * self.backward_vector);

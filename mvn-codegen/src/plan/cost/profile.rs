@@ -5,15 +5,13 @@ use crate::graph::{Node, Usage};
 use crate::plan::footprint::Footprint;
 use crate::plan::sizing::Sizing;
 use crate::plan::task::Draft;
+use crate::problem::Columns;
 use crate::ptx::WARP;
-use crate::schedule::{Access, VECTOR_BYTES};
+use crate::schedule::{Access, LINE_BYTES, VECTOR_BYTES};
 use crate::{Extent, Operand, Sink, Spec, Tiling};
 
 /// The least that L2 moves.
 const SECTOR_BYTES: u64 = 32;
-
-/// What L2 keeps together.
-const LINE_BYTES: u64 = 128;
 
 /// All that the estimate knows of a launch before it has a call's sizes.
 #[derive(Clone, Copy, Debug)]
@@ -21,8 +19,8 @@ pub(in crate::plan) struct Profile {
     pub sizing: Sizing,
     /// The elements of a sample, as its sets and those of a set.
     pub(super) elements: [Extent; 2],
-    /// Those of the smallest output that it sums, and whether they are to be multiplied by the count.
-    pub(super) columns: (Extent, bool),
+    /// Those of the smallest output that it sums.
+    pub(super) columns: Option<Columns>,
     pub(super) block: Block,
     pub(super) traffic: Traffic,
     pub(super) steps: Steps,
@@ -94,13 +92,11 @@ impl Profile {
     /// `size` turns the kernel's sizes into those of the calls to estimate.
     pub fn of(Draft { kernel, sizing }: &Draft, size: impl Fn(Extent) -> Extent + Copy) -> Self {
         let (geometry, block) = (&kernel.variant.geometry, Block::of(kernel));
-        let columns = kernel.variant.spec.summed().map(|it| geometry.columns(it)).map(|it| (size(it.0), it.1));
+        let columns = kernel.variant.spec.summed().map(|it| geometry.columns(it).map(size));
         Self {
             sizing: sizing.map(size),
             elements: [&geometry.kept, &geometry.reduced].map(|dims| size(volume(dims))),
-            columns: columns
-                .min_by_key(|&(columns, per_count)| (per_count, columns.factor))
-                .unwrap_or((Extent::ONE, false)),
+            columns: columns.min_by_key(|it| (it.is_per_count, it.own.factor)),
             traffic: Traffic::of(kernel),
             steps: Steps::of(kernel, sizing, &block),
             block,
@@ -178,6 +174,7 @@ impl Steps {
             match access {
                 Access::Gather if schedule.width > 1 => steps.gathers += elements,
                 Access::Shifted | Access::Straddle(_) => steps.shifts += vectors,
+                Access::Vector if kernel.variant.measures_shifted() => steps.shifts += vectors,
                 Access::Transposed(run) => steps.transposed_runs += elements / run as f64,
                 Access::Vector | Access::Splat | Access::Staged | Access::Gather => {}
             }
