@@ -128,10 +128,20 @@ impl Sizing {
             seats = seating.turns.seats(size, evenly(size, self.grid.seats(seating.blocks, others, len)));
             (units, turns) = (others * seats, size.div_ceil(seats.max(1)));
         }
-        let pieces = self.pieces(units, len);
+        let (blocks, launched) = self.blocks(units, len);
+        let pieces = self.pieces(launched, len);
         let subtotals = self.subtotals.map_or(0, |it| units.div_ceil(it.teams).saturating_mul(it.values(len, pieces)));
-        let blocks = self.grid.blocks(units, len);
-        Shape { blocks, launched: blocks.div_ceil(self.waves(blocks, len)), pieces, seats, turns, subtotals }
+        Shape { blocks, launched, pieces, seats, turns, subtotals }
+    }
+
+    /// Those along x for this many `units`: in all, and launched.
+    #[inline]
+    fn blocks(&self, units: u64, len: u64) -> (u64, u64) {
+        let all = self.grid.blocks(units, len);
+        match self.waves(all, len) {
+            1 => (all, all),
+            waves => (all, all.div_ceil(waves)),
+        }
     }
 
     /// In which the blocks of a cooperative launch stand in for `all` those along x; 1 for another launch.
@@ -142,22 +152,19 @@ impl Sizing {
         all.div_ceil((u64::from(blocks) / least_pieces).max(1)).max(1)
     }
 
+    /// If this many blocks are `launched` along x.
     #[inline]
-    fn pieces(&self, units: u64, len: u64) -> u64 {
-        let filling = |wanted: u64, units| wanted / self.grid.blocks(units, len).max(1);
+    fn pieces(&self, launched: u64, len: u64) -> u64 {
+        let filling = |wanted: u64, launched: u64| wanted / launched.max(1);
         let at_most = |pieces: u64| evenly(self.grid.chunks(len), pieces.min(MAX_PIECES));
         match self.pieces {
             Pieces::Fixed(pieces) => pieces.into(),
             Pieces::Elastic { most, on_chip, blocks } => {
-                at_most(filling(blocks, units).max(self.grid.chunks(len).div_ceil(on_chip)).min(most)).max(2)
+                at_most(filling(blocks, launched).max(self.grid.chunks(len).div_ceil(on_chip)).min(most)).max(2)
             }
-            Pieces::Filling(blocks) => at_most(filling(blocks.into(), units)),
-            Pieces::InWaves { blocks, .. } => {
-                let all = self.grid.blocks(units, len);
-                at_most(u64::from(blocks) / all.div_ceil(self.waves(all, len)).max(1))
-            }
+            Pieces::Filling(blocks) | Pieces::InWaves { blocks, .. } => at_most(filling(blocks.into(), launched)),
             Pieces::Invariant { blocks, units, bytes, least } => {
-                at_most(filling(blocks.into(), units.at(len)).min(bytes.at(len) / least))
+                at_most(filling(blocks.into(), self.grid.blocks(units.at(len), len)).min(bytes.at(len) / least))
             }
         }
     }
@@ -182,7 +189,7 @@ impl Sizing {
                 let blocks = u64::from(wanted).min(all.saturating_mul(self.grid.chunks(len)));
                 blocks * self.grid.sets_per_block() * self.waves(all, len).min(PLACES_FOR_WAVES)
             }
-            _ => sets * self.pieces(units, len),
+            _ => sets * self.pieces(self.grid.blocks(units, len), len),
         }
     }
 
@@ -203,7 +210,7 @@ impl Sizing {
                 (most.min(filled.max(units).div_ceil(subtotals.teams)), 1)
             }
             // One unit gets the most pieces.
-            _ => (all.min(units).div_ceil(subtotals.teams), self.pieces(1, len)),
+            _ => (all.min(units).div_ceil(subtotals.teams), self.pieces(self.blocks(1, len).1, len)),
         };
         lots.saturating_mul(subtotals.values(len, pieces)).saturating_mul(subtotals.planes * 4)
     }

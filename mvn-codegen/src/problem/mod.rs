@@ -44,6 +44,8 @@ pub struct Problem {
     pub batch: Option<usize>,
     /// Whether each call chooses a `len`.
     pub open_len: bool,
+    /// Whether it was opened over a length of time that is not round. Few calls have the same such length.
+    pub(crate) has_stray_lengths: bool,
     /// What a call may give although the step has no use for it.
     pub ignored: Operands,
     domain: Domain,
@@ -116,6 +118,7 @@ impl Problem {
             has_rows: domain.has_rows(),
             batch,
             open_len,
+            has_stray_lengths: false,
             ignored,
             domain,
             declared,

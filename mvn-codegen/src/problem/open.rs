@@ -67,13 +67,15 @@ impl Problem {
         }
         self.spec.tensors().for_each(|tensor| opening.open_strides(tensor));
 
-        let Opening { mut dims, values, .. } = opening;
+        let Opening { mut dims, values, exact } = opening;
+        let has_stray_lengths = len.is_some_and(|len| self.is_stray(&exact[len + 1]));
         let reduced = dims.split_off(1 + kept.len());
         let mut open = Self {
             geometry: Geometry { outer: dims.remove(0).strides, kept: dims, reduced, guide: *guide },
             batch: self.batch.map(|_| ANY),
             domain: Domain { shape: Vec::new(), reduced: Vec::new(), groups: self.domain.groups },
             declared: Vec::new(),
+            has_stray_lengths,
             count_per_batch: Extent::ONE,
             checked_count: u64::MAX,
             ..self.clone()
@@ -102,13 +104,30 @@ impl Problem {
     fn known_divisor(&self, dim: &Dim) -> u64 {
         let (spec, size) = (&self.spec, dim.size.factor);
         let can_peel = !spec.batch_invariant && is_contiguous(&self.geometry.reduced, spec.lead());
-        let is_round =
-            size.is_multiple_of(if self.domain.shape.len() > 3 || size < ROUND_TIME { VECTOR } else { ROUND_TIME });
-        match dim.strides[self.geometry.guide.unwrap_or(spec.lead())] {
+        let is_round = self.is_round(size);
+        match self.stride_along(dim) {
             Extent::ONE if is_round && !spec.summed().is_empty() && size.is_multiple_of(SUMMED_RUN) => SUMMED_RUN,
             Extent::ONE if is_round || !can_peel => gcd(size, VECTOR),
             _ => 1,
         }
+    }
+
+    fn is_stray(&self, dim: &Dim) -> bool {
+        self.stride_along(dim) == Extent::ONE && self.is_over_time() && !self.is_round(dim.size.factor)
+    }
+
+    fn is_round(&self, size: u64) -> bool {
+        size.is_multiple_of(if self.is_over_time() && size >= ROUND_TIME { ROUND_TIME } else { VECTOR })
+    }
+
+    /// An image has more axes.
+    fn is_over_time(&self) -> bool {
+        self.domain.shape.len() <= 3
+    }
+
+    /// In the tensor that threads are laid over.
+    fn stride_along(&self, dim: &Dim) -> Extent {
+        dim.strides[self.geometry.guide.unwrap_or(self.spec.lead())]
     }
 }
 

@@ -25,6 +25,10 @@ const PRICE: f64 = 0.003;
 const OPEN_PRICE: f64 = 0.005;
 const RARE_PRICE: f64 = 1.0;
 
+/// The microseconds that the host takes for a call. No CUDA graph replays a length that seldom repeats, so a quicker
+/// kernel gains that nothing.
+const HOST_TIME: f64 = 10.0;
+
 /// A call can go without a workspace if a cluster keeps this part of a set on chip.
 const KEPT_WITHOUT_WORKSPACE: f64 = 1.0 / 3.0;
 
@@ -151,8 +155,9 @@ impl<'a> Class<'a> {
         let spec = self.request.spec();
         let stops_growing = spec.is_backward() && !self.request.has_open_sets() && !spec.batch_invariant;
         let bans_partials = (cell.is_endless && stops_growing) || (cell.is_last && self.workspace_is_optional);
+        let least = if self.request.task.problem.has_stray_lengths { HOST_TIME } else { 0.0 };
         let allowed = |(time, it): (f64, &Candidate)| {
-            if bans_partials && it.leaves_partials() { f64::INFINITY } else { time }
+            if bans_partials && it.leaves_partials() { f64::INFINITY } else { time.max(least) }
         };
         contest.times(cell).zip(&contest.candidates).map(allowed).collect()
     }
