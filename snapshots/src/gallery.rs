@@ -137,11 +137,8 @@ fn long_rows() -> Vec<Sample> {
         Sample::new(Case::rows("long_cluster", F32, &[2, 128]), rows(32, 1), 2).sharing(Sharing::Cluster(2)),
         Sample::new(Case::rows("long_split", F32, &[1, 1000]), rows(32, 1), 2).split(),
         Sample::new(Case::rows("long_cooperative", F32, &[1, 1000]).rms(), rows(32, 1), 2)
-            .with(|schedule| {
- schedule.stash = 1;
- schedule.hints = Hints { trips_ahead: 1, wave_ahead: 1, ..Hints::default() };
- })
-            .sharing(Sharing::Cooperative { blocks: 8, trips: 2 }),
+            .with(|schedule| (schedule.stash, schedule.hints.trips_ahead) = (1, 1))
+            .sharing(Sharing::Cooperative { blocks: 8 }),
     ]
 }
 

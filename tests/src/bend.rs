@@ -226,8 +226,7 @@ impl Case {
         schedule.sharing = match (self.bend, schedule.sharing) {
             (Bend::Cooperative, _) if revisits => {
                 let chunks = set_len.div_ceil(u64::from(elements_per_turn * schedule.vectors)) as u32;
-                schedule.hints.wave_ahead = 1;
-                Sharing::Cooperative { blocks: 4, trips: chunks.div_ceil(2) }
+                Sharing::Cooperative { blocks: 2 * chunks.div_ceil(2) }
             }
             (bend, _) if !measures || matches!(bend, Bend::Split | Bend::Cooperative) => {
                 Sharing::Split { measure_blocks: 3 * blocks, apply_blocks: 2 * blocks }

@@ -14,7 +14,7 @@ pub fn label(&Strategy { schedule, ref totals }: &Strategy) -> String {
         Sharing::Alone => String::new(),
         Sharing::Cluster(blocks) => format!(" cluster={blocks}"),
         Sharing::Elastic { most, .. } => format!(" elastic={most}"),
-        Sharing::Cooperative { blocks, trips } => format!(" cooperative={blocks}/{trips}"),
+        Sharing::Cooperative { blocks } => format!(" cooperative={blocks}"),
         Sharing::Split { measure_blocks, apply_blocks } => format!(" split={measure_blocks}/{apply_blocks}"),
     };
     let seats = |totals: &Totals| {
@@ -31,7 +31,6 @@ pub fn label(&Strategy { schedule, ref totals }: &Strategy) -> String {
         (hints.prefetch, " prefetch".to_owned()),
         (hints.blocks_ahead > 0, format!(" ahead={}", hints.blocks_ahead)),
         (hints.trips_ahead > 0, format!(" trips={}", hints.trips_ahead)),
-        (hints.wave_ahead > 0, format!(" wave={}", hints.wave_ahead)),
         (hints.resident_blocks > 0, format!(" resident={}", hints.resident_blocks)),
     ];
     let options: String = options.into_iter().filter_map(|(applies, text)| applies.then_some(text)).collect();

@@ -14,12 +14,6 @@ pub fn neighbours(trial: &Trial, gpu: &Gpu, strategy: &Strategy) -> Vec<Strategy
         ],
         _ => Vec::new(),
     });
-    let longer_waves = [3, 4, 1000].into_iter().filter_map(|halves| match strategy.schedule.sharing {
-        Sharing::Cooperative { blocks, .. } => {
-            Some(Sharing::Cooperative { blocks, trips: (strategy.schedule.stash + 1) * halves / 2 })
-        }
-        _ => None,
-    });
     let totals = strategy.totals.iter().flat_map(|totals| {
         let adding = [(8, 32), (16, 16), (32, 8)].map(|(team, teams)| Tiling::Rows { team, teams, path: Path::Direct });
         let (schedule, hints) = (totals.adding[0], totals.adding[0].hints);
@@ -31,7 +25,7 @@ pub fn neighbours(trial: &Trial, gpu: &Gpu, strategy: &Strategy) -> Vec<Strategy
         )
     });
     hinted(strategy.schedule)
-        .chain(grids.chain(longer_waves).map(|sharing| Schedule { sharing, ..strategy.schedule }))
+        .chain(grids.map(|sharing| Schedule { sharing, ..strategy.schedule }))
         .map(|schedule| Strategy { schedule, ..strategy.clone() })
         .chain(totals.map(|totals| Strategy { totals: Some(totals), ..strategy.clone() }))
         .collect()
@@ -63,11 +57,7 @@ fn other_hints(trial: &Trial, schedule: Schedule) -> Vec<Hints> {
         let ahead = [0, 1, 3, 6].map(|megabytes| trial.blocks_ahead(&schedule, megabytes << 20));
         found.extend(ahead.map(|blocks_ahead| Hints { blocks_ahead, ..hints }));
     }
-    if schedule.is_cooperative() {
-        let ahead = [0, 4, 8, 16].map(|megabytes| trial.wave_ahead(&schedule, megabytes << 20));
-        found.extend(ahead.map(|wave_ahead| Hints { wave_ahead, ..hints }));
-        found.extend([100 + ahead[1], 100 + ahead[2], 200 + ahead[1]].map(|wave_ahead| Hints { wave_ahead, ..hints })); // TEMP
-    } else {
+    if !schedule.is_cooperative() {
         let threads = [0, 768, 1024, 1536];
         found.extend(threads.map(|threads| Hints { resident_blocks: (threads / schedule.threads()).min(32), ..hints }));
     }

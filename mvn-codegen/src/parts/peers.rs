@@ -31,13 +31,11 @@ impl<'k> Peers<'k> {
                 k.section("grid");
                 owner.store_partial(number, sweep.piece, sweep.pieces, own);
                 sweep.prefetch_last_pass();
-                let is_last = number + 1 == owner.team.cx.phases.reductions.len();
-                let late = owner.team.cx.schedule.hints.wave_ahead / 100; // TEMP
-                if is_last && late == 2 { sweep.prefetch_next_wave() } // TEMP
-                k.grid_barrier(|| if is_last && late == 0 { sweep.prefetch_next_wave() });
-                let sums = owner.gather_partials(number, sweep.pieces);
-                if is_last && late == 1 { sweep.prefetch_next_wave() } // TEMP
-                sums
+                if number + 1 == owner.team.cx.phases.reductions.len() {
+                    sweep.prefetch_next_wave();
+                }
+                k.grid_barrier();
+                owner.gather_partials(number, sweep.pieces)
             }
         }
     }

@@ -27,11 +27,10 @@ pub(super) enum Pieces {
     },
     /// As many as bring the whole launch to about this number of blocks.
     Filling(u32),
-    /// As many as fill each wave of a cooperative launch of these `blocks`. A wave has no more sets than leave a block
-    /// this many `trips`.
+    /// As many as fill each wave of a cooperative launch, whose `blocks` keep this many chunks `on_chip`.
     InWaves {
         blocks: u32,
-        trips: u64,
+        on_chip: u64,
     },
     /// As many as would bring a launch of only so many `units` to these `blocks`, since batch-invariant sets may not
     /// get fewer pieces as they get more numerous. A piece has at least the `least` of a set's `bytes`.
@@ -72,6 +71,7 @@ impl Sizing {
     pub fn of(problem: &Problem, variant: &Variant, frame: &Frame, sharing: Sharing, seated: u32) -> Self {
         let (Variant { spec, schedule, sink, .. }, grid) = (variant, frame.grid);
         let applying = |blocks| if spec.has_last_pass() { Pieces::Filling(blocks) } else { Pieces::Fixed(1) };
+        let on_chip = u64::from(schedule.stash) + 1;
         let pieces = match sharing {
             _ if *sink == Sink::Subtotals => Pieces::Filling(seated),
             Sharing::Split { measure_blocks: blocks, .. } if *sink == Sink::Partials && spec.batch_invariant => {
@@ -85,10 +85,10 @@ impl Sizing {
             Sharing::Alone | Sharing::Cluster(_) => Pieces::Fixed(schedule.cluster()),
             Sharing::Elastic { most, blocks } => Pieces::Elastic {
                 most: most.into(),
-                on_chip: u64::from(schedule.stash) + 1,
+                on_chip,
                 blocks: if spec.batch_invariant { u64::MAX } else { blocks.into() },
             },
-            Sharing::Cooperative { blocks, trips } => Pieces::InWaves { blocks, trips: trips.into() },
+            Sharing::Cooperative { blocks } => Pieces::InWaves { blocks, on_chip },
         };
         let subtotals = Subtotals::of(variant, frame);
         let seating = subtotals.zip(Turns::of(variant, frame)).map(|(subtotals, turns)| {
@@ -147,9 +147,10 @@ impl Sizing {
     /// In which the blocks of a cooperative launch stand in for `all` those along x; 1 for another launch.
     #[inline]
     fn waves(&self, all: u64, len: u64) -> u64 {
-        let Pieces::InWaves { blocks, trips } = self.pieces else { return 1 };
-        let least_pieces = self.grid.chunks(len).div_ceil(trips).max(1);
-        all.div_ceil((u64::from(blocks) / least_pieces).max(1)).max(1)
+        let Pieces::InWaves { blocks, on_chip } = self.pieces else { return 1 };
+        let at_once = |trips: u64| (u64::from(blocks) / self.grid.chunks(len).div_ceil(trips).max(1)).max(1);
+        // To read up to a third again, mostly from L2, takes less time than a second wave.
+        if all <= at_once(on_chip * 3 / 2) { 1 } else { all.div_ceil(at_once(on_chip)) }
     }
 
     /// If this many blocks are `launched` along x.

@@ -88,11 +88,6 @@ impl Trial {
         Request::of(&self.tasks.whole).blocks_ahead(schedule, bytes)
     }
 
-    /// The hint that makes a cooperative `schedule` ask for this many `bytes` of its next wave.
-    pub fn wave_ahead(&self, schedule: &Schedule, bytes: u64) -> u32 {
-        Request::of(&self.tasks.whole).wave_ahead(schedule, bytes)
-    }
-
     /// The problem's own `plan`, but with one of the candidates for the calls of these sizes.
     pub fn preferring(&self, mut plan: Plan, candidate: &Strategy) -> Plan {
         let calls = Calls { samples: self.sizes.count..=self.sizes.count, ..Calls::ALL };

@@ -9,11 +9,10 @@ const COUNTER_OFFSET: i32 = 4;
 const PHASE: u32 = 1 << 31;
 
 impl Builder {
-    /// Orders every access of every block before it with every access after it. Threads do `meanwhile` as they wait.
-    pub fn grid_barrier(&self, meanwhile: impl FnOnce()) {
+    /// Orders every access of every block before it with every access after it.
+    pub fn grid_barrier(&self) {
         self.emit(Op::Barrier);
         self.meet_grid(self.constant(true), 1);
-        meanwhile();
         self.emit(Op::Barrier);
     }
 

@@ -82,13 +82,10 @@ pub enum Sharing {
         /// What the whole launch aims for.
         blocks: u32,
     },
-    /// In the workspace, at a barrier of the whole grid.
+    /// In the workspace, at a barrier of the whole grid. The grid takes as many sets at a time as it can keep on chip.
     Cooperative {
         /// The most that the launch has. They are all resident at once.
         blocks: u32,
-        /// The most that a block takes in one *wave* of sets, unless a single set needs more.
-        #[cfg_attr(feature = "serde", serde(default))]
-        trips: u32,
     },
     /// In the workspace, between one launch and the next.
     Split {
@@ -150,11 +147,8 @@ pub struct Hints {
     /// Asks L2 for the units of the block that is this many blocks further on, so that it does not wait for memory.
     /// It is divided by the symbols of a unit's size.
     pub blocks_ahead: u32,
-    /// Asks L2 for the block's own chunks this many trips ahead.
+    /// Asks L2 for the block's own chunks this many trips ahead, and for the first of its next wave.
     pub trips_ahead: u32,
-    /// Asks L2 for this many trips of the block's next wave, while it waits for the rest of the grid.
-    #[cfg_attr(feature = "serde", serde(default))]
-    pub wave_ahead: u32,
     /// The blocks that ptxas leaves registers for on a multiprocessor. With 0 it chooses, and may spill to fit more.
     pub resident_blocks: u32,
 }

@@ -30,13 +30,10 @@ impl<'k> Sweep<'k, '_> {
             .for_each(|input| tile.prefetch(input));
     }
 
-    /// What the block needs first in its next wave.
+    /// What the block needs first in its next wave. More than that would hold the grid's barrier up.
     pub fn prefetch_next_wave(&self) {
-        let (k, trips) = (self.cx.k, u64::from(self.cx.schedule.hints.wave_ahead % 100));
-        if trips > 0 {
-            k.count_to(k.index(trips), |trip| {
-                (self.tile_of_next_wave)(trip * self.pieces + self.piece).iter().for_each(Chunk::prefetch);
-            });
+        if self.cx.schedule.hints.trips_ahead > 0 {
+            (self.tile_of_next_wave)(self.piece).iter().for_each(Chunk::prefetch);
         }
     }
 

@@ -11,9 +11,6 @@ const MOST_EARLY_VECTORS: u64 = 4;
 /// How far blocks look ahead: enough to cover the latency of memory, and little of L2.
 const LOOKAHEAD_BYTES: u64 = 3 << 20;
 
-/// What memory reads while a grid waits at its barrier.
-const WAVE_AHEAD_BYTES: u64 = 8 << 20;
-
 /// Blocks with more than this would together ask for more than L2 holds if they looked ahead.
 const LOOKAHEAD_SHARE_BYTES: u64 = 32 << 10;
 
@@ -45,7 +42,6 @@ impl Request<'_> {
             // It pays where a block is among the first, and stays long.
             prefetch: prefetches && !is_split && if is_backward { cluster == 1 } else { takes_trips },
             trips_ahead: (prefetches && takes_trips).into(),
-            wave_ahead: if prefetches { self.wave_ahead(&schedule, WAVE_AHEAD_BYTES) } else { 0 },
             ..schedule.hints
         };
         let share = u64::from(schedule.threads() * (schedule.stash + 1)) * elements * demand.held_bytes;
@@ -61,13 +57,6 @@ impl Request<'_> {
         let (grid, streamed) = (self.frame(schedule).grid, self.task.demand.streamed_bytes);
         let sets = grid.units.each * grid.groups.all.factor;
         (bytes / self.set_len().factor.saturating_mul(streamed).saturating_mul(sets)) as u32
-    }
-
-    /// The hint that makes a cooperative launch ask for this many `bytes` of its next wave.
-    pub(in crate::plan) fn wave_ahead(self, schedule: &Schedule, bytes: u64) -> u32 {
-        let Sharing::Cooperative { blocks, trips } = schedule.sharing else { return 0 };
-        let elements = u64::from(blocks * schedule.threads()) * u64::from(schedule.vectors * schedule.width);
-        bytes.div_ceil(elements * self.task.demand.streamed_bytes).min(trips.into()) as u32
     }
 
     /// Left alone, ptxas is leanest, which the common kernels need. In these it then spills.

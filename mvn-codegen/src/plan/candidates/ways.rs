@@ -96,12 +96,10 @@ impl Breadth<'_> {
         if !request.may_cooperate() || !self.affords(block, PLACES_FOR_WAVES as u32 * resident) {
             return None;
         }
-        let with_trips = |trips| Sharing::Cooperative { blocks: resident, trips };
-        let mut schedule = Schedule { sharing: with_trips(1), ..block };
+        let mut schedule = Schedule { sharing: Sharing::Cooperative { blocks: resident }, ..block };
         schedule.hints.resident_blocks = blocks;
         let share = (u64::from(gpu.shared_bytes) + RESERVED_SHARED_BYTES) / u64::from(blocks);
-        let schedule = request.stashing(schedule, u64::MAX, share.saturating_sub(RESERVED_SHARED_BYTES));
-        (schedule.stash > 0).then_some(Schedule { sharing: with_trips(schedule.stash + 1), ..schedule })
+        Some(request.stashing(schedule, u64::MAX, share.saturating_sub(RESERVED_SHARED_BYTES))).filter(|it| it.stash > 0)
     }
 
     fn split(self, block: Schedule, blocks_each: [u32; 2]) -> Option<Schedule> {

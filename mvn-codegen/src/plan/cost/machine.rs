@@ -33,6 +33,8 @@ machine! {
     l2_bytes,
     /// What a cache line costs that two blocks reach at different times, in bytes.
     shared_line,
+    /// What it costs if they are in different waves of a cooperative launch.
+    parted_line,
     /// What it costs to write a part of a sector, in bytes.
     partial_write,
     /// What a byte of subtotals costs, in bytes: it is written in pieces, and read again.

@@ -45,6 +45,8 @@ pub struct Load {
     turns: f64,
     trips: f64,
     subtotal_bytes: f64,
+    /// The part of its strips whose neighbours are in another wave.
+    parted: f64,
     /// The rows of subtotals beyond the usual, which the few threads for a column must add up.
     further_rows: f64,
     /// The chunks that a block reads again, and the part of its elements that those are.
@@ -80,6 +82,7 @@ impl Load {
                 turns: shape.turns as f64,
                 trips,
                 subtotal_bytes: shape.subtotals as f64 * planes * 4.0 / blocks as f64,
+                parted: f64::from(shape.launched < sizing.grid.blocks(1, sizes.len)) / shape.launched.max(1) as f64,
                 further_rows: (shape.subtotals as f64 / columns - USUAL_ROWS).max(0.0),
                 rereads,
                 reread_part: rereads / share,
@@ -160,7 +163,8 @@ impl Machine {
         let between = between * elements * traffic.read;
         let missed = (again + traffic.reread * reread_part) * between / (between + self.l2_bytes);
         let drifted = 1.0 - DRIFTING_TRIPS / (DRIFTING_TRIPS + load.turns * load.trips);
-        let wasted = traffic.shared_lines * drifted * self.shared_line + traffic.partial_writes * self.partial_write;
+        let shared_line = drifted * self.shared_line + load.parted * self.parted_line;
+        let wasted = traffic.shared_lines * shared_line + traffic.partial_writes * self.partial_write;
         elements * (first + missed + traffic.written + wasted) + subtotal_bytes * self.subtotal_byte
     }
 
