@@ -17,7 +17,7 @@ const PLAN_FACTORS: [f64; 2] = [1.15, 1.05];
 const LEAST_GAIN: f64 = 3e-4;
 
 /// What a case of a suite counts beside a drawn one, since it comes from a real model.
-const SUITE_WEIGHT: f64 = 3.0;
+const SUITE_WEIGHT: f64 = 6.0;
 
 /// What a choice is taken to cost, over the best, if the search passed it over.
 const UNTIMED: f64 = 1.2;

@@ -1,6 +1,7 @@
 //! A schedule's hints: how it prefetches, and the registers that ptxas is told to leave it.
 
 use super::Request;
+use crate::geometry::is_contiguous;
 use crate::plan::footprint::available_registers;
 use crate::ptx::WARP;
 use crate::{Hints, Path, Schedule, Sharing, Tiling};
@@ -46,7 +47,9 @@ impl Request<'_> {
         };
         let share = u64::from(schedule.threads() * (schedule.stash + 1)) * elements * demand.held_bytes;
         let is_brief = keeps(schedule.stash + 1) && share <= LOOKAHEAD_SHARE_BYTES;
-        let may_look_ahead = prefetches && is_brief && !is_backward && matches!(schedule.tiling, Tiling::Rows { .. });
+        // The addresses of a later set in segments take as long to find as the block's own.
+        let is_a_run = is_contiguous(&self.task.problem.geometry.reduced, self.spec().lead());
+        let may_look_ahead = prefetches && is_brief && !is_backward && is_a_run;
         let blocks_ahead = if may_look_ahead { self.blocks_ahead(&schedule, LOOKAHEAD_BYTES) } else { 0 };
         let looking_ahead = (blocks_ahead > 0).then_some(Hints { blocks_ahead, ..hints });
         [hints].into_iter().chain(looking_ahead).map(move |hints| Schedule { hints, ..schedule })
