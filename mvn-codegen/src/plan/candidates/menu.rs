@@ -35,26 +35,24 @@ pub(in crate::plan) enum Menu {
 const OF_KNOWN_LENGTH: &[Recipe] = &[
     (64, 2, Held), (64, 4, Held),
     (128, 1, Held), (128, 2, Held), (128, 3, Held), (128, 4, Held), (128, 6, Held), (128, 8, Held),
-    (256, 1, Held), (256, 2, Held), (256, 3, Held), (256, 4, Held), (256, 8, Held),
+    (256, 2, Held), (256, 3, Held), (256, 4, Held),
     (512, 1, Held), (512, 2, Held), (512, 4, Held), (1024, 2, Held),
-    (128, 4, Stashed(32)), (256, 2, Stashed(32)), (256, 4, Stashed(32)), (256, 2, Stashed(64)), (256, 4, Stashed(64)),
-    (512, 2, Stashed(104)), (256, 8, Stashed(104)), (512, 2, Stashed(224)),
+    (128, 4, Stashed(32)), (256, 4, Stashed(32)), (256, 2, Stashed(64)), (512, 2, Stashed(224)),
 ];
 
 /// A block holds a power of two here, so that few kernels cover all lengths.
 #[rustfmt::skip]
 const OF_OPEN_LENGTH: &[Recipe] = &[
     (8, 2, Held), (32, 1, Held), (32, 2, Held), (64, 2, Held), (64, 4, Held),
-    (128, 2, Held), (128, 4, Held), (128, 8, Held), (256, 2, Held), (256, 4, Held), (256, 8, Held),
-    (128, 4, Stashed(32)), (256, 2, Stashed(56)), (256, 4, Stashed(64)), (256, 4, Stashed(104)), (512, 2, Stashed(104)),
+    (128, 2, Held), (128, 4, Held), (128, 8, Held), (256, 2, Held), (256, 4, Held),
+    (128, 4, Stashed(32)), (256, 2, Stashed(56)), (256, 4, Stashed(104)),
 ];
 
 #[rustfmt::skip]
 const SPREAD: &[Recipe] = &[
     (128, 4, Cooperative(2)), (256, 2, Cooperative(2)), (256, 4, Cooperative(2)),
-    (256, 4, Cooperative(1)), (256, 8, Cooperative(1)), (512, 2, Cooperative(1)), (512, 4, Cooperative(1)),
-    (512, 8, Cooperative(1)),
-    (256, 2, Split(4, 4)), (256, 4, Split(4, 16)), (512, 4, Split(2, 2)),
+    (256, 4, Cooperative(1)), (512, 4, Cooperative(1)),
+    (256, 2, Split(4, 4)), (512, 4, Split(2, 2)),
 ];
 
 const SPARSE: &[Recipe] =

@@ -51,6 +51,10 @@ machine! {
     exposed_alone,
     /// What each warp of a block adds to them, since they all wait for each other.
     exposed_by_warp,
+    /// What each full vector of a thread adds, since none is used before all have come.
+    exposed_by_vector,
+    /// What it adds that a block has several rows, and stays until the slowest is done.
+    exposed_by_teams,
     /// What a block adds to them that takes trips, and does not ask L2 for its next chunk.
     exposed_in_trips,
 

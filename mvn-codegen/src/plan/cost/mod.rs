@@ -120,10 +120,12 @@ impl Machine {
     fn launch(&self, load @ &Load { block, blocks, in_wave, resident, .. }: &Load) -> f64 {
         let (memory, (instructions, code)) = (self.memory_bytes(load) / self.bandwidth, self.instructions(load));
         let work = (block.warps * instructions / self.issue_rate).max(self.cache_bytes(load) / self.cache_bandwidth);
-        let work = work * (1.0 + block.backward_vectors * self.backward_vector);
+        let work = work * (1.0 + f64::from(block.is_backward) * block.vectors * self.backward_vector);
         let latency = instructions * self.instruction + self.waits(load);
         let unhidden = self.exposed_alone / block.occupancy as f64
             + block.warps * self.exposed_by_warp
+            + block.vectors * self.exposed_by_vector
+            + f64::from(block.has_teams) * self.exposed_by_teams
             + f64::from(load.trips > 1.0 && !block.prefetches) * self.exposed_in_trips;
         let wave = |count: u64, exposed: f64| {
             let (memory, on_one) = (memory * count as f64, (count * block.occupancy).div_ceil(resident) as f64);

@@ -48,8 +48,11 @@ pub(super) struct Block {
     /// Whether it asks for some input only after a reduction.
     pub reads_late: bool,
     pub is_staged: bool,
-    /// The full vectors of a thread that goes backward; 0 going forward.
-    pub backward_vectors: f64,
+    pub is_backward: bool,
+    /// Whether it has several rows.
+    pub has_teams: bool,
+    /// The full vectors of a thread.
+    pub vectors: f64,
 }
 
 /// For each element.
@@ -124,7 +127,9 @@ impl Block {
             prefetches: schedule.hints.trips_ahead > 0,
             reads_late: kernel.changing().any(|(it, _)| !(spec.phases.load.inputs | spec.outputs() | early).has(it)),
             is_staged: schedule.is_staged(),
-            backward_vectors: f64::from(spec.is_backward()) * bytes as f64 / VECTOR_BYTES as f64,
+            is_backward: spec.is_backward(),
+            has_teams: matches!(schedule.tiling, Tiling::Rows { teams: 2.., .. }),
+            vectors: bytes as f64 / VECTOR_BYTES as f64,
         }
     }
 }
