@@ -129,7 +129,8 @@ impl<'a> Search<'a> {
         let compile = |strategy| Some((prepare(context, problem, trial, &strategy).ok()?, strategy));
         let compiled: Vec<_> = fresh.into_par_iter().filter_map(compile).collect();
         for (prepared, strategy) in compiled {
-            self.timings.extend(self.timer.operation(&prepared, &self.calls).ok().map(|time| Timing { time, strategy }));
+            self.timings
+                .extend(self.timer.operation(&prepared, &self.calls).ok().map(|time| Timing { time, strategy }));
         }
         self.timings.sort_by(|a, b| a.time.total_cmp(&b.time));
         Ok(())

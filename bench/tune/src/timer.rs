@@ -92,12 +92,7 @@ impl Timer {
             false => (0..COLD_BYTES.div_ceil(bytes).clamp(4, 64)).map(|_| call()).collect(),
         };
         anyhow::ensure!(used <= ARENA_BYTES, "the case needs {used} bytes");
-        let calls = Calls {
-            tensors,
-            bytes,
-            formula: problem.formula.clone(),
-            spacer: 0.0,
-        };
+        let calls = Calls { tensors, bytes, formula: problem.formula.clone(), spacer: 0.0 };
         self.fill(spec.dtype(spec.lead()), used)?;
         let spacer = if self.between.is_some() { self.replay(&calls, |_| Ok(()))? } else { 0.0 };
         Ok(Calls { spacer, ..calls })

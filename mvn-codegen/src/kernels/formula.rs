@@ -132,7 +132,12 @@ impl<'k, 'a, F: Family<'k>> Work<'k, 'a, F> {
     }
 
     /// A [`pass`](Self::pass) over shifted vectors. They are read for it alone, since the last pass has others.
-    fn shifted_pass<T>(&mut self, pass: &Pass, ledger: Option<&Ledger<'k>>, finish: impl FnOnce(&Values<'k>) -> T) -> T {
+    fn shifted_pass<T>(
+        &mut self,
+        pass: &Pass,
+        ledger: Option<&Ledger<'k>>,
+        finish: impl FnOnce(&Values<'k>) -> T,
+    ) -> T {
         self.share(&[&self.cx.phases.load, pass]);
         let tile_of = |chunk| Tile { unit: self.owner.unit, ..self.family.shifted_tile(chunk) };
         let known = self.known.only_shared();

@@ -60,8 +60,8 @@ fn body<'k>(cx: &'k Context<'k>) {
             total::total(cx, team.into(), teams.into())
         }
         (_, Tiling::Rows { team, .. }) => formula::formula(cx, |seat| rows::Rows::new(cx, seat.unit, team.into())),
-        (_, Tiling::Interleaved { columns, rows, fold }) => {
-            formula::formula(cx, |seat| interleaved::Interleaved::new(cx, seat, columns.into(), rows.into(), fold.into()))
-        }
+        (_, Tiling::Interleaved { columns, rows, fold }) => formula::formula(cx, |seat| {
+            interleaved::Interleaved::new(cx, seat, columns.into(), rows.into(), fold.into())
+        }),
     }
 }

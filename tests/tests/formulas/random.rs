@@ -1,9 +1,9 @@
 //! Random formulas from fixed seeds. `PROPTEST_CASES` asks for more of them.
 
 use mvn_runtime::{Cpu, DType};
-use mvn_tests::{Simulated, specimen};
 use mvn_tests::formula::{FormulaCase, batch_invariance, check_all, small_cases};
 use mvn_tests::random::config;
+use mvn_tests::{Simulated, specimen};
 
 fn cases(series: u64, usual: u32) -> Vec<FormulaCase> {
     small_cases(series, config(usual).cases)

@@ -51,7 +51,7 @@ const OF_OPEN_LENGTH: &[Recipe] = &[
 #[rustfmt::skip]
 const SPREAD: &[Recipe] = &[
     (128, 4, Cooperative(2)), (256, 2, Cooperative(2)), (256, 4, Cooperative(2)),
-    (256, 4, Cooperative(1)), (512, 4, Cooperative(1)),
+    (256, 4, Cooperative(1)), (256, 8, Cooperative(1)), (512, 4, Cooperative(1)),
     (256, 2, Split(4, 4)), (512, 4, Split(2, 2)),
 ];
 
@@ -82,7 +82,7 @@ impl Menu {
             (Self::Sparse | Self::Lean, _) => &[64],
             (Self::Usual, Held) => &[32, 64, 128, 256],
             (Self::Usual, Stashed(_)) => &[64, 128],
-            (Self::Usual, Cooperative(_)) => &[64, 128, 256, 512],
+            (Self::Usual, Cooperative(_)) => &[64, 256, 512],
             (Self::Usual, Split(..)) => &[64, 128, 256],
             (Self::Wide, _) => &[32, 64, 128, 256, 512],
         }

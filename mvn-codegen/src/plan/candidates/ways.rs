@@ -99,7 +99,8 @@ impl Breadth<'_> {
         let mut schedule = Schedule { sharing: Sharing::Cooperative { blocks: resident }, ..block };
         schedule.hints.resident_blocks = blocks;
         let share = (u64::from(gpu.shared_bytes) + RESERVED_SHARED_BYTES) / u64::from(blocks);
-        Some(request.stashing(schedule, u64::MAX, share.saturating_sub(RESERVED_SHARED_BYTES))).filter(|it| it.stash > 0)
+        Some(request.stashing(schedule, u64::MAX, share.saturating_sub(RESERVED_SHARED_BYTES)))
+            .filter(|it| it.stash > 0)
     }
 
     fn split(self, block: Schedule, blocks_each: [u32; 2]) -> Option<Schedule> {

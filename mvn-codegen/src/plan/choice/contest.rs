@@ -89,8 +89,7 @@ impl<'a> Contest<'a> {
                 profiles(parts.passes.iter().zip(&schedules).map(|(it, &own)| it.draft(own, blocks)).collect());
             contest.passes.push(Passes { schedules, blocks, launches });
         }
-        let columns =
-            |outputs: Operands| outputs.take(1).map(|it| problem.geometry.columns(it).map(size));
+        let columns = |outputs: Operands| outputs.take(1).map(|it| problem.geometry.columns(it).map(size));
         let apart = parts.passes.iter().map(|pass| pass.in_rows.problem.spec.summed()).collect();
         contest.columns =
             [problem.summed_alike(), apart].map(|all: Vec<_>| all.into_iter().flat_map(columns).collect());

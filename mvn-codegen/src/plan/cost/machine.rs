@@ -31,6 +31,8 @@ machine! {
     bandwidth,
     /// After this many other bytes have been read, half of a tensor is still in L2.
     l2_bytes,
+    /// What a stretch of adjacent bytes costs memory beyond its length, in bytes.
+    memory_stretch,
     /// What a cache line costs that two blocks reach at different times, in bytes.
     shared_line,
     /// What it costs if they are in different waves of a cooperative launch.
@@ -84,6 +86,8 @@ machine! {
     instruction,
     /// What each instruction of a kernel's code adds to its launch, which must fetch it.
     fetch,
+    /// By how much a block of many trips or turns overlaps its work with its own reads.
+    overlap,
     /// The part by which each vector of a backward thread slows its work, as its registers get scarce.
     backward_vector,
 
@@ -109,6 +113,8 @@ machine! {
     looking_ahead,
     /// For a value that is reduced over a strip.
     strip_value,
+    /// For each of a thread's sums that goes through shared memory for that.
+    strip_sum,
     /// For a partial that is merged.
     partial,
     /// For a subtotal that is written.

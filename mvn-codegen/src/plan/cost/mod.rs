@@ -17,6 +17,7 @@ pub(super) use profile::Profile;
 
 use self::profile::{Block, Steps, Traffic};
 use crate::Sizes;
+use crate::schedule::LINE_BYTES;
 
 /// A cluster lies within one group of up to this many multiprocessors.
 const CLUSTER_GROUP: u64 = 18;
@@ -45,7 +46,7 @@ pub struct Load {
     turns: f64,
     trips: f64,
     subtotal_bytes: f64,
-    /// The part of its strips whose neighbours are in another wave.
+    /// The part of its strips that share a cache line with a strip of another wave.
     parted: f64,
     /// The rows of subtotals beyond the usual, which the few threads for a column must add up.
     further_rows: f64,
@@ -70,6 +71,8 @@ impl Load {
             let all = elements.iter().fold(sizes.count as f64, |all, it| all * it.at(sizes.len) as f64);
             let planes = sizing.subtotals.map_or(0, |it| it.planes) as f64;
             let columns = columns.map_or(1, |it| it.at(sizes)) as f64;
+            let parts_lines = shape.launched < sizing.grid.blocks(1, sizes.len)
+                && !(shape.launched * block.strip_bytes).is_multiple_of(LINE_BYTES);
             let resident = block.resident(if block.is_clustered { shape.pieces } else { 1 });
             Some(Self {
                 block,
@@ -82,7 +85,7 @@ impl Load {
                 turns: shape.turns as f64,
                 trips,
                 subtotal_bytes: shape.subtotals as f64 * planes * 4.0 / blocks as f64,
-                parted: f64::from(shape.launched < sizing.grid.blocks(1, sizes.len)) / shape.launched.max(1) as f64,
+                parted: f64::from(parts_lines) / shape.launched.max(1) as f64,
                 further_rows: (shape.subtotals as f64 / columns - USUAL_ROWS).max(0.0),
                 rereads,
                 reread_part: rereads / share,
@@ -121,6 +124,7 @@ impl Machine {
         let (memory, (instructions, code)) = (self.memory_bytes(load) / self.bandwidth, self.instructions(load));
         let work = (block.warps * instructions / self.issue_rate).max(self.cache_bytes(load) / self.cache_bandwidth);
         let work = work * (1.0 + f64::from(block.is_backward) * block.vectors * self.backward_vector);
+        let work = work / (1.0 + self.overlap * (1.0 - (load.trips * load.turns).recip()));
         let latency = instructions * self.instruction + self.waits(load);
         let unhidden = self.exposed_alone / block.occupancy as f64
             + block.warps * self.exposed_by_warp
@@ -166,7 +170,9 @@ impl Machine {
         let missed = (again + traffic.reread * reread_part) * between / (between + self.l2_bytes);
         let drifted = 1.0 - DRIFTING_TRIPS / (DRIFTING_TRIPS + load.turns * load.trips);
         let shared_line = drifted * self.shared_line + load.parted * self.parted_line;
-        let wasted = traffic.shared_lines * shared_line + traffic.partial_writes * self.partial_write;
+        let wasted = traffic.stretches * self.memory_stretch
+            + traffic.shared_lines * shared_line
+            + traffic.partial_writes * self.partial_write;
         elements * (first + missed + traffic.written + wasted) + subtotal_bytes * self.subtotal_byte
     }
 
@@ -187,7 +193,8 @@ impl Machine {
             + steps.transposed_runs * self.transposed_run
             + steps.stashed * self.stashing
             + steps.looks_ahead * self.looking_ahead;
-        let reducing = steps.strip_values * self.strip_value + load.partials * self.partial;
+        let reducing =
+            steps.strip_values * (self.strip_value + steps.runs * self.strip_sum) + load.partials * self.partial;
         let subtotals = load.subtotal_writes * steps.subtotals * self.subtotal;
         (load.turns * (load.trips * (chunk + self.trip) + reducing) + subtotals, chunk + reducing)
     }

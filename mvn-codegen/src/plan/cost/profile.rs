@@ -49,6 +49,8 @@ pub(super) struct Block {
     pub reads_late: bool,
     pub is_staged: bool,
     pub is_backward: bool,
+    /// Those of the lead input in one pixel.
+    pub strip_bytes: u64,
     /// Whether it has several rows.
     pub has_teams: bool,
     /// The full vectors of a thread.
@@ -82,8 +84,9 @@ pub(super) struct Steps {
     pub transposed_runs: f64,
     pub stashed: f64,
     pub looks_ahead: f64,
-    /// In each turn: the values that it reduces over a strip.
+    /// In each turn: the values that it reduces over a strip, and the runs of a vector that have a sum for each.
     pub strip_values: f64,
+    pub runs: f64,
     /// The sets whose partials it merges, which may be a fraction, and whether a cluster's blocks send it such.
     pub merged_sets: f64,
     pub merges_cluster: bool,
@@ -127,6 +130,7 @@ impl Block {
             prefetches: schedule.hints.trips_ahead > 0,
             reads_late: kernel.changing().any(|(it, _)| !(spec.phases.load.inputs | spec.outputs() | early).has(it)),
             is_staged: schedule.is_staged(),
+            strip_bytes: frame.grid.groups.each * frame.group_len * spec.element_bytes(),
             is_backward: spec.is_backward(),
             has_teams: matches!(schedule.tiling, Tiling::Rows { teams: 2.., .. }),
             vectors: bytes as f64 / VECTOR_BYTES as f64,
@@ -145,7 +149,8 @@ impl Traffic {
                 // A team soon takes the rest of a row's lines, which another block must take for a strip.
                 let cuts = |unit| kernel.is_interleaved() && !(elements * bytes).is_multiple_of(unit);
                 traffic.shared_lines += f64::from(cuts(LINE_BYTES)) / elements as f64;
-                traffic.stretches += 1.0 / elements as f64;
+                // The blocks of a cooperative launch keep in step, so their stretches join up.
+                traffic.stretches += f64::from(!kernel.variant.schedule.is_cooperative()) / elements as f64;
                 traffic.partial_writes += f64::from(!is_stream && cuts(SECTOR_BYTES)) / elements as f64;
             }
         }
@@ -170,6 +175,7 @@ impl Steps {
             stashed: vectors * f64::from(schedule.stash > 0),
             looks_ahead: vectors * f64::from(block.looks_ahead),
             strip_values: f64::from(kernel.is_interleaved()) * values as f64,
+            runs: kernel.frame.runs(schedule.width.into()) as f64,
             merged_sets: sizing.grid.sets_per_block() as f64 / f64::from(schedule.threads()),
             merges_cluster: kernel.is_interleaved() && block.is_clustered,
             subtotals: sizing.subtotals.map_or(0, |it| it.planes * it.kept(schedule).sum::<u64>()) as f64,
