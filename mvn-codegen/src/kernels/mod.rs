@@ -45,7 +45,7 @@ impl Variant {
         );
         k.section("entry");
         match self.schedule.is_cooperative() {
-            true => in_waves(&k, self, |cx| body(cx)),
+            true => in_waves(&k, self, body),
             false => body(&Context::new(&k, self, None)),
         }
         let kernel = k.finish(self.name(), self.schedule.hints.resident_blocks);

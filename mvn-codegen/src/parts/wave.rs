@@ -16,7 +16,7 @@ pub(crate) struct Wave<'k> {
 }
 
 /// Has the block `work` in each wave that has something for it.
-pub(crate) fn in_waves(k: &Builder, variant: &Variant, work: impl FnOnce(&Context)) {
+pub(crate) fn in_waves(k: &Builder, variant: &Variant, work: impl for<'k> FnOnce(&'k Context<'k>)) {
     let [own, size] = [Special::BlockX, Special::BlocksX].map(|it| k.special_index(it, MOST_RESIDENT));
     let [first, bank] = [MAX_BLOCKS - 1, MOST_RESIDENT].map(|most| k.index(0).counter(most));
     let others_go_on = k.repeat(|exit| {

@@ -21,6 +21,9 @@ const MOST_BACKWARD_REGISTERS: u64 = 200;
 /// Left alone, ptxas spills to fit one more block of this size.
 const CROWDED_THREADS: u32 = 3 * WARP;
 
+/// It also spills in a strip's thread that has more vectors than this, and a costly function.
+const MOST_LEAN_VECTORS: u32 = 6;
+
 /// The most threads and blocks that every GPU's multiprocessor can hold.
 const RESIDENT_THREADS: u64 = 1024;
 const RESIDENT_BLOCKS: u64 = 16;
@@ -83,15 +86,20 @@ impl Request<'_> {
             return None;
         }
         // The estimate is least certain for deep backward threads that do more than take whole vectors of a row.
-        let is_uncertain =
-            is_backward && given.vectors > 2 && !matches!(given.tiling, Tiling::Rows { path: Path::Direct, .. });
+        let is_simple = matches!(given.tiling, Tiling::Rows { path: Path::Direct, .. }) && !given.is_cooperative();
+        let is_uncertain = is_backward && given.vectors > 2 && !is_simple;
+        // If those are peeled, take trips and have a costly function, they spill even with every register.
+        if is_uncertain && demand.is_costly && given.is_peeled() && !kernel.has_one_chunk() {
+            return None;
+        }
         let fits = |needed: u64, eighths: u64, blocks| {
             needed * (eighths + u64::from(is_uncertain) * (1 + u64::from(demand.is_costly))) / 8
                 <= available_registers(&given, blocks)
         };
         // It is high for a plain norm, and would cost that resident blocks.
         let is_plain = demand.is_light && if is_backward { !given.is_peeled() } else { !demand.has_wide_weights };
-        if is_plain && given.threads() != CROWDED_THREADS {
+        let is_deep_strip = matches!(given.tiling, Tiling::Interleaved { .. }) && given.vectors > MOST_LEAN_VECTORS;
+        if is_plain && given.threads() != CROWDED_THREADS && !(is_deep_strip && demand.is_costly) {
             return fits(kernel.registers(), if is_uncertain { 8 } else { 7 }, promised).then_some(given);
         }
         // Reading early saves a block's latency, which a second block hides as well.
