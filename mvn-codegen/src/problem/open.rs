@@ -113,7 +113,8 @@ impl Problem {
     }
 
     fn is_stray(&self, dim: &Dim) -> bool {
-        self.stride_along(dim) == Extent::ONE && self.is_over_time() && !self.is_round(dim.size.factor)
+        let is_innermost = self.spec.tensors().any(|tensor| dim.strides[tensor] == Extent::ONE);
+        is_innermost && self.is_over_time() && !self.is_round(dim.size.factor)
     }
 
     fn is_round(&self, size: u64) -> bool {

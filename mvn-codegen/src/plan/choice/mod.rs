@@ -20,9 +20,11 @@ use crate::geometry::volume;
 use crate::{LenRange, Problem, Role, Schedule, Step, Symbols, Tiling};
 
 /// What a kernel must gain on average to be worth compiling, as a part of the time: for sets of a known length, for
-/// those of an open one, whose calls may each wait for a compilation, and for rare calls.
+/// those of an open one, whose calls may each wait for a compilation, for lengths that seldom repeat, and for rare
+/// calls.
 const PRICE: f64 = 0.003;
 const OPEN_PRICE: f64 = 0.005;
+const STRAY_PRICE: f64 = 0.04;
 const RARE_PRICE: f64 = 1.0;
 
 /// The microseconds that the host takes for a call. No CUDA graph replays a length that seldom repeats, so a quicker
@@ -144,6 +146,7 @@ impl<'a> Class<'a> {
     fn price(self) -> f64 {
         match self.request.has_open_sets() {
             _ if self.is_rare => RARE_PRICE,
+            true if self.request.task.problem.has_stray_lengths => STRAY_PRICE,
             true => OPEN_PRICE,
             false => PRICE,
         }
