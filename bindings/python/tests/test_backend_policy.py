@@ -44,6 +44,17 @@ def test_a_norm_is_taken_where_its_lead_repays_it(name: str) -> None:
     assert len(seen.formulas) == (reason is None)
 
 
+@pytest.mark.parametrize(
+    ("rows", "options", "is_taken"), [(8, {}, False), (8, {"triton.cudagraphs": True}, True), (512, {}, True)]
+)
+def test_a_tiny_norm_before_a_product_is_taken_only_for_cuda_graphs(rows: int, options: dict, is_taken: bool) -> None:
+    with as_if_on_a_gpu() as seen:
+        x, weight = (torch.empty(count, 1024, dtype=torch.bfloat16) for count in (rows, 64))
+        compiled(lambda x, weight: F.linear(rms(x), weight), options=options)(x, weight)
+    assert len(seen.formulas) == is_taken
+    assert ["the host's time" in reason for reason in seen.reasons] == ([] if is_taken else [True])
+
+
 def test_a_gpus_group_norm_is_not_made_contiguous_without_need() -> None:
     with watching() as seen, FakeTensorMode():
         x = torch.empty(IMAGES, device="cuda", memory_format=torch.channels_last)

@@ -57,7 +57,8 @@ def _decide(graph: fx.Graph, compiler: Any, takes_all: bool) -> tuple[list[Note]
     matcher, notes, taken = Matcher(graph, rounds_all=compiler.rounds_as_eager), [], []
     for found in matcher:
         if isinstance(found, Match):
-            reason = compiler.obstacle or (None if takes_all else policy.objection(found)) or _refusal(found)
+            objection = None if takes_all else policy.objection(found, compiler.has_cuda_graphs)
+            reason = compiler.obstacle or objection or _refusal(found)
             if reason is None:
                 taken.append((found, matcher.take(found)))
             notes.append(Note(reason is None, place_of(found.node), reason or found.text))

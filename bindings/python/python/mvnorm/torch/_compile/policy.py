@@ -16,6 +16,10 @@ from mvnorm.torch._signature import usual
 
 _VECTOR_BYTES = 16
 _SMALL_BYTES = 4 << 20
+# A kernel that moves no more than this is over before the host has launched the next.
+_HOST_BOUND_BYTES = 1 << 20
+# A lead above this comes from launching fewer kernels than Inductor, which spares the host too.
+_SLIGHT_LEAD = 1.1
 _LONG_SET = 1 << 16
 
 # Inductor's time over mvn's on an H100, a little under that of the benchmarks' cases that each comment names.
@@ -37,7 +41,7 @@ _LEADS: list[tuple[float, Callable[[Match], bool]]] = [
 _LIBRARIES = ("mm", "convolution", "attention", "fft", "cudnn", "linalg_solve")
 
 
-def objection(match: Match) -> str | None:
+def objection(match: Match, has_cuda_graphs: bool) -> str | None:
     """Why Inductor should have it, if it should."""
     if not is_on_a_gpu(match):
         return "is not on an NVIDIA GPU"
@@ -45,6 +49,8 @@ def objection(match: Match) -> str | None:
     if lead == 1:
         return "is on rows of a power of two with pointwise neighbours, where Inductor is as fast"
     moved, lost = sum(map(_bytes, _ports(match))), dict(_lost_fusions(match))
+    if moved <= _HOST_BOUND_BYTES and lead <= _SLIGHT_LEAD and not has_cuda_graphs and _feeds_a_library(match):
+        return "is too small to repay the host's time for its tensors, unless the mode has CUDA graphs"
     if moved + 2 * sum(map(_bytes, lost)) >= lead * moved:
         return f"would not repay what Inductor saves by fusing it with {next(iter(lost.values()))}"
     return None
@@ -102,6 +108,12 @@ def _differs_between_sets(match: Match, port: Port) -> bool:
     """Whether a broadcast input, such as a modulation, is not the same for all the sets."""
     varying = {*port.outwards}
     return port.shape != match.shape and bool(varying & {*match.axes}) and not varying <= {*match.axes}
+
+
+def _feeds_a_library(match: Match) -> bool:
+    """Whether it is one of a model's layers, between which Inductor reuses buffers and recomputes residual sums."""
+    later = (step for port, *_ in match.outputs.values() for step in _outside_readers(match, port.node))
+    return any(step.operators and not _is_fused(step) for step in later)
 
 
 def _lost_fusions(match: Match) -> Iterator[tuple[Port, str]]:

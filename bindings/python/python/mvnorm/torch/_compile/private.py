@@ -43,6 +43,7 @@ class Compiler:
         self._inductor = _TorchCompileInductorWrapper(mode, options, None)
         with config.patch(self._inductor.config):
             self.draws_as_eager, self.rounds_as_eager = config.fallback_random, config.emulate_precision_casts
+            self.has_cuda_graphs = config.triton.cudagraphs
             self.obstacle = "would need Inductor's Python wrapper" if config.cpp_wrapper or config.fx_wrapper else None
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
