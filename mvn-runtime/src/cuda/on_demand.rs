@@ -7,7 +7,7 @@ use cudarc::driver::CudaContext;
 use lru::LruCache;
 use mvn_codegen::{Gpu, Plan, Problem};
 
-use super::limits::describe_but_for_clusters;
+use super::limits::{describe_but_for_clusters, fits_portable_clusters};
 use super::{Prepared, describe};
 use crate::sealed::Sealed;
 use crate::{Device, Error, Layout, Norm};
@@ -33,10 +33,11 @@ impl<'a> OnDemand<'a> {
     /// Prepares a problem, with a [portable](Norm::portable) plan if it `is_portable`. Also tells whether that makes
     /// any difference.
     pub fn prepare_problem(&self, problem: Problem, is_portable: bool) -> Result<(Prepared, bool), Error> {
-        // Asking for the largest cluster costs a compilation, which a plan without clusters is spared.
+        // Asking for the largest cluster costs a compilation, which a plan that is sure to run is spared.
         let hoped_for = describe_but_for_clusters(self.context)?;
         let mut plan = plan_for(&problem, &hoped_for)?;
-        let gpu = if plan.has_clusters() { describe(self.context)? } else { hoped_for };
+        let is_sure = !plan.has_clusters() || (plan.is_portable() && fits_portable_clusters(&hoped_for));
+        let gpu = if is_sure { hoped_for } else { describe(self.context)? };
         if gpu != hoped_for {
             plan = plan_for(&problem, &gpu)?;
         }
