@@ -148,6 +148,13 @@ impl Gpu {
         (90..110).contains(&self.sm) && self.multiprocessors >= 114
     }
 
+    /// Whether clusters of the portable size are sure to fit. CUDA promises that of a whole GPU that is not too small,
+    /// and only a context that has its whole GPU may cooperate.
+    #[doc(hidden)]
+    pub fn fits_portable_clusters(&self) -> bool {
+        self.cooperates()
+    }
+
     /// Whether a cooperative launch can run, and is known to pay.
     pub(crate) fn cooperates(&self) -> bool {
         self.allows_cooperation && self.is_data_centre()

@@ -1,7 +1,7 @@
 //! A stretch of checked memory: a page of a buffer, or a block's shared memory.
 
 use crate::fault::{Checked, FaultKind, Violation};
-use crate::race::{Access, Action, GRANULE, History};
+use crate::race::{Access, GRANULE, History};
 
 /// One bit for each byte.
 pub(crate) struct ByteSet(Vec<u16>);
@@ -51,7 +51,7 @@ impl Cells {
         let (granule, bytes) = (offset / GRANULE, mask(offset, width));
         self.history.admit(granule, bytes, access)?;
         let written = &mut self.written.0[granule];
-        if access.action == Action::Read && bytes & !*written != 0 {
+        if access.action.reads() && bytes & !*written != 0 {
             let detail = format!("{} of the {width} bytes read hold nothing", (bytes & !*written).count_ones());
             return Err(Violation::new(FaultKind::UnwrittenMemory, access.origin, detail));
         }

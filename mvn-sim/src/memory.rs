@@ -7,7 +7,7 @@ use std::ops::Range;
 use crate::cells::{ByteSet, Cells, check_bounds};
 use crate::fault::{Checked, FaultKind, Violation};
 use crate::origin::Origin;
-use crate::race::{Access, Action, History};
+use crate::race::{Access, History};
 
 const PAGE: u64 = 4096;
 
@@ -215,7 +215,7 @@ impl Buffer {
         let page = &mut self.pages[self.recent.1];
         let placed = |violation: Violation| violation.at_byte((address - self.start) as i64, &self.name);
         let bytes = page.cells.access(offset, access).map_err(placed)?;
-        if access.action == Action::Read {
+        if access.action.reads() {
             self.loads[access.width.ilog2() as usize] += 1;
         } else {
             self.stores[access.width.ilog2() as usize] += 1;

@@ -10,12 +10,31 @@ pub(crate) const GRANULE: usize = 16;
 pub(crate) enum Action {
     Read,
     Write,
+    /// A relaxed write, and a relaxed read. They do not race with each other.
+    Post,
+    Poll,
     /// A write that lands at some time before this mbarrier of the receiving block completes.
     Send {
         mbarrier: u8,
     },
     /// Makes the bytes an mbarrier, which no plain access may touch from then on.
     Reserve,
+}
+
+impl Action {
+    pub fn reads(self) -> bool {
+        matches!(self, Self::Read | Self::Poll)
+    }
+
+    /// Whether the two need no order.
+    fn tolerates(self, other: Self) -> bool {
+        (self.reads() && other.reads()) || matches!((self, other), (Self::Post, Self::Poll) | (Self::Poll, Self::Post))
+    }
+
+    /// Whether all that would race with an `earlier` access races with this one too.
+    fn stands_in_for(self, earlier: Self) -> bool {
+        self == earlier || !(self.reads() || self == Self::Post)
+    }
 }
 
 /// One thread's access.
@@ -45,7 +64,7 @@ struct Record {
 impl Record {
     fn precedes(&self, access: &Access) -> bool {
         match self.action {
-            Action::Read | Action::Write => {
+            Action::Read | Action::Write | Action::Post | Action::Poll => {
                 self.origin.precedes(access.origin) || self.released_in < access.grid_phases
             }
             Action::Send { mbarrier } => access.completed >> mbarrier & 1 == 1,
@@ -54,10 +73,10 @@ impl Record {
     }
 
     fn race_with(&self, access: &Access) -> Violation {
-        let now = if access.action == Action::Read { "read" } else { "write" };
+        let now = if access.action.reads() { "read" } else { "write" };
         let before = match self.action {
-            Action::Read => "a read",
-            Action::Write => "a write",
+            Action::Read | Action::Poll => "a read",
+            Action::Write | Action::Post => "a write",
             Action::Send { .. } => "an asynchronous store",
             Action::Reserve => "the use of an mbarrier",
         };
@@ -85,7 +104,6 @@ impl History {
         if granule >= self.heads.len() {
             self.heads.resize((granule + 1).next_power_of_two(), END);
         }
-        let reads = access.action == Action::Read;
         // Whatever would race with this read also races with a read by a finished block, and with one of any two
         // concurrent reads by this block. Leaving it out there keeps the lists short when every thread reads a byte.
         let (mut witnessed, mut read_by_peer) = (0, 0);
@@ -93,13 +111,14 @@ impl History {
         let mut link = self.heads[granule];
         while let Some(record) = self.records.get_mut(link as usize) {
             if record.bytes & bytes != 0 {
-                let both_read = reads && record.action == Action::Read;
                 if record.precedes(access) {
-                    if both_read || !reads {
+                    if access.action.stands_in_for(record.action) {
                         record.bytes &= !bytes;
                     }
-                } else if !both_read {
+                } else if !access.action.tolerates(record.action) {
                     return Err(record.race_with(access));
+                } else if access.action != record.action {
+                    // It is no witness for another kind of access.
                 } else if record.origin.block < access.first_running {
                     witnessed |= record.bytes;
                 } else if record.origin.block == access.origin.block {

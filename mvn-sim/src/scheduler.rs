@@ -95,6 +95,7 @@ fn explain_stall(cluster: &Cluster, warps: &[Warp]) -> Violation {
         Op::LoadAcquire { .. } => {
             format!("{} arrivals do not open the grid's barrier", cluster.grid_barrier.arrivals())
         }
+        Op::Poll { .. } => "no block posts this message".to_owned(),
         _ => {
             let open = cluster.blocks[stuck.rank].mbarriers.iter().filter(|mbarrier| !mbarrier.is_complete());
             open.map(ToString::to_string).collect::<Vec<_>>().join("; ")

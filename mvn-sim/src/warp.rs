@@ -1,6 +1,6 @@
 //! A warp's registers, and where each of its lanes is in the kernel.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
 use mvn_codegen::ptx::{Reg, WARP};
@@ -84,6 +84,8 @@ pub(crate) struct Warp {
     pub awaited_prior_grid: Mask,
     /// The epoch whose closing barrier the warp waits at.
     pub waits_out: Option<u32>,
+    /// The positions of the polls that last found a blank.
+    pub polling: BTreeSet<usize>,
     pub cluster_arrivals: u32,
     pub cluster_waits: u32,
 }

@@ -13,9 +13,7 @@ pub(super) fn formula<'k, F: Family<'k>>(cx: &'k Context<'k>, family_at: impl Fn
     let tile_of_next_wave = |chunk| Seat::in_next_wave(cx).map(|seat| family_at(seat).tile(chunk));
     let sweep = Sweep::new(cx, &tile_of).before(&tile_of_next_wave);
     let ledger = Ledger::new(cx, seat, &sweep);
-    let peers = Peers::greet(family.owner());
-    sweep.prefetch();
-    cx.await_prior_launch();
+    let peers = Peers::greet(family.owner(), &sweep);
 
     if cx.variant.sink == Sink::Subtotals {
         let mut work = Work::start(family, family.owner(), &sweep, Operands::default());

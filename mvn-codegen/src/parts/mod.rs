@@ -2,6 +2,7 @@
 
 mod accumulator;
 mod activation;
+mod board;
 mod chunk;
 mod cluster;
 mod context;

@@ -36,7 +36,7 @@ impl<'k> Owner<'k> {
     }
 
     /// The set's first partial for the reduction of this `number`, where each reduction of each set has `pieces`.
-    fn partials(self, number: usize, pieces: Index<'k>) -> Pointer<'k> {
+    pub fn partials(self, number: usize, pieces: Index<'k>) -> Pointer<'k> {
         let cx = self.team.cx;
         let set = match cx.wave {
             Some(wave) => wave.place * cx.frame.grid.sets_per_block() + self.team.number(),
@@ -51,12 +51,9 @@ impl<'k> Owner<'k> {
 
     /// Merges the partials that an earlier launch left.
     pub fn gather_earlier(self, number: usize) -> Sums<'k> {
-        self.gather_partials(number, self.team.cx.number(Slot::PartialCount, self.team.cx.max_pieces()))
-    }
-
-    pub fn gather_partials(self, number: usize, pieces: Index<'k>) -> Sums<'k> {
-        let (cx, first) = (self.team.cx, self.partials(number, pieces));
-        let reducer = cx.phases.reductions[number].reducer;
+        let cx = self.team.cx;
+        let (reducer, pieces) = (cx.phases.reductions[number].reducer, cx.number(Slot::PartialCount, cx.max_pieces()));
+        let first = self.partials(number, pieces);
         let load = |piece, live| Sums::load(reducer, first + piece * PARTIAL_BYTES, self.live() & live);
         self.team.gather(reducer, Some(cx.set_len().to_f32()), pieces, load)
     }

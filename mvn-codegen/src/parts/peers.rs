@@ -1,5 +1,6 @@
 //! The other blocks of a launch that share this block's sets.
 
+use super::board::Board;
 use super::cluster::Cluster;
 use super::{Owner, Sums, Sweep};
 use crate::Sharing;
@@ -7,17 +8,21 @@ use crate::Sharing;
 pub(crate) enum Peers<'k> {
     None,
     Cluster(Cluster<'k>),
-    /// The blocks of a cooperative launch, which meet in the workspace.
-    Grid(Owner<'k>),
+    /// The blocks of a cooperative launch.
+    Grid(Board<'k>),
 }
 
 impl<'k> Peers<'k> {
-    /// This comes first in a kernel, so that no block has to wait for another's set-up.
-    pub fn greet(owner: Owner<'k>) -> Self {
-        match owner.team.cx.schedule.sharing {
-            Sharing::Cooperative { .. } => Self::Grid(owner),
-            Sharing::Cluster(_) | Sharing::Elastic { .. } => Self::Cluster(Cluster::open(owner)),
-            Sharing::Alone | Sharing::Split { .. } => Self::None,
+    /// Does all that may overlap the launch before, waits for that, and gets ready to hear from the others.
+    pub fn greet(owner: Owner<'k>, sweep: &Sweep<'k, '_>) -> Self {
+        let cx = owner.team.cx;
+        // This comes first, so that no block has to wait for another's set-up.
+        let cluster = (cx.schedule.cluster() > 1).then(|| Cluster::open(owner));
+        sweep.prefetch();
+        cx.await_prior_launch();
+        match cx.schedule.sharing {
+            Sharing::Cooperative { .. } => Self::Grid(Board::clear(owner, sweep)),
+            _ => cluster.map_or(Self::None, Self::Cluster),
         }
     }
 
@@ -26,17 +31,7 @@ impl<'k> Peers<'k> {
         match self {
             Self::None => own,
             Self::Cluster(cluster) => cluster.merge(number, sweep.piece, own),
-            Self::Grid(owner) => {
-                let k = owner.team.cx.k;
-                k.section("grid");
-                owner.store_partial(number, sweep.piece, sweep.pieces, own);
-                sweep.prefetch_last_pass();
-                if number + 1 == owner.team.cx.phases.reductions.len() {
-                    sweep.prefetch_next_wave();
-                }
-                k.grid_barrier();
-                owner.gather_partials(number, sweep.pieces)
-            }
+            Self::Grid(board) => board.merge(sweep, number, own),
         }
     }
 }

@@ -70,7 +70,10 @@ impl<'k> Sums<'k> {
     }
 
     pub fn load(reducer: Reducer, from: Pointer<'k>, live: Pred<'k>) -> Self {
-        let words = from.load(PARTIAL_BYTES, live);
+        Self::of_words(reducer, &from.load(PARTIAL_BYTES, live))
+    }
+
+    pub fn of_words(reducer: Reducer, words: &[Word<'k>]) -> Self {
         Self::new(reducer, std::array::from_fn(|field| words[field].as_f32()))
     }
 

@@ -1,7 +1,7 @@
 //! Threads that reduce together. A team owns its scratch and its barriers, and every member gets the same bits.
 
 use super::sums::combine;
-use super::{Context, SetAccumulator, Sums, tree};
+use super::{Context, Coordinate, SetAccumulator, Sums, tree};
 use crate::graph::Reducer;
 use crate::ptx::{F32, Index, Op, Pred, WARP, Word};
 
@@ -129,10 +129,22 @@ impl<'k> Team<'k> {
         partials: Index<'k>,
         load: impl Fn(Index<'k>, Pred<'k>) -> Sums<'k>,
     ) -> Sums<'k> {
+        self.gather_batches(reducer, count, partials, |batch| batch.iter().map(|it| load(it.index, it.live)).collect())
+    }
+
+    /// The same, where `load` reads all that a member has in flight.
+    pub fn gather_batches(
+        self,
+        reducer: Reducer,
+        count: Option<F32<'k>>,
+        partials: Index<'k>,
+        load: impl Fn(&[Coordinate<'k>]) -> Vec<Sums<'k>>,
+    ) -> Sums<'k> {
         let (k, per_member) = (self.cx.k, partials.div_ceil(self.size));
         let batch = |first: Index<'k>| -> Vec<_> {
             let positions = (0..per_member.max().min(BATCH)).map(|nth| first + self.member() + nth * self.size);
-            positions.map(|position| load(position, position.less_than(partials)).trimmed()).collect()
+            let positions: Vec<_> = positions.map(|position| Coordinate::below(position, partials)).collect();
+            load(&positions).into_iter().map(Sums::trimmed).collect()
         };
         let add = |batch: &[Sums<'k>], pivot| {
             let batch: Vec<_> = batch.iter().map(|sums| sums.about(pivot)).collect();

@@ -4,21 +4,21 @@
 use super::Context;
 use crate::Variant;
 use crate::ptx::{Builder, Index, Special};
-use crate::schedule::MAX_BLOCKS;
+use crate::schedule::{MAX_BLOCKS, PLACES_FOR_WAVES};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Wave<'k> {
     /// Along x: the block that this one stands in for, and that of the next wave.
     pub block: Index<'k>,
     pub next: Index<'k>,
-    /// Where the block leaves its partials. Waves take turns at two places, since a slow block may still be reading.
+    /// Where the block leaves its partials. Waves take turns at several, since a slow block may still be reading.
     pub place: Index<'k>,
 }
 
 /// Has the block `work` in each wave that has something for it.
 pub(crate) fn in_waves(k: &Builder, variant: &Variant, work: impl for<'k> FnOnce(&'k Context<'k>)) {
     let [own, size] = [Special::BlockX, Special::BlocksX].map(|it| k.special_index(it, MOST_RESIDENT));
-    let [first, bank] = [MAX_BLOCKS - 1, MOST_RESIDENT].map(|most| k.index(0).counter(most));
+    let [first, bank] = [MAX_BLOCKS - 1, (PLACES_FOR_WAVES - 1) * MOST_RESIDENT].map(|most| k.index(0).counter(most));
     let others_go_on = k.repeat(|exit| {
         let block = (first + own).known_at_most(MAX_BLOCKS - 1);
         let wave = Wave { block, next: block + size, place: bank + own };
@@ -29,10 +29,11 @@ pub(crate) fn in_waves(k: &Builder, variant: &Variant, work: impl for<'k> FnOnce
         let others_go_on = later.less_than(blocks);
         exit.unless(wave.next.less_than(blocks));
         first.assign(later);
-        bank.assign(size - bank);
+        bank.assign((bank + size).if_else(bank.less_than(size * (PLACES_FOR_WAVES - 1)), 0));
         others_go_on
     });
-    k.meet_grid(others_go_on, variant.spec.phases.reductions.len());
+    // Each wave has one barrier, which counts every block.
+    k.arrive(others_go_on);
 }
 
 /// More than any GPU holds.

@@ -105,7 +105,7 @@ impl Problem {
         let (spec, size) = (&self.spec, dim.size.factor);
         let can_peel = !spec.batch_invariant && is_contiguous(&self.geometry.reduced, spec.lead());
         let is_round = self.is_round(size);
-        match self.stride_along(dim) {
+        match dim.strides[self.geometry.guide.unwrap_or(spec.lead())] {
             Extent::ONE if is_round && !spec.summed().is_empty() && size.is_multiple_of(SUMMED_RUN) => SUMMED_RUN,
             Extent::ONE if is_round || !can_peel => gcd(size, VECTOR),
             _ => 1,
@@ -124,11 +124,6 @@ impl Problem {
     /// An image has more axes.
     fn is_over_time(&self) -> bool {
         self.domain.shape.len() <= 3
-    }
-
-    /// In the tensor that threads are laid over.
-    fn stride_along(&self, dim: &Dim) -> Extent {
-        dim.strides[self.geometry.guide.unwrap_or(self.spec.lead())]
     }
 }
 

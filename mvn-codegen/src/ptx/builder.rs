@@ -10,7 +10,13 @@ use rustc_hash::FxHashMap;
 
 use super::{Guard, Index, Inst, Kernel, Kind, Label, Op, Opcode, Param, Pred, Reg, Register, Source, Special};
 
-type Expression = (Opcode, [Source; 3]);
+/// What gives the same value wherever it stands.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Expression {
+    Computed(Opcode, [Source; 3]),
+    Param(usize),
+    Special(Special),
+}
 
 pub(crate) struct Builder {
     sm: u32,
@@ -109,15 +115,24 @@ impl Builder {
     pub(super) fn compute(&self, opcode: Opcode, sources: &[Source]) -> Reg {
         let mut src = [Source::Imm(0); 3];
         src[..sources.len()].copy_from_slice(sources);
-        if let Some(&known) = self.state.borrow().known.get(&(opcode, src)) {
+        let define = || self.define(opcode.signature().0, |dst| Op::Compute { opcode, dst, src });
+        let is_mutable =
+            |source: &Source| matches!(source, Source::Reg(reg) if self.state.borrow().mutable[reg.0 as usize]);
+        if sources.iter().any(is_mutable) {
+            define()
+        } else {
+            self.remembered(Expression::Computed(opcode, src), define)
+        }
+    }
+
+    fn remembered(&self, expression: Expression, define: impl FnOnce() -> Reg) -> Reg {
+        if let Some(&known) = self.state.borrow().known.get(&expression) {
             return known;
         }
-        let dst = self.define(opcode.signature().0, |dst| Op::Compute { opcode, dst, src });
+        let dst = define();
         let state = &mut *self.state.borrow_mut();
-        if !sources.iter().any(|source| matches!(source, Source::Reg(reg) if state.mutable[reg.0 as usize])) {
-            state.known.insert((opcode, src), dst);
-            state.learned.push((opcode, src));
-        }
+        state.known.insert(expression, dst);
+        state.learned.push(expression);
         dst
     }
 
@@ -142,12 +157,12 @@ impl Builder {
     }
 
     pub(super) fn special(&self, special: Special) -> Reg {
-        self.define(Kind::B32, |dst| Op::ReadSpecial { dst, special })
+        self.remembered(Expression::Special(special), || self.define(Kind::B32, |dst| Op::ReadSpecial { dst, special }))
     }
 
     pub(super) fn param(&self, param: usize) -> Reg {
         let kind = self.state.borrow().kernel.params[param].kind;
-        self.define(kind, |dst| Op::ReadParam { dst, param })
+        self.remembered(Expression::Param(param), || self.define(kind, |dst| Op::ReadParam { dst, param }))
     }
 
     /// Reserves shared memory, and gives its offset.

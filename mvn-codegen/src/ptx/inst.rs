@@ -175,6 +175,10 @@ pub enum Op {
     AddRelease { dst: Reg, address: Address, amount: Reg },
     /// `ld.acquire.gpu.global.u32`
     LoadAcquire { dst: Reg, address: Address },
+    /// `st.relaxed.gpu.global.v4.b32`: a store that other blocks may [poll](Op::Poll) meanwhile. It orders nothing.
+    Post { src: [Reg; 4], address: Address },
+    /// `ld.relaxed.gpu.global.v4.b32`. It may give words that are still [blank](super::BLANK), so it stands in a loop.
+    Poll { dst: [Reg; 4], address: Address },
     /// `griddepcontrol.wait`: until here, the launch before this one may still be running.
     AwaitPriorGrid,
     /// `griddepcontrol.launch_dependents`
@@ -198,6 +202,7 @@ impl Op {
             | Self::MbarrierTryWait { dst, .. } => visit(*dst),
             Self::Split { low, high, .. } => [*low, *high].into_iter().for_each(visit),
             Self::Load { dst, .. } => dst.iter().copied().for_each(visit),
+            Self::Poll { dst, .. } => dst.iter().copied().for_each(visit),
             _ => {}
         }
     }
@@ -224,11 +229,13 @@ impl Inst {
             Op::Split { src, .. } | Op::Shuffle { src, .. } | Op::WarpAny { src, .. } | Op::BarrierAny { src, .. } => {
                 visit(*src);
             }
-            Op::Load { address, .. } | Op::LoadAcquire { address, .. } | Op::Prefetch { address } => {
-                visit(address.base)
-            }
+            Op::Load { address, .. }
+            | Op::LoadAcquire { address, .. }
+            | Op::Poll { address, .. }
+            | Op::Prefetch { address } => visit(address.base),
             Op::AddRelease { address, amount, .. } => [address.base, *amount].into_iter().for_each(visit),
             Op::Store { src, address, .. } => src.iter().copied().chain([address.base]).for_each(visit),
+            Op::Post { src, address } => src.iter().copied().chain([address.base]).for_each(visit),
             Op::MapToBlock { address, rank, .. } => [*address, *rank].into_iter().for_each(visit),
             Op::MbarrierExpect { mbarrier, bytes } => [mbarrier.base, *bytes].into_iter().for_each(visit),
             Op::MbarrierInit { mbarrier } | Op::MbarrierTryWait { mbarrier, .. } => visit(mbarrier.base),

@@ -16,6 +16,7 @@ mod value;
 mod verify;
 
 pub(crate) use builder::Builder;
+pub(crate) use grid::Arrival;
 pub(crate) use index::{Index, ToIndex};
 pub use inst::{Address, Guard, Inst, Kind, Label, Op, Reg, Source, Space, Special, Unit};
 pub use kernel::{Kernel, Param, Register};
@@ -27,3 +28,6 @@ pub use verify::{Isa, Verified, VerifyError};
 
 /// Threads in a warp.
 pub const WARP: u32 = 32;
+
+/// What a word holds until another block [posts](Op::Post) it. As a float it is a NaN.
+pub const BLANK: u32 = u32::MAX;

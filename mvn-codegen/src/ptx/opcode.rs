@@ -53,6 +53,7 @@ opcodes! {
     MulWideU32 "mul.wide.u32" B64(B32, B32);
     DivU32 "div.u32" B32(B32, B32);
     DivU64 "div.u64" B64(B64, B64);
+    MinU32 "min.u32" B32(B32, B32);
     MaxU32 "max.u32" B32(B32, B32);
     MinS32 "min.s32" B32(B32, B32);
     MaxS32 "max.s32" B32(B32, B32);

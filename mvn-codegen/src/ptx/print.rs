@@ -152,6 +152,12 @@ impl Display for Spelled<'_, &Inst> {
                 write!(f, "atom.add.release.gpu.global.u32 {}, {}, {}", r(dst), at(address), r(amount))
             }
             Op::LoadAcquire { dst, address } => write!(f, "ld.acquire.gpu.global.u32 {}, {}", r(dst), at(address)),
+            Op::Post { src, address } => {
+                write!(f, "st.relaxed.gpu.global.v4.b32 {}, {}", at(address), Spelled(kernel, &src[..]))
+            }
+            Op::Poll { dst, address } => {
+                write!(f, "ld.relaxed.gpu.global.v4.b32 {}, {}", Spelled(kernel, &dst[..]), at(address))
+            }
             Op::AwaitPriorGrid => write!(f, "griddepcontrol.wait"),
             Op::LaunchDependents => write!(f, "griddepcontrol.launch_dependents"),
         }?;

@@ -147,6 +147,9 @@ impl Kernel {
             Op::LoadAcquire { dst, address } => {
                 self.holds(&[dst], Kind::B32).and(self.holds(&[address.base], Kind::B64))
             }
+            Op::Post { src: words, address } | Op::Poll { dst: words, address } => {
+                self.holds(&words, Kind::B32).and(self.holds(&[address.base], Kind::B64))
+            }
             Op::Shuffle { dst, src, lane_mask } => {
                 require(lane_mask < WARP, "the lane is outside the warp").and(self.holds(&[dst, src], Kind::B32))
             }

@@ -82,7 +82,7 @@ pub enum Sharing {
         /// What the whole launch aims for.
         blocks: u32,
     },
-    /// In the workspace, at a barrier of the whole grid. The grid takes as many sets at a time as it can keep on chip.
+    /// In the workspace, within one launch. The grid takes as many sets at a time as it can keep on chip.
     Cooperative {
         /// The most that the launch has. They are all resident at once.
         blocks: u32,
@@ -211,7 +211,7 @@ impl Schedule {
         }
     }
 
-    /// Whether its blocks meet at a barrier of the whole grid.
+    /// Whether its blocks are all resident at once, and wait for each other.
     pub fn is_cooperative(&self) -> bool {
         matches!(self.sharing, Sharing::Cooperative { .. })
     }

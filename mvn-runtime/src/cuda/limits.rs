@@ -35,14 +35,6 @@ pub(super) fn describe_but_for_clusters(context: &CudaContext) -> Result<Gpu, Er
     remembered(&KNOWN, || ask(context))
 }
 
-/// Whether clusters of the portable size are sure to fit: CUDA promises that of any GPU that is not too small.
-pub(super) fn fits_portable_clusters(gpu: &Gpu) -> bool {
-    const AMPLE_MULTIPROCESSORS: u32 = 96;
-    // Only a context that has its whole GPU may cooperate.
-    let is_whole = gpu.limited(u32::MAX, false) != *gpu;
-    is_whole && gpu.multiprocessors >= AMPLE_MULTIPROCESSORS
-}
-
 /// By the id of a context.
 type Known = LazyLock<Mutex<LruCache<u64, Gpu>>>;
 

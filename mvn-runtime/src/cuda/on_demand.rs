@@ -7,7 +7,7 @@ use cudarc::driver::CudaContext;
 use lru::LruCache;
 use mvn_codegen::{Gpu, Plan, Problem};
 
-use super::limits::{describe_but_for_clusters, fits_portable_clusters};
+use super::limits::describe_but_for_clusters;
 use super::{Prepared, describe};
 use crate::sealed::Sealed;
 use crate::{Device, Error, Layout, Norm};
@@ -36,7 +36,7 @@ impl<'a> OnDemand<'a> {
         // Asking for the largest cluster costs a compilation, which a plan that is sure to run is spared.
         let hoped_for = describe_but_for_clusters(self.context)?;
         let mut plan = plan_for(&problem, &hoped_for)?;
-        let is_sure = !plan.has_clusters() || (plan.is_portable() && fits_portable_clusters(&hoped_for));
+        let is_sure = !plan.has_clusters() || (plan.is_portable() && hoped_for.fits_portable_clusters());
         let gpu = if is_sure { hoped_for } else { describe(self.context)? };
         if gpu != hoped_for {
             plan = plan_for(&problem, &gpu)?;

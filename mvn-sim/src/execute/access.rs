@@ -58,7 +58,14 @@ impl Step<'_, '_> {
         Access { origin, action, width, first_running: self.cluster.first_block, completed, grid_phases }
     }
 
-    fn reach(&mut self, space: Space, address: Address, lane: usize, action: Action, width: u32) -> Checked<&mut [u8]> {
+    pub fn reach(
+        &mut self,
+        space: Space,
+        address: Address,
+        lane: usize,
+        action: Action,
+        width: u32,
+    ) -> Checked<&mut [u8]> {
         let (address, access) = (self.resolve(address, lane), self.access(lane, action, width));
         match space {
             Space::Shared => self.block().access(address as u32, &access),

@@ -27,6 +27,7 @@ pub(crate) fn compute(opcode: Opcode, sources: [&Lanes; 3]) -> Lanes {
         MulWideU32 => on.two(|a: u32, b| u64::from(a) * u64::from(b)),
         DivU32 => on.two(|a: u32, b| a.checked_div(b).unwrap_or(u32::MAX)),
         DivU64 => on.two(|a: u64, b| a.checked_div(b).unwrap_or(u64::MAX)),
+        MinU32 => on.two(u32::min),
         MaxU32 => on.two(u32::max),
         MinS32 => on.two(i32::min),
         MaxS32 => on.two(i32::max),

@@ -4,6 +4,7 @@ mod access;
 mod alu;
 mod counter;
 mod mailbox;
+mod message;
 mod step;
 mod sync;
 
@@ -81,6 +82,8 @@ impl Step<'_, '_> {
             Op::StoreAsync { ref src, address, mbarrier } => self.store_async(src, address, mbarrier)?,
             Op::AddRelease { dst, address, amount } => self.add_release(dst, address, amount)?,
             Op::LoadAcquire { dst, address } => return self.load_acquire(dst, address),
+            Op::Post { ref src, address } => self.post(src, address)?,
+            Op::Poll { ref dst, address } => return self.poll(dst, address),
             Op::AwaitPriorGrid => self.warp.awaited_prior_grid |= self.lanes,
         }
         Ok(Flow::Continue)

@@ -1,7 +1,8 @@
-//! The barrier of a cooperative launch. Each of three blocks writes a word, and then copies its neighbour's.
+//! The barrier and the messages of a cooperative launch. Each of three blocks writes a word, and then copies its
+//! neighbour's.
 
 use mvn_codegen::ptx::Opcode::*;
-use mvn_codegen::ptx::{Address, Kind, Label, Op, Space, Special};
+use mvn_codegen::ptx::{Address, BLANK, Kind, Label, Op, Space, Special, Unit};
 use mvn_sim::FaultKind;
 
 use crate::asm::{Asm, Imm, R, SEEDS};
@@ -107,4 +108,75 @@ fn it_must_count_every_block() {
 #[test]
 fn only_the_counter_is_atomic() {
     exchange(Some(Flaw::Misses)).faults(GRID, FaultKind::OutOfBounds, &["not the grid's counter"]);
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Slip {
+    NoBarrier,
+    NoLoop,
+    NoPost,
+    PlainStore,
+    PlainLoad,
+    ClearsAgain,
+}
+
+/// The words travel as messages, in places that lie past the results.
+fn by_messages(slip: Option<Slip>) -> Asm {
+    let mut k = Asm::new(32);
+    let (block, works, polling) = (k.special(Special::BlockX), k.thread_is(0), Label(9));
+    let (is_first, before) = (k.below(block, 1), k.op(SubU32, &[R(block), Imm(1)]));
+    let neighbour = k.op(SelectB32, &[Imm(2), R(before), R(is_first)]);
+    let [own, theirs] = [block, neighbour].map(|block| k.at(Space::Global, block, 16, 64));
+    let [blank, value] = [k.op(MovB32, &[Imm(BLANK.into())]), k.op(AddU32, &[R(block), Imm(10)])];
+    let store = |k: &mut Asm, word| {
+        k.store(Space::Global, Unit::B32, &[word; 4], own);
+        k.only_if(works);
+    };
+    store(&mut k, blank);
+    barrier(&mut k, 0, (slip == Some(Slip::NoBarrier)).then_some(Flaw::NoBarrierAfter));
+    match slip {
+        Some(Slip::NoPost) => {}
+        Some(Slip::PlainStore) => store(&mut k, value),
+        _ => {
+            k.emit(Op::Post { src: [value; 4], address: own });
+            k.only_if(works);
+        }
+    }
+    let dst = [(); 4].map(|()| k.register(Kind::B32));
+    k.emit(Op::Label(polling));
+    k.emit(match slip {
+        Some(Slip::PlainLoad) => Op::Load { space: Space::Global, unit: Unit::B32, dst: dst.to_vec(), address: theirs },
+        _ => Op::Poll { dst, address: theirs },
+    });
+    if !matches!(slip, Some(Slip::NoLoop | Slip::PlainLoad)) {
+        let has_come = k.below(dst[0], BLANK.into());
+        k.emit(Op::Branch(polling));
+        k.only_unless(has_come);
+    }
+    k.output(block, dst[0]);
+    k.only_if(works);
+    if slip == Some(Slip::ClearsAgain) {
+        store(&mut k, blank);
+    }
+    k
+}
+
+#[test]
+fn a_message_needs_no_barrier_after_its_place_is_clear() {
+    by_messages(None).gives(GRID, [12, 10, 11]);
+}
+
+#[test]
+fn only_posts_and_polls_may_meet_with_no_order() {
+    for slip in [Slip::NoBarrier, Slip::PlainStore, Slip::PlainLoad, Slip::ClearsAgain] {
+        by_messages(Some(slip)).faults(GRID, FaultKind::Race, &["nothing orders"]);
+    }
+}
+
+#[test]
+fn a_message_must_be_posted_and_waited_for() {
+    by_messages(Some(Slip::NoPost)).faults(GRID, FaultKind::Deadlock, &["no block posts"]);
+    assert!(
+        SEEDS.into_iter().all(|seed| by_messages(Some(Slip::NoLoop)).run(GRID, seed).unwrap()[..3].contains(&BLANK))
+    );
 }

@@ -75,6 +75,7 @@ fn integers() {
     check(MulWideU32, &[MINUS_ONE, 2], 0x1_ffff_fffe);
     check(DivU32, &[MINUS_ONE, 2], 0x7fff_ffff);
     check(DivU64, &[7 << 40, 2 << 40], 3);
+    check(MinU32, &[MINUS_ONE, 1], 1);
     check(MaxU32, &[MINUS_ONE, 1], MINUS_ONE);
     check(MaxS32, &[MINUS_ONE, 1], 1);
     check(MinS32, &[MINUS_ONE, 1], MINUS_ONE);

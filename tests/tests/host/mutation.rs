@@ -22,7 +22,9 @@ fn weakened(inst: &Inst) -> Option<Inst> {
         | Op::MbarrierPublish
         | Op::AwaitPriorGrid => Op::Section("removed"),
         Op::BarrierAny { dst, src } => Op::WarpAny { dst, src },
-        Op::Load { .. } | Op::Store { .. } | Op::StoreAsync { .. } if inst.guard.is_some() => inst.op.clone(),
+        Op::Load { .. } | Op::Store { .. } | Op::StoreAsync { .. } | Op::Post { .. } if inst.guard.is_some() => {
+            inst.op.clone()
+        }
         _ => return None,
     };
     Some(Inst { guard: None, op })

@@ -30,7 +30,7 @@ impl<'k> Sweep<'k, '_> {
             .for_each(|input| tile.prefetch(input));
     }
 
-    /// What the block needs first in its next wave. More than that would hold the grid's barrier up.
+    /// What the block needs first in its next wave. More than that would hold the other blocks' sums up.
     pub fn prefetch_next_wave(&self) {
         if self.cx.schedule.hints.trips_ahead > 0 {
             (self.tile_of_next_wave)(self.piece).iter().for_each(Chunk::prefetch);

@@ -16,22 +16,29 @@ const SEATED_BYTES: u64 = 16 << 10;
 const LIGHT_BLOCKS: u64 = 16;
 const RICH_THREADS: u32 = 512;
 
-/// The least columns that give the launch which adds them up enough blocks for any number of rows.
-const ENOUGH_COLUMNS: u64 = 64;
-
 /// The block of a pass that only sums: its threads, the most vectors of each, and the bytes of a strip.
 const PASS_THREADS: u64 = 256;
 const PASS_VECTORS: u64 = 4;
 const PASS_STRIP_BYTES: u64 = 128;
 
+/// The teams that suit short rows of such a pass, if their length is open.
+const SMALL_TEAMS: [u64; 2] = [32, 8];
+
+/// How a pass that only sums lays its threads out.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::plan) enum PassWay {
+    /// With the widest vectors, and at most this many threads along a row.
+    Quick(u64),
+    /// In rows that are not peeled. It fits the budget of any call, since one seat's subtotals are the gradient.
+    Thrifty,
+}
+
 impl<'a> Request<'a> {
     /// Whether the kernels that do the rest can also sum the outputs, which saves reading the streams again.
     pub(in crate::plan) fn sums_along(self) -> bool {
         let (problem, spec) = (&self.task.problem, self.spec());
-        let columns = |output| problem.geometry.columns(output).own.with_product(self.len.max);
-        let are_wide = problem.summed_alike().len() == 1 || spec.summed().all(|it| columns(it) >= ENOUGH_COLUMNS);
         let has_more_to_do = spec.outputs() != spec.summed() || self.measures();
-        problem.geometry.finest(spec.summed()).is_some() && are_wide && has_more_to_do
+        problem.geometry.finest(spec.summed()).is_some() && has_more_to_do
     }
 
     /// The blocks that a launch aims for, if this `schedule` sums outputs along with the rest.
@@ -39,16 +46,26 @@ impl<'a> Request<'a> {
         seated(&self.task.whole_kernel(schedule))
     }
 
-    /// The schedule of a pass that only sums, and the blocks that it aims for. A `thrifty` one has rows that are not
-    /// peeled. It fits the budget of any call, since one seat's subtotals are the gradient.
-    pub(in crate::plan) fn summing(self, pass: &'a Pass, thrifty: bool) -> (Schedule, u32) {
+    /// The ways that are worth estimating. The last is thrifty.
+    pub(in crate::plan) fn ways_of_summing(self, passes: &[Pass]) -> impl Iterator<Item = PassWay> {
+        let has_open_rows = passes.iter().any(|pass| self.regrouped(&pass.in_rows).has_open_sets());
+        // Each costs a compilation, which lengths that seldom repeat do not repay.
+        let is_worthwhile = has_open_rows && self.aligned && !self.task.problem.has_stray_lengths;
+        let teams = [PASS_THREADS].into_iter().chain(SMALL_TEAMS.into_iter().filter(move |_| is_worthwhile));
+        teams.map(PassWay::Quick).chain([PassWay::Thrifty])
+    }
+
+    /// The schedule of a pass that only sums, and the blocks that it aims for.
+    pub(in crate::plan) fn summing(self, pass: &'a Pass, way: PassWay) -> (Schedule, u32) {
         let (across, along) = (self.regrouped(&pass.interleaved), self.regrouped(&pass.in_rows));
+        let (team, thrifty) = if let PassWay::Quick(team) = way { (team, false) } else { (PASS_THREADS, true) };
         let sets = across.interleave().filter(|_| !thrifty);
         let strip = |sets, bytes| Breadth::strip(across, sets, across.across(sets), bytes);
         let strips = sets.into_iter().flat_map(|sets| [PASS_STRIP_BYTES, 0].map(|bytes| strip(sets, bytes)));
         let block = |breadth: Breadth<'a>| {
-            let full = if breadth.is_rows() { PASS_VECTORS / 2 } else { PASS_VECTORS };
-            let (depth, vectors) = (breadth.depth(PASS_THREADS), breadth.vectors(full).min(PASS_VECTORS));
+            let (threads, full) =
+                if breadth.is_rows() { (team, PASS_VECTORS / 2) } else { (PASS_THREADS, PASS_VECTORS) };
+            let (depth, vectors) = (breadth.depth(threads), breadth.vectors(full).min(PASS_VECTORS));
             let share = breadth.length().unwrap_or(u64::MAX).min(depth * vectors);
             let mut schedule = breadth.block(share.div_ceil(vectors), share, PASS_THREADS)?;
             // Left alone, ptxas spills a few of the sums that last from turn to turn.

@@ -11,7 +11,7 @@ use crate::{Extent, LenRange, MAX_SPAN, Sizes, Symbols};
 const LEAST_BYTES: u64 = 64 << 10;
 
 /// Shorter sets of an open length are rare, and share a cell: elements in a row, and pixels in a strip.
-const SHORTEST_ROW: u64 = 256;
+const SHORTEST_ROW: u64 = 64;
 const SHORTEST_STRIP: u64 = 64;
 
 /// Calls with more of x than this are rare, and get wider cells. Past the second size, all calls share one.

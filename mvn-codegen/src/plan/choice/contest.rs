@@ -81,9 +81,8 @@ impl<'a> Contest<'a> {
                 launches: vec![],
             }],
         });
-        for thrifty in [false, true] {
-            let (schedules, blocks): (Vec<_>, Vec<_>) =
-                parts.passes.iter().map(|it| request.summing(it, thrifty)).unzip();
+        for way in request.ways_of_summing(&parts.passes) {
+            let (schedules, blocks): (Vec<_>, Vec<_>) = parts.passes.iter().map(|it| request.summing(it, way)).unzip();
             let blocks = blocks.into_iter().min().unwrap_or(1);
             let launches =
                 profiles(parts.passes.iter().zip(&schedules).map(|(it, &own)| it.draft(own, blocks)).collect());
@@ -105,9 +104,9 @@ impl<'a> Contest<'a> {
                 && launch.sizing.most_subtotal_bytes(last.sizes) <= self.budget.least_bytes(last.sizes)
         };
         self.candidates.retain(|candidate| candidate.launches.iter().all(fits));
-        if self.passes.first().is_some_and(|quick| !quick.launches.iter().all(fits)) {
-            self.passes.remove(0);
-        }
+        let thrifty = self.passes.pop();
+        self.passes.retain(|quick| quick.launches.iter().all(fits));
+        self.passes.extend(thrifty);
         self
     }
 

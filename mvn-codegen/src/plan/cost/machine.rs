@@ -37,7 +37,9 @@ machine! {
     shared_line,
     /// What it costs if they are in different waves of a cooperative launch.
     parted_line,
-    /// What it costs to write a part of a sector, in bytes.
+    /// What it costs to read a part of a sector, in bytes.
+    partial_read,
+    /// What it costs to write one.
     partial_write,
     /// What a byte of subtotals costs, in bytes: it is written in pieces, and read again.
     subtotal_byte,
@@ -47,7 +49,7 @@ machine! {
     exposed,
     /// The same if blocks ask L2 for the sets of later blocks.
     exposed_looking_ahead,
-    /// The same if the grid's barrier keeps the blocks in step.
+    /// The same in a cooperative launch, whose blocks keep in step.
     exposed_in_step,
     /// What a block adds to those four if it has its multiprocessor to itself. Two blocks add half as much, and so on.
     exposed_alone,
@@ -77,8 +79,8 @@ machine! {
     warp_at_barrier,
     /// An exchange of sums within a cluster.
     cluster_meeting,
-    /// A barrier of the whole grid.
-    grid_barrier,
+    /// One among the blocks of a cooperative launch.
+    grid_meeting,
 
     /// The instructions of a warp that a multiprocessor issues in a microsecond.
     issue_rate,

@@ -155,7 +155,7 @@ impl Machine {
             + code * self.fetch
             + f64::from(load.steps.subtotals > 0.0) * self.totals
             + load.further_rows * self.further_row
-            + f64::from(block.is_cooperative) * block.levels * self.grid_barrier * blocks.div_ceil(in_wave) as f64
+            + f64::from(block.is_cooperative) * block.levels * self.grid_meeting * blocks.div_ceil(in_wave) as f64
     }
 
     /// As many bytes as take memory the same time as a block's, if they lie in long stretches.
@@ -172,6 +172,7 @@ impl Machine {
         let shared_line = drifted * self.shared_line + load.parted * self.parted_line;
         let wasted = traffic.stretches * self.memory_stretch
             + traffic.shared_lines * shared_line
+            + traffic.partial_reads * self.partial_read
             + traffic.partial_writes * self.partial_write;
         elements * (first + missed + traffic.written + wasted) + subtotal_bytes * self.subtotal_byte
     }

@@ -66,8 +66,9 @@ pub(super) struct Traffic {
     pub written: f64,
     /// The *stretches* of adjacent bytes that a block reaches at a time.
     pub stretches: f64,
-    /// Those that end within a cache line, and those that write a part of a sector.
+    /// Those that end within a cache line, and those that read or write only a part of a sector.
     pub shared_lines: f64,
+    pub partial_reads: f64,
     pub partial_writes: f64,
 }
 
@@ -145,12 +146,14 @@ impl Traffic {
             let (bytes, is_stream) = (spec.dtype(tensor).bytes() as u64, spec.tensor(tensor).usage == Usage::Stream);
             *if is_stream { &mut traffic.read } else { &mut traffic.written } += bytes as f64;
             traffic.reread += f64::from(spec.phases.load.inputs.has(tensor)) * bytes as f64;
-            if let Some(elements) = kernel.stretch(access) {
+            let is_strided = kernel.is_strided(tensor, access);
+            if let Some(elements) = kernel.stretch(access, is_strided) {
                 // A team soon takes the rest of a row's lines, which another block must take for a strip.
-                let cuts = |unit| kernel.is_interleaved() && !(elements * bytes).is_multiple_of(unit);
+                let cuts = |unit| (kernel.is_interleaved() || is_strided) && !(elements * bytes).is_multiple_of(unit);
                 traffic.shared_lines += f64::from(cuts(LINE_BYTES)) / elements as f64;
                 // The blocks of a cooperative launch keep in step, so their stretches join up.
                 traffic.stretches += f64::from(!kernel.variant.schedule.is_cooperative()) / elements as f64;
+                traffic.partial_reads += f64::from(is_stream && is_strided && cuts(SECTOR_BYTES)) / elements as f64;
                 traffic.partial_writes += f64::from(!is_stream && cuts(SECTOR_BYTES)) / elements as f64;
             }
         }
@@ -204,18 +207,25 @@ impl Footprint<'_> {
         self.accesses.iter().copied().filter(|&(tensor, _)| !self.variant.is_invariant(tensor, &self.frame))
     }
 
+    /// Whether neighbouring threads reach a stream or an output at places that lie apart.
+    fn is_strided(&self, tensor: Operand, access: Access) -> bool {
+        let stride = self.frame.tracks.iter().rfind(|dim| dim.size != Extent::ONE).map(|dim| dim.strides[tensor]);
+        access == Access::Gather && stride.is_some_and(|stride| stride != Extent::ONE && stride != Extent::ZERO)
+    }
+
     /// The adjacent elements of a stream or an output that a block reaches at a time; `None` if it has them all.
-    fn stretch(&self, access: Access) -> Option<u64> {
+    fn stretch(&self, access: Access, is_strided: bool) -> Option<u64> {
         let (schedule, groups) = (&self.variant.schedule, self.frame.grid.groups);
         let elements = match (schedule.tiling, access) {
+            // A block's rows then mostly lie side by side.
+            (Tiling::Rows { teams: rows, .. } | Tiling::Interleaved { rows, .. }, _) if is_strided => rows,
             (Tiling::Interleaved { rows, .. }, Access::Transposed(_)) => rows * schedule.vectors,
             (Tiling::Interleaved { .. }, _) if groups.all.constant().is_some_and(|all| all <= groups.each) => {
                 return None;
             }
             (Tiling::Interleaved { columns, .. }, _) => columns * schedule.width,
             (_, Access::Staged) => return None,
-            // The rows of a block then mostly lie side by side.
-            (Tiling::Rows { teams, .. }, Access::Gather) if schedule.width > 1 => teams,
+            (Tiling::Rows { team, .. }, Access::Gather) => team,
             (Tiling::Rows { team, .. }, _) => team * schedule.width,
         };
         Some(elements.into())
