@@ -3,21 +3,31 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use indicatif::ProgressIterator;
 use itertools::Itertools;
 use mvn_codegen::{Hints, Load, Machine, Schedule, Strategy, Trial};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
 use rayon::prelude::*;
 
 use crate::record::{self, Record};
 
-/// The factors by which the search changes a constant, from coarse to fine: for the estimates, and then for the plans.
-const FACTORS: [f64; 4] = [1.3, 1.1, 1.03, 1.01];
-const PLAN_FACTORS: [f64; 2] = [1.15, 1.05];
+/// A step changes up to this many constants, each by up to this much in its logarithm.
+const MOST_CHANGES: usize = 3;
+const LARGEST_CHANGE: f64 = 0.3;
 
-/// A change must lower the loss by this part, so that a constant stays as it is if the records say little about it.
-const LEAST_GAIN: f64 = 3e-4;
+/// A step that adds this much to the loss is taken about once in three at the start, and never at the end.
+const FIRST_TEMPERATURE: f64 = 0.12;
 
-/// What a case of a suite counts beside a drawn one, since it comes from a real model.
-const SUITE_WEIGHT: f64 = 6.0;
+/// A step that adds this much to the estimates' loss is not worth planning for, which takes far longer.
+const HOPELESS: f64 = 0.6;
+
+/// What it counts to move a constant, so that it stays as it is if the records say little about it.
+const INERTIA: f64 = 0.15;
+
+/// What a suite's case counts beside a drawn one, since it comes from a real model: its estimates, and its plan.
+const SUITE_WEIGHT: f64 = 2.0;
+const PLAN_WEIGHT: f64 = 5.0;
 
 /// What a choice is taken to cost, over the best, if the search passed it over.
 const UNTIMED: f64 = 1.2;
@@ -45,11 +55,14 @@ pub struct Options {
     /// Only judges, and fits nothing.
     #[arg(long)]
     judge: bool,
+    /// How many changes to the constants to try.
+    #[arg(long, default_value_t = 20_000)]
+    steps: u32,
 }
 
 struct Case {
     name: String,
-    weight: f64,
+    is_drawn: bool,
     trial: Trial,
     /// The time of what the planner chose when it was recorded.
     planned: f64,
@@ -83,11 +96,7 @@ pub fn fit(options: &Options) -> Result<()> {
     if options.judge {
         return Ok(());
     }
-    let by_estimates = fitted(present, &FACTORS, &mut cases, |case, machine| case.loss(machine));
-    let with_plans = |case: &mut Case, machine: &Machine| {
-        case.loss(machine) + lost(case.planned_by(machine) / case.strategies[0].time)
-    };
-    let mut machine = fitted(by_estimates, &PLAN_FACTORS, &mut cases, with_plans);
+    let mut machine = annealed(present, options.steps, &mut cases);
     report("the least estimate after this fit", &mut cases, |case| case.best_of(&machine, 1));
     report("the planner's choice after this fit", &mut cases, |case| case.planned_by(&machine));
     println!("The constants, for mvn-codegen/src/plan/cost/tables.rs:");
@@ -104,32 +113,52 @@ fn report(chooser: &str, cases: &mut [Case], time: impl Fn(&mut Case) -> f64) {
     }
 }
 
-/// A choice has no smooth gradient. So this changes one constant at a time, by each of the `factors`, while that helps.
-fn fitted(
-    mut best: Machine,
-    factors: &[f64],
-    cases: &mut [Case],
-    loss: impl Fn(&mut Case, &Machine) -> f64 + Sync,
-) -> Machine {
+/// A choice has no smooth gradient. So this tries seeded changes at random, and takes ever fewer of those that harm.
+fn annealed(start: Machine, steps: u32, cases: &mut [Case]) -> Machine {
     // Adding in order keeps the fit the same on any number of threads.
-    let mut loss = |machine: &Machine| {
-        cases.par_iter_mut().map(|case| case.weight * loss(case, machine)).collect::<Vec<_>>().iter().sum::<f64>()
+    let sum = |losses: Vec<f64>| losses.iter().sum::<f64>();
+    let of_estimates = |machine: &Machine, cases: &[Case]| {
+        let loss = |case: &Case| case.loss(machine) * if case.is_drawn { 1.0 } else { SUITE_WEIGHT };
+        sum(cases.par_iter().map(loss).collect()) + INERTIA * squared_distance(*machine, start)
     };
-    let mut least = loss(&best);
-    for &factor in factors {
-        let mut before = f64::INFINITY;
-        while least < (1.0 - 10.0 * LEAST_GAIN) * before {
-            before = least;
-            for (constant, factor) in itertools::iproduct!(0..best.constants().len(), [factor, factor.recip()]) {
-                let mut tried = best;
-                *tried.constants()[constant].1 *= factor;
-                if let Some(less) = Some(loss(&tried)).filter(|&loss| loss < (1.0 - LEAST_GAIN) * least) {
-                    (best, least) = (tried, less);
-                }
-            }
+    let of_plans = |machine: &Machine, cases: &mut [Case]| {
+        let loss = |case: &mut Case| PLAN_WEIGHT * lost(case.planned_by(machine) / case.strategies[0].time);
+        sum(cases.par_iter_mut().filter(|case| !case.is_drawn).map(loss).collect())
+    };
+    let (mut machine, mut estimates, mut rng) = (start, of_estimates(&start, cases), StdRng::seed_from_u64(0));
+    let mut loss = estimates + of_plans(&start, cases);
+    let mut best = (start, loss);
+    for left in (0..steps).rev().progress() {
+        let tried = changed(machine, &mut rng);
+        let its_estimates = of_estimates(&tried, cases);
+        let allowed = -FIRST_TEMPERATURE * f64::from(left) / f64::from(steps) * rng.random::<f64>().ln();
+        if its_estimates > estimates + HOPELESS {
+            continue;
+        }
+        let its_loss = its_estimates + of_plans(&tried, cases);
+        if its_loss < loss + allowed {
+            (machine, estimates, loss) = (tried, its_estimates, its_loss);
+            best = if loss < best.1 { (machine, loss) } else { best };
         }
     }
-    best
+    best.0
+}
+
+/// The constants keep three digits, so that the printed table makes the same choices.
+fn changed(mut machine: Machine, rng: &mut StdRng) -> Machine {
+    let mut constants = machine.constants();
+    for _ in 0..rng.random_range(1..=MOST_CHANGES) {
+        let which = rng.random_range(0..constants.len());
+        let change = rng.random_range(-1.0..1.0) * rng.random_range(0.0..=LARGEST_CHANGE);
+        let value = *constants[which].1 * f64::exp(change);
+        *constants[which].1 = format!("{value:.2e}").parse().expect("a number can be read back");
+    }
+    machine
+}
+
+/// In the constants' logarithms.
+fn squared_distance(mut a: Machine, mut b: Machine) -> f64 {
+    a.constants().into_iter().zip(b.constants()).map(|(a, b)| (*a.1 / *b.1).ln().powi(2)).sum()
 }
 
 /// What it counts to take this many `times` as long as need be. Large losses count most.
@@ -159,9 +188,8 @@ impl Case {
         let may_spill =
             |it: &Strategy| candidates.iter().map(hints).any(|own| own.0 == hints(it).0 && own.1 < hints(it).1);
         let kept = timings.iter().enumerate().filter(|(place, it)| *place == 0 || !may_spill(&it.strategy));
-        let (strategies, weight) =
-            (kept.map(|it| timed(it.1)).collect(), if case.is_drawn() { 1.0 } else { SUITE_WEIGHT });
-        Ok(Self { name: case.name, weight, trial, planned: planned.time.into(), strategies })
+        let (strategies, is_drawn) = (kept.map(|it| timed(it.1)).collect(), case.is_drawn());
+        Ok(Self { name: case.name, is_drawn, trial, planned: planned.time.into(), strategies })
     }
 
     /// The time of what the planner would choose with these constants.

@@ -52,7 +52,8 @@ impl Request<'_> {
         let is_brief = keeps(schedule.stash + 1) && share <= LOOKAHEAD_SHARE_BYTES;
         // The addresses of a later set in segments take as long to find as the block's own.
         let is_a_run = is_contiguous(&self.task.problem.geometry.reduced, self.spec().lead());
-        let may_look_ahead = prefetches && is_brief && !is_backward && is_a_run;
+        let is_a_whole_strip = matches!(schedule.tiling, Tiling::Interleaved { .. }) && cluster == 1 && keeps(1);
+        let may_look_ahead = prefetches && is_brief && !is_backward && (is_a_run || is_a_whole_strip);
         let blocks_ahead = if may_look_ahead { self.blocks_ahead(&schedule, LOOKAHEAD_BYTES) } else { 0 };
         let looking_ahead = (blocks_ahead > 0).then_some(Hints { blocks_ahead, ..hints });
         [hints].into_iter().chain(looking_ahead).map(move |hints| Schedule { hints, ..schedule })

@@ -51,7 +51,8 @@ const OF_OPEN_LENGTH: &[Recipe] = &[
 #[rustfmt::skip]
 const SPREAD: &[Recipe] = &[
     (128, 4, Cooperative(2)), (256, 2, Cooperative(2)), (256, 4, Cooperative(2)),
-    (256, 4, Cooperative(1)), (256, 8, Cooperative(1)), (384, 4, Cooperative(1)), (512, 2, Cooperative(1)), (512, 4, Cooperative(1)),
+    (256, 4, Cooperative(1)), (256, 8, Cooperative(1)), (384, 4, Cooperative(1)),
+    (512, 2, Cooperative(1)), (512, 4, Cooperative(1)),
     (256, 2, Split(4, 4)), (512, 4, Split(2, 2)),
 ];
 

@@ -89,9 +89,10 @@ impl<'a> Request<'a> {
 
     /// For the interleaved family if there are such `sets`, and else for rows.
     fn following(self, menu: Menu, sets: Option<Interleave>) -> impl Iterator<Item = Schedule> {
-        let across = sets.map(|sets| (sets, self.across(sets)));
+        let across = sets.iter().flat_map(|&sets| self.ways_across(sets).into_iter().map(move |way| (sets, way)));
+        let across: Vec<_> = across.collect();
         let along =
-            across.is_none().then(|| [Some(self.along_rows(true)), self.through_window().map(|it| (it, Path::Staged))]);
+            sets.is_none().then(|| [Some(self.along_rows(true)), self.through_window().map(|it| (it, Path::Staged))]);
         let breadths = |way: Way| -> Vec<_> {
             let strips = across.iter().flat_map(|&(sets, vectors)| {
                 menu.strip_bytes(way).iter().map(move |&bytes| Breadth::strip(self, sets, vectors, bytes))

@@ -22,15 +22,18 @@ const PASS_VECTORS: u64 = 4;
 const PASS_STRIP_BYTES: u64 = 128;
 
 /// The teams that suit short rows of such a pass, if their length is open.
-const SMALL_TEAMS: [u64; 2] = [32, 8];
+const SMALL_TEAM: u64 = 32;
+const TINY_TEAM: u64 = 8;
 
 /// How a pass that only sums lays its threads out.
-#[derive(Clone, Copy, PartialEq)]
-pub(in crate::plan) enum PassWay {
-    /// With the widest vectors, and at most this many threads along a row.
-    Quick(u64),
-    /// In rows that are not peeled. It fits the budget of any call, since one seat's subtotals are the gradient.
-    Thrifty,
+#[derive(Clone, Copy)]
+pub(in crate::plan) struct PassWay {
+    /// Whether it takes strips if its sets alternate in memory.
+    in_strips: bool,
+    /// The most threads along a row.
+    team: u64,
+    /// Whether its rows are never peeled. It then fits the budget of any call, since one seat's subtotals are the gradient.
+    is_thrifty: bool,
 }
 
 impl<'a> Request<'a> {
@@ -49,22 +52,27 @@ impl<'a> Request<'a> {
     /// The ways that are worth estimating. The last is thrifty.
     pub(in crate::plan) fn ways_of_summing(self, passes: &[Pass]) -> impl Iterator<Item = PassWay> {
         let has_open_rows = passes.iter().any(|pass| self.regrouped(&pass.in_rows).has_open_sets());
-        // Each costs a compilation, which lengths that seldom repeat do not repay.
-        let is_worthwhile = has_open_rows && self.aligned && !self.task.problem.has_stray_lengths;
-        let teams = [PASS_THREADS].into_iter().chain(SMALL_TEAMS.into_iter().filter(move |_| is_worthwhile));
-        teams.map(PassWay::Quick).chain([PassWay::Thrifty])
+        let teams: &[u64] = match (has_open_rows && self.aligned, self.has_open_sets()) {
+            (false, _) => &[PASS_THREADS],
+            (true, true) => &[PASS_THREADS, SMALL_TEAM, TINY_TEAM],
+            // A cell then does not tell how long the rows are, and a warp does well enough at any length.
+            (true, false) => &[SMALL_TEAM],
+        };
+        let in_rows = |&team| PassWay { in_strips: false, team, is_thrifty: false };
+        let usual = in_rows(&teams[0]);
+        let (in_strips, thrifty) = (PassWay { in_strips: true, ..usual }, PassWay { is_thrifty: true, ..usual });
+        [in_strips].into_iter().chain(teams.iter().map(in_rows)).chain([thrifty])
     }
 
     /// The schedule of a pass that only sums, and the blocks that it aims for.
     pub(in crate::plan) fn summing(self, pass: &'a Pass, way: PassWay) -> (Schedule, u32) {
         let (across, along) = (self.regrouped(&pass.interleaved), self.regrouped(&pass.in_rows));
-        let (team, thrifty) = if let PassWay::Quick(team) = way { (team, false) } else { (PASS_THREADS, true) };
-        let sets = across.interleave().filter(|_| !thrifty);
+        let sets = across.interleave().filter(|_| way.in_strips);
         let strip = |sets, bytes| Breadth::strip(across, sets, across.across(sets), bytes);
         let strips = sets.into_iter().flat_map(|sets| [PASS_STRIP_BYTES, 0].map(|bytes| strip(sets, bytes)));
         let block = |breadth: Breadth<'a>| {
             let (threads, full) =
-                if breadth.is_rows() { (team, PASS_VECTORS / 2) } else { (PASS_THREADS, PASS_VECTORS) };
+                if breadth.is_rows() { (way.team, PASS_VECTORS / 2) } else { (PASS_THREADS, PASS_VECTORS) };
             let (depth, vectors) = (breadth.depth(threads), breadth.vectors(full).min(PASS_VECTORS));
             let share = breadth.length().unwrap_or(u64::MAX).min(depth * vectors);
             let mut schedule = breadth.block(share.div_ceil(vectors), share, PASS_THREADS)?;
@@ -74,7 +82,7 @@ impl<'a> Request<'a> {
             (kernel.scratch_bytes() <= self.task.gpu.shared_bytes.into() || breadth.is_rows())
                 .then(|| (schedule, seated(&kernel)))
         };
-        let mut breadths = strips.chain([Breadth::rows(along, along.along_rows(!thrifty))]);
+        let mut breadths = strips.chain([Breadth::rows(along, along.along_rows(!way.is_thrifty))]);
         breadths.find_map(block).expect("rows have a block of any size")
     }
 

@@ -61,10 +61,22 @@ impl Request<'_> {
 
     /// The width of vectors across the `sets`, and the pixels to fold so that they fill whole vectors.
     pub(super) fn across(self, sets: Interleave) -> (u64, u64) {
+        self.folding(sets, MOST_FOLDED)
+    }
+
+    /// The widest vectors, and narrower ones if the widest need a fold. That gives a thread many sets, and a strip all.
+    pub(super) fn ways_across(self, sets: Interleave) -> Vec<(u64, u64)> {
+        let widest @ (_, fold) = self.across(sets);
+        let unfolded = (fold > 1 && !self.spec().batch_invariant).then(|| self.folding(sets, 0));
+        [widest].into_iter().chain(unfolded).collect()
+    }
+
+    /// With no more than the `most` elements in a folded pixel.
+    fn folding(self, sets: Interleave, most: u64) -> (u64, u64) {
         let (spec, channels, len) = (self.spec(), sets.channels(), self.len);
         let foldable = |fold| {
             matches!(sets.pixels, [only] if only.strides[spec.lead()] == channels && len.divides(fold, only.size))
-                && channels.constant().is_some_and(|channels| channels * fold <= MOST_FOLDED)
+                && channels.constant().is_some_and(|channels| channels * fold <= most)
         };
         let fitted = |width| {
             let fold = if len.divides(width, channels) { 1 } else { width / gcd(width, channels.factor) };

@@ -87,6 +87,7 @@ impl<'a> Contest<'a> {
             let launches =
                 profiles(parts.passes.iter().zip(&schedules).map(|(it, &own)| it.draft(own, blocks)).collect());
             contest.passes.push(Passes { schedules, blocks, launches });
+            contest.passes.dedup_by(|later, earlier| later.schedules == earlier.schedules);
         }
         let columns = |outputs: Operands| outputs.take(1).map(|it| problem.geometry.columns(it).map(size));
         let apart = parts.passes.iter().map(|pass| pass.in_rows.problem.spec.summed()).collect();
@@ -145,7 +146,7 @@ impl<'a> Contest<'a> {
     fn quickest_passes(&self, cell: &Cell) -> Option<(&Passes, f64)> {
         let budget = |at: usize| if at + 1 == self.passes.len() { u64::MAX } else { self.budget.bytes(cell.sizes) };
         let timed = self.passes.iter().enumerate().map(|(at, it)| (it, self.time(&it.launches, cell, budget(at))));
-        timed.min_by(|a, b| a.1.total_cmp(&b.1))
+        timed.min_by(|a, b| self.request.as_felt(a.1).total_cmp(&self.request.as_felt(b.1)))
     }
 
     /// A candidate, with the way in which it sums outputs in this `cell`.

@@ -119,6 +119,11 @@ impl<'a> Request<'a> {
         aligned.into_iter().flat_map(with_copy).chain([last]).collect()
     }
 
+    /// What a call is taken to last whose kernels take this `time`.
+    fn as_felt(self, time: f64) -> f64 {
+        if self.task.problem.has_stray_lengths { time.max(HOST_TIME) } else { time }
+    }
+
     /// A pass that only sums has vectors of its own.
     fn takes_any_address(self, Strategy { schedule, totals }: &Strategy) -> bool {
         totals.is_none() && !self.task.whole_kernel(*schedule).accesses.iter().any(|it| it.1.needs_alignment())
@@ -158,9 +163,8 @@ impl<'a> Class<'a> {
         let spec = self.request.spec();
         let stops_growing = spec.is_backward() && !self.request.has_open_sets() && !spec.batch_invariant;
         let bans_partials = (cell.is_endless && stops_growing) || (cell.is_last && self.workspace_is_optional);
-        let least = if self.request.task.problem.has_stray_lengths { HOST_TIME } else { 0.0 };
         let allowed = |(time, it): (f64, &Candidate)| {
-            if bans_partials && it.leaves_partials() { f64::INFINITY } else { time.max(least) }
+            if bans_partials && it.leaves_partials() { f64::INFINITY } else { self.request.as_felt(time) }
         };
         contest.times(cell).zip(&contest.candidates).map(allowed).collect()
     }
