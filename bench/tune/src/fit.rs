@@ -17,17 +17,17 @@ const MOST_CHANGES: usize = 3;
 const LARGEST_CHANGE: f64 = 0.3;
 
 /// A step that adds this much to the loss is taken about once in three at the start, and never at the end.
-const FIRST_TEMPERATURE: f64 = 0.12;
+const FIRST_TEMPERATURE: f64 = 0.3;
 
 /// A step that adds this much to the estimates' loss is not worth planning for, which takes far longer.
-const HOPELESS: f64 = 0.6;
+const HOPELESS: f64 = 0.8;
 
 /// What it counts to move a constant, so that it stays as it is if the records say little about it.
 const INERTIA: f64 = 0.15;
 
 /// What a suite's case counts beside a drawn one, since it comes from a real model: its estimates, and its plan.
 const SUITE_WEIGHT: f64 = 2.0;
-const PLAN_WEIGHT: f64 = 5.0;
+const PLAN_WEIGHT: f64 = 15.0;
 
 /// What a choice is taken to cost, over the best, if the search passed it over.
 const UNTIMED: f64 = 1.2;

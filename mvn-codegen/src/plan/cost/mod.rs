@@ -126,8 +126,9 @@ impl Machine {
         let work = work * (1.0 + f64::from(block.is_backward) * block.vectors * self.backward_vector);
         let work = work / (1.0 + self.overlap * (1.0 - (load.trips * load.turns).recip()));
         let latency = instructions * self.instruction + self.waits(load);
-        let unhidden = self.exposed_alone / block.occupancy as f64
-            + block.warps * self.exposed_by_warp
+        // The blocks of a cooperative launch keep in step, so those on a multiprocessor act as one.
+        let as_one = if block.is_cooperative { block.occupancy as f64 } else { 1.0 };
+        let unhidden = as_one * (self.exposed_alone / block.occupancy as f64 + block.warps * self.exposed_by_warp)
             + block.vectors * self.exposed_by_vector
             + f64::from(block.has_teams) * self.exposed_by_teams
             + f64::from(load.trips > 1.0 && !block.prefetches) * self.exposed_in_trips;
