@@ -4,7 +4,6 @@ A norm's time is what it adds to a chain of tiny matmuls, which keep it from fus
 graph. The chains take turns in shuffled order, and each gets the median of its rounds.
 """
 
-import random
 import statistics
 import sys
 import time
@@ -20,6 +19,7 @@ from torch.nn import functional
 sys.path.append(str(Path(__file__).resolve().parent.parent / "bindings/python/python"))
 
 import mvnorm.torch  # noqa: F401
+from rounds import in_rounds
 
 LINKS, WIDTH = 24, 64
 CALLS, ROUNDS = 10, 41
@@ -59,10 +59,7 @@ def microseconds_a_link(run: Callable[[], Tensor], device: str) -> float:
 def main(device: str) -> None:
     runs = {(name, it): compiled_chain(norm, it, device) for name, norm in NORMS.items() for it in BACKENDS}
     runs["none", "inductor"] = compiled_chain(lambda x, *_: x, "inductor", device)
-    times: dict[tuple[str, str], list[float]] = {key: [] for key in runs}
-    for _ in range(ROUNDS):
-        for key in random.sample(list(runs), len(runs)):
-            times[key].append(microseconds_a_link(runs[key], device))
+    times = in_rounds(runs, ROUNDS, lambda key: microseconds_a_link(runs[key], device))
 
     matmul = statistics.median(times["none", "inductor"])
     print("| Call | Inductor, µs | mvn, µs | Ratio |\n|---|---|---|---|")

@@ -4,7 +4,6 @@ import argparse
 import functools
 import json
 import multiprocessing
-import random
 import statistics
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from cases import Outputs, Run
+from rounds import in_rounds
 
 Row = dict[str, Any]  # one case's results, as in h100.json
 Case = TypeVar("Case")
@@ -63,17 +63,17 @@ def capture(
 
 def time_graphs(graphs: dict[str, torch.cuda.CUDAGraph], calls: int) -> dict[str, list[float]]:
     """Microseconds a call, over rounds in shuffled order."""
-    samples: dict[str, list[float]] = {name: [] for name in graphs}
-    for _ in range(11):
-        for name in random.sample(list(graphs), len(graphs)):
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            graphs[name].replay()  # keeps the GPU busy while the timed replay is queued
-            start.record()
-            graphs[name].replay()
-            end.record()
-            end.synchronize()
-            samples[name].append(start.elapsed_time(end) * 1000 / calls)
-    return samples
+
+    def time(name: str) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graphs[name].replay()  # keeps the GPU busy while the timed replay is queued
+        start.record()
+        graphs[name].replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end) * 1000 / calls)
+
+    return in_rounds(graphs, 11, time)
 
 
 def time_between_matmuls(runs: Mapping[str, Sequence[Run]], calls: int, hot: bool) -> dict[str, float]:

@@ -4,7 +4,7 @@ The tensors are tiny, so the GPU never falls behind. All calls take turns in shu
 of its rounds. A backward call is one link of a chain of norms, so that starting autograd's engine hardly counts.
 """
 
-import random
+import itertools
 import statistics
 import sys
 import time
@@ -19,6 +19,7 @@ from torch import Tensor
 sys.path.append(str(Path(__file__).resolve().parent.parent / "bindings/python/python"))
 
 import mvnorm.torch
+from rounds import in_rounds
 
 CALLS = 100
 ROUNDS = 31
@@ -66,15 +67,14 @@ def main(device: str) -> None:
         "instance_norm": (image, None, None, weight, bias),
     }
     libraries = torch.nn.functional, mvnorm.torch
-    seconds: dict[tuple[str, str, Any], list[float]] = {
-        (step, name, library): [] for step in STEPS for name in calls for library in libraries
-    }
-    for _ in range(ROUNDS):
-        for step, name, library in random.sample(list(seconds), len(seconds)):
-            if rows.is_cuda:
-                torch.cuda.synchronize()
-            seconds[step, name, library].append(STEPS[step](getattr(library, name), calls[name]))
 
+    def timed(key: tuple[str, str, Any]) -> float:
+        step, name, library = key
+        if rows.is_cuda:
+            torch.cuda.synchronize()
+        return STEPS[step](getattr(library, name), calls[name])
+
+    seconds = in_rounds(itertools.product(STEPS, calls, libraries), ROUNDS, timed)
     print("| Step | Call | PyTorch, µs | mvn, µs | Ratio |\n|---|---|---|---|---|")
     for step in STEPS:
         for name in calls:

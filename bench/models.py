@@ -5,7 +5,6 @@ import argparse
 import copy
 import functools
 import math
-import random
 import statistics
 import sys
 import time
@@ -22,6 +21,7 @@ import mvnorm.torch
 from architectures import ARCHITECTURES, Architecture, made, step
 from cases import Run
 from harness import Comparison, Row, alone, capture, reporting, time_graphs
+from rounds import in_rounds
 
 BACKENDS = {"inductor": "inductor", "mvn": "mvnorm", "patched": "inductor"}
 TOLERANCE = 0.1  # bf16 rounding, compounded over all the layers
@@ -89,11 +89,9 @@ def wall_microseconds(run: Run, calls: int) -> float:
 
 
 def measure(_: Architecture, runs: dict[str, Run], row: Row) -> None:
-    """The sides take turns in shuffled rounds, so that a drift of the clocks falls on all."""
     calls = math.ceil(ROUND_US / max((wall_microseconds(run, 2) for run in runs.values()), default=1))
-    orders = [random.sample(list(runs), len(runs)) for _ in range(ROUNDS)]
-    rounds = [{side: wall_microseconds(runs[side], calls) for side in order} for order in orders]
-    row["wall_us"] = {side: round(statistics.median(times[side] for times in rounds), 1) for side in runs}
+    walls = in_rounds(runs, ROUNDS, lambda side: wall_microseconds(runs[side], calls))
+    row["wall_us"] = {side: round(statistics.median(times), 1) for side, times in walls.items()}
     captured = {}
     for side, run in runs.items():
         with reporting(row, side):

@@ -139,3 +139,10 @@ fn drawn_cases_have_candidates_that_fit_the_gpu() -> anyhow::Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn eager_pytorch_is_timed_on_every_formula() {
+    for text in [&PLAIN[..], &OVER_ANY_SETS, &OVER_ROWS].concat() {
+        assert!(include_str!("../../eager.py").contains(&format!("{text:?}:")), "{text}");
+    }
+}

@@ -17,7 +17,7 @@ const MOST_CHANGES: usize = 3;
 const LARGEST_CHANGE: f64 = 0.3;
 
 /// A step that adds this much to the loss is taken about once in three at the start, and never at the end.
-const FIRST_TEMPERATURE: f64 = 0.3;
+const FIRST_TEMPERATURE: f64 = 0.04;
 
 /// A step that adds this much to the estimates' loss is not worth planning for, which takes far longer.
 const HOPELESS: f64 = 0.8;
@@ -56,7 +56,7 @@ pub struct Options {
     #[arg(long)]
     judge: bool,
     /// How many changes to the constants to try.
-    #[arg(long, default_value_t = 20_000)]
+    #[arg(long, default_value_t = 8000)]
     steps: u32,
 }
 

@@ -66,6 +66,8 @@ fn range(dtype: DType) -> Vec<(&'static str, Data)> {
     let (most, least) = (largest(dtype), ulp(dtype, 0.0));
     let mut data = vec![
         ("NaN", once(f64::NAN)),
+        // The blocks of a cooperative launch take these bits for a sum that has not come yet.
+        ("NaN of all ones", in_odd_sets(Data::constant(f64::from_bits(u64::MAX)))),
         ("infinity", once(f64::INFINITY)),
         ("largest values", in_odd_sets(Data::alternating(most))),
         ("largest constant", in_odd_sets(Data::constant(most))),

@@ -1,6 +1,6 @@
 //! The strategies that tuning may choose in place of the planner's, and the estimate that ranks them.
 
-use mvn_codegen::{Gpu, Machine, Plan, Sharing, Tiling, Trial};
+use mvn_codegen::{Gpu, Machine, Plan, Sharing, Strategy, Tiling, Trial};
 use mvn_runtime::DType::{BF16, F16};
 use mvn_runtime::Role;
 use mvn_tests::formula::{self, FormulaCase};
@@ -23,6 +23,7 @@ fn those_of_each_specimen_keep_the_bound() {
         Case::interleaved("groups", F16, &[1, 700, 40], 4),
         Case { opened: true, ..Case::planar("open planes", F16, &[2, 10, 301], 2) },
         Case { opened: true, ..Case::interleaved("open groups", F16, &[2, 300, 40], 4) },
+        Case::interleaved("odd channels", F16, &[2, 104, 35], 35),
         Case::layer("transposed", F16, &[1, 70, 200]).strides(Role::X, &[14_000, 1, 70]),
     ];
     let some_of = |case: Case| {
@@ -80,6 +81,38 @@ fn the_gradients_of_few_channels_in_many_odd_planes_are_summed_apart() {
         let case = Case { opened: true, ..Case::planar("planes", BF16, &[773, 3, 1089], 3).affine().backward() };
         assert!(!case.strategy(&gpu).unwrap().unwrap().totals.unwrap().apart.is_empty());
     }
+}
+
+/// How the threads of the planner's first pass that only sums lie over memory.
+fn first_pass(case: Case) -> Tiling {
+    trial(&case.affine().backward()).planned().unwrap().totals.unwrap().apart[0].tiling
+}
+
+#[test]
+fn a_pass_that_only_sums_reads_a_transposed_view_in_whole_sectors() {
+    let view = Case::layer("view", BF16, &[8, 45_977, 128]).strides(Role::X, &[45_977 * 128, 1, 45_977]);
+    assert!(matches!(first_pass(view), Tiling::Interleaved { .. }));
+}
+
+#[test]
+fn a_pass_that_only_sums_has_small_teams_for_short_planes_of_an_open_size() {
+    let tiling = first_pass(Case { opened: true, ..Case::planar("planes", BF16, &[1000, 640, 7, 7], 32) });
+    assert!(matches!(tiling, Tiling::Rows { team: ..=32, .. }), "{tiling:?}");
+}
+
+#[test]
+fn pixels_that_do_not_fill_whole_vectors_may_be_folded_or_not() {
+    let candidates = trial(&Case::interleaved("odd channels", BF16, &[16, 4096, 35], 35)).candidates(false);
+    for wanted in [1, 8] {
+        let has_it = |it: &Strategy| matches!(it.schedule.tiling, Tiling::Interleaved { fold, .. } if fold == wanted);
+        assert!(candidates.iter().any(has_it), "{wanted}");
+    }
+}
+
+#[test]
+fn only_a_whole_and_large_gpu_is_sure_to_fit_portable_clusters() {
+    let (part, small) = (Gpu::H100.limited(16, false), Gpu::new(90, 60, 227 << 10));
+    assert_eq!([Gpu::H100, part, small].map(|gpu| gpu.fits_portable_clusters()), [true, false, false]);
 }
 
 #[test]

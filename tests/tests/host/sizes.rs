@@ -42,6 +42,14 @@ fn round_sizes_of_planes_share_a_problem_of_their_own() {
 }
 
 #[test]
+fn so_do_round_lengths_of_a_transposed_view() {
+    let view = |frames| Case::planar("view", BF16, &[1, 512, frames], 32).strides(Role::X, &[512 * frames, 1, 512]);
+    let open = |frames| view(frames).affine().problem().unwrap().opened().unwrap().0;
+    assert_eq!([open(4096), open(5360)], [open(1024), open(1406)]);
+    assert_ne!(open(4096), open(5360));
+}
+
+#[test]
 fn what_a_model_fixes_stays_in_the_problem() {
     let open = |case: Case| case.problem().unwrap().opened().unwrap().0;
     let [rows, bare] =
