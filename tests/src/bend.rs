@@ -207,11 +207,19 @@ impl Case {
             Bend::Cooperative => (1, 1),
         };
         let mut schedule = planned.schedule;
+        // Going backward, the planner folds only tensors that are too large to simulate.
+        if self.step == Step::Backward && matches!(schedule.tiling, Tiling::Interleaved { fold: 1, .. }) {
+            let is_folded = |it: &Schedule| matches!(it.tiling, Tiling::Interleaved { fold: 2.., .. });
+            let mut usual = trial().into_iter().flat_map(|trial| trial.candidates(false)).map(|it| it.schedule);
+            if let Some(folded) = usual.find(|it| is_folded(it) && it.len.multiple == schedule.len.multiple) {
+                (schedule.tiling, schedule.width) = (folded.tiling, folded.width);
+            }
+        }
         let (elements_per_turn, sets_per_block) = self.shrink(&mut schedule.tiling, schedule.width);
         // Given moments leave a cluster or a stash nothing to do.
         let (spec, measures) = (&problem.spec, problem.spec.phases.depth() > 0);
         let revisits = measures && (spec.is_backward() || !spec.stored_by_element().is_empty());
-        // Shifted vectors are kept nowhere, and no cluster shares them.
+        // Shifted vectors are kept nowhere, and no other block of the launch shares them.
         let is_shifted = spec.batch_invariant && schedule.is_peeled();
         schedule.hints.trips_ahead = stash;
         schedule.stash = if revisits && !is_shifted { stash } else { 0 };
@@ -224,7 +232,7 @@ impl Case {
         // So few pieces that some take several trips.
         let blocks = (self.elements() as u64 / set_len).div_ceil(sets_per_block.into()) as u32;
         schedule.sharing = match (self.bend, schedule.sharing) {
-            (Bend::Cooperative, _) if revisits => {
+            (Bend::Cooperative, _) if revisits && !is_shifted => {
                 let chunks = set_len.div_ceil(u64::from(elements_per_turn * schedule.vectors)) as u32;
                 Sharing::Cooperative { blocks: 2 * chunks.div_ceil(2) }
             }

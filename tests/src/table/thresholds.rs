@@ -54,6 +54,9 @@ pub fn backward_thresholds(gpu: &Gpu) -> Vec<Case> {
         (stashed, Case::layer("stashed rows", F16, &[3, 12_000])),
         (stashed, Case::layer("stashed odd rows", F16, &[3, 12_001])),
         (stashed, Case::layer("a stashed odd row", F16, &[1, 12_001])),
+        (stashed, Case::interleaved("stashed folded pixels", F32, &[2, 1400, 3], 3)),
+        (clustered, Case::interleaved("clustered folded pixels", F32, &[2, 1400, 3], 3)),
+        (Bend::Split, Case::interleaved("split folded pixels", F32, &[2, 1400, 3], 3)),
         (clustered, Case::layer("a clustered odd row", F32, &[1, 6145])),
     ];
     let shared = shared.into_iter().map(|(bend, case)| Case { bend, ..step(case) });

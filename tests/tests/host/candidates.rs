@@ -85,24 +85,25 @@ fn the_gradients_of_few_channels_in_many_odd_planes_are_summed_apart() {
 
 /// How the threads of the planner's first pass that only sums lie over memory.
 fn first_pass(case: Case) -> Tiling {
-    trial(&case.affine().backward()).planned().unwrap().totals.unwrap().apart[0].tiling
+    trial(&case).planned().unwrap().totals.unwrap().apart[0].tiling
 }
 
 #[test]
 fn a_pass_that_only_sums_reads_a_transposed_view_in_whole_sectors() {
     let view = Case::layer("view", BF16, &[8, 45_977, 128]).strides(Role::X, &[45_977 * 128, 1, 45_977]);
-    assert!(matches!(first_pass(view), Tiling::Interleaved { .. }));
+    assert!(matches!(first_pass(view.affine().backward()), Tiling::Interleaved { .. }));
 }
 
 #[test]
 fn a_pass_that_only_sums_has_small_teams_for_short_planes_of_an_open_size() {
-    let tiling = first_pass(Case { opened: true, ..Case::planar("planes", BF16, &[1000, 640, 7, 7], 32) });
+    let case = Case { opened: true, ..Case::planar("planes", BF16, &[1000, 640, 7, 7], 32) };
+    let tiling = first_pass(case.affine().backward().without(Role::Dx));
     assert!(matches!(tiling, Tiling::Rows { team: ..=32, .. }), "{tiling:?}");
 }
 
 #[test]
-fn pixels_that_do_not_fill_whole_vectors_may_be_folded_or_not() {
-    let candidates = trial(&Case::interleaved("odd channels", BF16, &[16, 4096, 35], 35)).candidates(false);
+fn going_backward_pixels_that_do_not_fill_whole_vectors_may_be_folded_or_not() {
+    let candidates = trial(&Case::interleaved("odd channels", BF16, &[16, 4096, 35], 35).backward()).candidates(false);
     for wanted in [1, 8] {
         let has_it = |it: &Strategy| matches!(it.schedule.tiling, Tiling::Interleaved { fold, .. } if fold == wanted);
         assert!(candidates.iter().any(has_it), "{wanted}");

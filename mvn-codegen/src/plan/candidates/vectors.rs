@@ -64,10 +64,12 @@ impl Request<'_> {
         self.folding(sets, MOST_FOLDED)
     }
 
-    /// The widest vectors, and narrower ones if the widest need a fold. That gives a thread many sets, and a strip all.
+    /// The widest vectors, and narrower ones if the widest need a fold. That gives a thread many sets, whose sums leave
+    /// the backward step short of registers.
     pub(super) fn ways_across(self, sets: Interleave) -> Vec<(u64, u64)> {
         let widest @ (_, fold) = self.across(sets);
-        let unfolded = (fold > 1 && !self.spec().batch_invariant).then(|| self.folding(sets, 0));
+        let may_unfold = self.spec().is_backward() && !self.spec().batch_invariant;
+        let unfolded = (fold > 1 && may_unfold).then(|| self.folding(sets, 0));
         [widest].into_iter().chain(unfolded).collect()
     }
 
