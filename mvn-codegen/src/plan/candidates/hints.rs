@@ -73,7 +73,7 @@ impl Request<'_> {
             _ if !self.aligned => true,
             Tiling::Rows { path, team, .. } => {
                 let is_crowded = self.task.demand.is_costly && team < WARP;
-                path == Path::Peeled || (backward && (is_crowded || !(90..120).contains(&sm)))
+                path == Path::Peeled || sm >= 120 || (backward && (is_crowded || sm < 90))
             }
             Tiling::Interleaved { .. } => sm < 90 || (backward && (self.has_open_sets() || sm >= 120)),
         }
