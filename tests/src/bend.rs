@@ -146,7 +146,10 @@ impl Case {
             if !admits {
                 continue;
             }
-            let mut strategy = self.bend(planned.clone(), problem, problem.set_len(call.sizes), gpu);
+            let folded =
+                self.folded(&planned, problem, gpu).filter(|it| grids(it).is_ok_and(|grids| !grids.is_empty()));
+            let mut strategy =
+                self.bend(folded.unwrap_or_else(|| planned.clone()), problem, problem.set_len(call.sizes), gpu);
             // A candidate may need an alignment that the planner's choice does without.
             if matches!(self.bend, Bend::Candidate(_) | Bend::Staged) && grids(&strategy)?.is_empty() {
                 strategy = planned;
@@ -166,6 +169,21 @@ impl Case {
             }
         }
         panic!("{}: no strategy admits the call", self.name)
+    }
+
+    /// With folded pixels, for a bend that shares sets. Going backward, the planner folds only very large tensors.
+    fn folded(&self, planned: &Strategy, problem: &Problem, gpu: &Gpu) -> Option<Strategy> {
+        let shares = matches!(self.bend, Bend::Looping { .. } | Bend::Cluster(_) | Bend::Split | Bend::Cooperative);
+        let (own, is_backward) = (planned.schedule, self.step == Step::Backward);
+        if !(shares && is_backward && own.aligned && matches!(own.tiling, Tiling::Interleaved { fold: 1, .. })) {
+            return None;
+        }
+        let suits = |it: &Schedule| {
+            matches!(it.tiling, Tiling::Interleaved { fold: 2.., .. }) && it.len.multiple == own.len.multiple
+        };
+        let candidates = Trial::new(problem, gpu, self.opened)?.candidates(false);
+        let Schedule { tiling, width, .. } = candidates.into_iter().map(|it| it.schedule).find(suits)?;
+        Some(Strategy { schedule: Schedule { tiling, width, ..own }, ..planned.clone() })
     }
 
     /// Keeps the planner's vectors, which suit the strides, and changes how the blocks share a set.
@@ -207,14 +225,6 @@ impl Case {
             Bend::Cooperative => (1, 1),
         };
         let mut schedule = planned.schedule;
-        // Going backward, the planner folds only tensors that are too large to simulate.
-        if self.step == Step::Backward && matches!(schedule.tiling, Tiling::Interleaved { fold: 1, .. }) {
-            let is_folded = |it: &Schedule| matches!(it.tiling, Tiling::Interleaved { fold: 2.., .. });
-            let mut usual = trial().into_iter().flat_map(|trial| trial.candidates(false)).map(|it| it.schedule);
-            if let Some(folded) = usual.find(|it| is_folded(it) && it.len.multiple == schedule.len.multiple) {
-                (schedule.tiling, schedule.width) = (folded.tiling, folded.width);
-            }
-        }
         let (elements_per_turn, sets_per_block) = self.shrink(&mut schedule.tiling, schedule.width);
         // Given moments leave a cluster or a stash nothing to do.
         let (spec, measures) = (&problem.spec, problem.spec.phases.depth() > 0);

@@ -111,7 +111,9 @@ impl<'k> Team<'k> {
     fn continue_while(self, reducer: Reducer, wanted: Pred<'k>, exit_unless: impl FnOnce(Pred<'k>)) {
         let (k, same_everywhere) = (self.cx.k, !reducer.has_squares());
         match self.size {
-            1 | LANES => exit_unless(wanted),
+            // In a cooperative launch, a warp's threads poll for their partials together.
+            1 if !self.cx.schedule.is_cooperative() => exit_unless(wanted),
+            LANES => exit_unless(wanted),
             ..LANES => exit_unless(if same_everywhere { wanted } else { wanted.in_any_lane() }),
             size if size < k.threads().into() => exit_unless(wanted.in_any_thread()),
             _ => {

@@ -39,7 +39,8 @@ impl Builder {
         });
     }
 
-    /// Waits for a message at each of the `places` that is live, and gives their words. The others are zeros.
+    /// Waits for a message at each of the `places` that is live, and gives their words. The others are zeros. The
+    /// whole warp must take part.
     pub fn receive<'k>(&'k self, places: &[(Pointer<'k>, Pred<'k>)]) -> Vec<[Word<'k>; 4]> {
         let blank = |live: Pred<'k>| [(); 4].map(|()| live.select(self.constant(BLANK), 0).variable());
         let messages: Vec<_> = places.iter().map(|&(_, live)| blank(live)).collect();

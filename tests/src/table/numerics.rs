@@ -5,7 +5,7 @@ use mvn_runtime::{DType, Role};
 use super::kinds::{giving_the_bias, nearly_constant};
 use crate::data::{At, Data, noise};
 use crate::number::{largest, ulp};
-use crate::{Case, specimen};
+use crate::{Bend, Case, Sets, specimen};
 
 /// The cases.
 pub fn numerics() -> Vec<Case> {
@@ -25,6 +25,7 @@ pub fn numerics() -> Vec<Case> {
         }
     }
     cases.extend(outlier_everywhere());
+    cases.push(a_set_for_each_thread());
     cases
 }
 
@@ -117,4 +118,11 @@ fn outlier_everywhere() -> Vec<Case> {
         specimen.named("outlier anywhere").with_batch(len.div_ceil(stride).div_ceil(sets / batch)).x(data)
     };
     specimen::all(DType::F32).into_iter().map(case).collect()
+}
+
+/// Only some threads of a warp must move their pivots, and so read the other blocks' many partials again.
+fn a_set_for_each_thread() -> Case {
+    let data = Data::new(|at| noise([at.set, at.member]) + if at.set % 2 == 1 { 100.0 } else { 0.0 });
+    let case = Case::new("a set for each thread", DType::BF16, &[64, 43, 3], Sets::Axes(vec![0]));
+    Case { bend: Bend::Cooperative, opened: true, ..case.tensor(Role::Bias, DType::BF16, &[1, 43, 1]).x(data) }
 }
