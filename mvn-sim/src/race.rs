@@ -49,6 +49,15 @@ pub(crate) struct Access {
     pub completed: u32,
     /// How many times the thread knows the grid's barrier to have opened.
     pub grid_phases: u16,
+    pub releases: Releases,
+}
+
+/// A warp's arrivals at the cluster's barrier that order memory. All warps of a cluster make the same ones.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Releases {
+    pub made: u16,
+    /// Those that it has seen every warp make.
+    pub awaited: u16,
 }
 
 struct Record {
@@ -58,6 +67,8 @@ struct Record {
     bytes: u16,
     /// The first phase of the grid's barrier at which its block arrived after it.
     released_in: u16,
+    /// How many [`Releases`] its warp had made.
+    releases: u16,
     next: u32,
 }
 
@@ -65,7 +76,10 @@ impl Record {
     fn precedes(&self, access: &Access) -> bool {
         match self.action {
             Action::Read | Action::Write | Action::Post | Action::Poll => {
-                self.origin.precedes(access.origin) || self.released_in < access.grid_phases
+                let is_in_cluster = self.origin.block >= access.first_running;
+                self.origin.precedes(access.origin)
+                    || self.released_in < access.grid_phases
+                    || (is_in_cluster && self.releases < access.releases.awaited)
             }
             Action::Send { mbarrier } => access.completed >> mbarrier & 1 == 1,
             Action::Reserve => false,
@@ -117,11 +131,9 @@ impl History {
                     }
                 } else if !access.action.tolerates(record.action) {
                     return Err(record.race_with(access));
-                } else if access.action != record.action {
-                    // It is no witness for another kind of access.
-                } else if record.origin.block < access.first_running {
+                } else if access.action == record.action && record.origin.block < access.first_running {
                     witnessed |= record.bytes;
-                } else if record.origin.block == access.origin.block {
+                } else if access.action == record.action && record.origin.block == access.origin.block {
                     witnessed |= record.bytes & read_by_peer;
                     read_by_peer |= record.bytes;
                 }
@@ -144,7 +156,8 @@ impl History {
     }
 
     fn remember(&mut self, granule: usize, bytes: u16, access: &Access, free: Option<usize>) {
-        let record = |next| Record { origin: access.origin, action: access.action, bytes, released_in: NEVER, next };
+        let (Access { origin, action, .. }, releases) = (*access, access.releases.made);
+        let record = |next| Record { origin, action, bytes, released_in: NEVER, releases, next };
         match free {
             Some(free) => self.records[free] = record(self.records[free].next),
             None => {

@@ -98,15 +98,20 @@ impl<'k, 'a, F: Family<'k>> Work<'k, 'a, F> {
             self.sets.learn(reduction, self.owner.gather_earlier(number));
         }
 
-        let mut known_for_last = None;
+        let (mut known_for_last, leaves_shifted) =
+            (None, cx.variant.measures_shifted() && cx.variant.writes_elements());
         for level in measured.clone() {
             let runs = self.tally(level, ledger_of(level));
-            if level + 1 == measured.end && cx.variant.measures_shifted() && cx.variant.writes_elements() {
-                self.leave_shifted_vectors();
+            if level + 1 == measured.end && leaves_shifted {
+                // The first chunk to write then arrives during the reduction.
+                self.last = Some(Chunk::load(&self.sweep.last_tile(), &self.known));
             } else if level + 1 == measured.end && last_ledger.is_none() {
                 known_for_last = self.anticipate();
             }
             self.reduce(level, &runs, peers);
+        }
+        if leaves_shifted {
+            self.await_shifted_reads();
         }
 
         if cx.variant.sink == Sink::Outputs {
@@ -149,12 +154,14 @@ impl<'k, 'a, F: Family<'k>> Work<'k, 'a, F> {
         Sweep::new(self.cx, &tile_of).visit(&known, visit).0
     }
 
-    /// Asks for the first chunk to write, which then arrives during the reduction.
-    fn leave_shifted_vectors(&mut self) {
-        self.last = Some(Chunk::load(&self.sweep.last_tile(), &self.known));
-        // An output may replace what other threads have read. A larger team has a barrier in its reduction.
-        if self.owner.team.size <= WARP.into() {
-            self.cx.k.emit(Op::Barrier);
+    /// An output may replace what other threads have read. A team of several warps has a barrier in its reduction.
+    fn await_shifted_reads(&self) {
+        let k = self.cx.k;
+        if self.cx.schedule.cluster() > 1 {
+            k.emit(Op::ClusterRelease);
+            k.emit(Op::ClusterWait);
+        } else if self.owner.team.size <= WARP.into() {
+            k.emit(Op::Barrier);
         }
     }
 
@@ -165,7 +172,7 @@ impl<'k, 'a, F: Family<'k>> Work<'k, 'a, F> {
             let whole = (sweep.pieces.constant() == Some(1)).then(|| cx.set_len().to_f32());
             let sums = peers.merge(sweep, number, self.family.collect(runs, whole));
             if cx.variant.sink == Sink::Partials {
-                self.owner.store_partial(number, sweep.piece, sweep.pieces, sums);
+                sums.store(self.owner.own_partial(number, sweep), self.owner.leads());
             } else {
                 self.sets.learn(reduction, sums);
             }

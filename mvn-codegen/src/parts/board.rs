@@ -5,7 +5,7 @@
 //! all have done so, and it passes while the blocks read their elements.
 
 use super::{Coordinate, Owner, Sums, Sweep};
-use crate::ptx::{Arrival, Op, Pointer};
+use crate::ptx::{Arrival, Op};
 use crate::schedule::PARTIAL_BYTES;
 
 pub(crate) struct Board<'k> {
@@ -17,7 +17,7 @@ impl<'k> Board<'k> {
     pub fn clear(owner: Owner<'k>, sweep: &Sweep<'k, '_>) -> Self {
         let cx = owner.team.cx;
         cx.k.section("board");
-        (0..cx.phases.reductions.len()).for_each(|number| own_place(owner, sweep, number).clear(owner.leads()));
+        (0..cx.phases.reductions.len()).for_each(|number| owner.own_partial(number, sweep).clear(owner.leads()));
         cx.k.emit(Op::Barrier);
         Self { owner, arrival: cx.k.arrive(cx.k.constant(true)) }
     }
@@ -26,7 +26,7 @@ impl<'k> Board<'k> {
     pub fn merge(&self, sweep: &Sweep<'k, '_>, number: usize, own: Sums<'k>) -> Sums<'k> {
         let (owner, cx) = (self.owner, self.owner.team.cx);
         cx.k.section("board");
-        own_place(owner, sweep, number).post(own.words(), owner.leads());
+        owner.own_partial(number, sweep).post(own.words(), owner.leads());
         sweep.prefetch_last_pass();
         if number + 1 == cx.phases.reductions.len() {
             sweep.prefetch_next_wave();
@@ -43,8 +43,4 @@ impl<'k> Board<'k> {
             messages.iter().map(|words| Sums::of_words(own.reducer, words)).collect()
         })
     }
-}
-
-fn own_place<'k>(owner: Owner<'k>, sweep: &Sweep<'k, '_>, number: usize) -> Pointer<'k> {
-    owner.partials(number, sweep.pieces) + sweep.piece * PARTIAL_BYTES
 }

@@ -1,6 +1,6 @@
 //! The team that looks after one set, and the partial sums that it leaves in the workspace.
 
-use super::{Coordinate, Sums, Team};
+use super::{Coordinate, Sums, Sweep, Team};
 use crate::Operand;
 use crate::ptx::{Index, Pointer, Pred};
 use crate::schedule::{PARTIAL_BYTES, Slot};
@@ -45,8 +45,9 @@ impl<'k> Owner<'k> {
         cx.pointer(Slot::Partials) + (set * cx.phases.reductions.len() as u64 + number as u64) * pieces * PARTIAL_BYTES
     }
 
-    pub fn store_partial(self, number: usize, piece: Index<'k>, pieces: Index<'k>, sums: Sums<'k>) {
-        sums.store(self.partials(number, pieces) + piece * PARTIAL_BYTES, self.leads());
+    /// The place of the `sweep`'s own piece among those partials.
+    pub fn own_partial(self, number: usize, sweep: &Sweep<'k, '_>) -> Pointer<'k> {
+        self.partials(number, sweep.pieces) + sweep.piece * PARTIAL_BYTES
     }
 
     /// Merges the partials that an earlier launch left.

@@ -36,6 +36,7 @@ impl Isa {
             Op::Compute { opcode, .. } => opcode.isa(),
             Op::AwaitPriorGrid | Op::LaunchDependents | Op::ClusterWait | Op::MapToBlock { .. } => Self::HOPPER,
             Op::ClusterArrive
+            | Op::ClusterRelease
             | Op::MbarrierInit { .. }
             | Op::MbarrierPublish
             | Op::MbarrierExpect { .. }
@@ -169,6 +170,7 @@ impl Kernel {
             | Op::Return
             | Op::Barrier
             | Op::ClusterArrive
+            | Op::ClusterRelease
             | Op::ClusterWait
             | Op::MbarrierPublish
             | Op::AwaitPriorGrid

@@ -29,8 +29,6 @@ impl Breadth<'_> {
             }
             (Way::Split(measure, apply), _) => vec![looping.and_then(|block| self.split(block, [measure, apply]))],
             _ if !measures => Vec::new(),
-            // Each pass reads its own vectors, so there is nothing to keep.
-            _ if self.is_shifted() => vec![looping],
             (Way::Stashed(kilobytes), _) => vec![looping.and_then(|block| self.stashed(block, kilobytes << 10))],
             (Way::Cooperative(blocks), _) => vec![looping.and_then(|block| self.cooperative(block, blocks))],
         };
@@ -39,7 +37,7 @@ impl Breadth<'_> {
 
     /// The largest cluster. With nothing to reduce, its blocks would have nothing to tell each other.
     fn most_blocks(self) -> u64 {
-        if self.request.measures() && !self.is_shifted() { self.request.task.gpu.max_cluster() } else { 1 }
+        if self.request.measures() { self.request.task.gpu.max_cluster() } else { 1 }
     }
 
     fn held(self, length: u64, depth: u64, vectors: u64, threads: u64) -> Option<Schedule> {
@@ -121,7 +119,9 @@ impl Request<'_> {
     /// Keeps as many of a block's `trips` in shared memory as there is room for.
     pub(super) fn stashing(self, schedule: Schedule, trips: u64, bytes: u64) -> Schedule {
         let spec = self.spec();
-        let revisits = spec.has_last_pass() || spec.phases.depth() > 1;
+        // Each pass over shifted vectors reads its own, so there is nothing to keep.
+        let revisits =
+            (spec.has_last_pass() || spec.phases.depth() > 1) && !(spec.batch_invariant && schedule.is_peeled());
         Schedule { stash: if revisits { self.room(schedule, bytes).min(trips - 1) as u32 } else { 0 }, ..schedule }
     }
 
