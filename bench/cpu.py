@@ -5,9 +5,9 @@ waiting for work, and no spinning thread takes a core from the others.
 """
 
 import argparse
+import math
 import multiprocessing
 import os
-import random
 import signal
 import statistics
 import time
@@ -16,6 +16,7 @@ from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection
 
 from cpu_cases import CASES, LIBRARIES, Call, Case, checked_calls
+from rounds import in_rounds
 
 TURN_SECONDS = 0.01
 LEAST_CALLS = 3
@@ -35,7 +36,7 @@ def microseconds(call: Call) -> float:
 
 
 def serve(library: str, threads: int, pipe: Connection) -> None:
-    """Answers a case with the time of a turn, or with None if the library cannot run it."""
+    """Answers a case with the time of a turn, or with infinity if the library cannot run it."""
     prepared: Case | None = None
     calls: list[Call] = []
     while True:
@@ -44,17 +45,17 @@ def serve(library: str, threads: int, pipe: Connection) -> None:
             prepared, calls = case, checked_calls(library, case, threads)
             # Of several ways to write a case, the library gets its fastest.
             calls = sorted(calls, key=lambda call: min(microseconds(call) for _ in range(3)))[:1]
-        pipe.send(microseconds(calls[0]) if calls else None)
+        pipe.send(microseconds(calls[0]) if calls else math.inf)
 
 
 class Worker:
     def __init__(self, pid: int, pipe: Connection) -> None:
         self.pid, self.pipe = pid, pipe
 
-    def turn(self, case: Case) -> float | None:
+    def turn(self, case: Case) -> float:
         os.kill(self.pid, signal.SIGCONT)
         self.pipe.send(case)
-        result: float | None = self.pipe.recv()
+        result: float = self.pipe.recv()
         os.kill(self.pid, signal.SIGSTOP)
         return result
 
@@ -76,12 +77,8 @@ def started(library: str, threads: int) -> Iterator[Worker]:
 
 def best_turns(workers: dict[str, Worker], case: Case, rounds: int) -> dict[str, float]:
     """For each library that can run the case. Other work on the machine can only make a turn slower."""
-    best: dict[str, float] = {}
-    for _ in range(rounds):
-        for library in random.sample(list(workers), len(workers)):
-            if (turn := workers[library].turn(case)) is not None:
-                best[library] = min(turn, best.get(library, turn))
-    return best
+    turns = in_rounds(workers, rounds, lambda library: workers[library].turn(case))
+    return {library: min(times) for library, times in turns.items() if math.isfinite(times[0])}
 
 
 def compare(libraries: list[str], cases: list[Case], threads: int, rounds: int) -> None:

@@ -28,12 +28,18 @@ const TINY_TEAM: u64 = 8;
 /// How a pass that only sums lays its threads out.
 #[derive(Clone, Copy)]
 pub(in crate::plan) struct PassWay {
-    /// Whether it takes strips if its sets alternate in memory.
-    in_strips: bool,
     /// The most threads along a row.
     team: u64,
-    /// Whether its rows are never peeled. It then fits the budget of any call, since one seat's subtotals are the gradient.
-    is_thrifty: bool,
+    form: PassForm,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum PassForm {
+    /// Strips if its sets alternate in memory, and else rows.
+    Strips,
+    Rows,
+    /// Rows that are never peeled. They fit the budget of any call, since one seat's subtotals are the gradient.
+    Thrifty,
 }
 
 impl<'a> Request<'a> {
@@ -58,16 +64,15 @@ impl<'a> Request<'a> {
             // A cell then does not tell how long the rows are, and a warp does well enough at any length.
             (true, false) => &[SMALL_TEAM],
         };
-        let in_rows = |&team| PassWay { in_strips: false, team, is_thrifty: false };
-        let usual = in_rows(&teams[0]);
-        let (in_strips, thrifty) = (PassWay { in_strips: true, ..usual }, PassWay { is_thrifty: true, ..usual });
-        [in_strips].into_iter().chain(teams.iter().map(in_rows)).chain([thrifty])
+        let usual = |form| PassWay { team: teams[0], form };
+        let in_rows = teams.iter().map(|&team| PassWay { team, form: PassForm::Rows });
+        [usual(PassForm::Strips)].into_iter().chain(in_rows).chain([usual(PassForm::Thrifty)])
     }
 
     /// The schedule of a pass that only sums, and the blocks that it aims for.
     pub(in crate::plan) fn summing(self, pass: &'a Pass, way: PassWay) -> (Schedule, u32) {
         let (across, along) = (self.regrouped(&pass.interleaved), self.regrouped(&pass.in_rows));
-        let sets = across.interleave().filter(|_| way.in_strips);
+        let sets = across.interleave().filter(|_| way.form == PassForm::Strips);
         let strip = |sets, bytes| Breadth::strip(across, sets, across.across(sets), bytes);
         let strips = sets.into_iter().flat_map(|sets| [PASS_STRIP_BYTES, 0].map(|bytes| strip(sets, bytes)));
         let block = |breadth: Breadth<'a>| {
@@ -82,7 +87,7 @@ impl<'a> Request<'a> {
             (kernel.scratch_bytes() <= self.task.gpu.shared_bytes.into() || breadth.is_rows())
                 .then(|| (schedule, seated(&kernel)))
         };
-        let mut breadths = strips.chain([Breadth::rows(along, along.along_rows(!way.is_thrifty))]);
+        let mut breadths = strips.chain([Breadth::rows(along, along.along_rows(way.form != PassForm::Thrifty))]);
         breadths.find_map(block).expect("rows have a block of any size")
     }
 

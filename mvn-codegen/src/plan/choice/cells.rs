@@ -10,9 +10,8 @@ use crate::{Extent, LenRange, MAX_SPAN, Sizes, Symbols};
 /// A smaller call takes no less time than one with this much of x.
 const LEAST_BYTES: u64 = 64 << 10;
 
-/// Shorter sets of an open length are rare, and share a cell: elements in a row, and pixels in a strip.
-const SHORTEST_ROW: u64 = 64;
-const SHORTEST_STRIP: u64 = 64;
+/// Shorter sets of an open length are rare, and share a cell. It counts a row's elements, and a strip's pixels.
+const SHORTEST_SET: u64 = 64;
 
 /// Calls with more of x than this are rare, and get wider cells. Past the second size, all calls share one.
 const USUAL_BYTES: u64 = 256 << 20;
@@ -81,10 +80,8 @@ impl Request<'_> {
         if !self.has_open_sets() {
             return row(0..=u64::MAX).collect();
         }
-        let shortest = match self.interleave() {
-            Some(sets) => SHORTEST_STRIP.div_ceil(volume(sets.pixels).factor),
-            None => SHORTEST_ROW.div_ceil(self.set_len().factor),
-        };
+        let length = self.interleave().map_or(self.set_len(), |sets| volume(sets.pixels));
+        let shortest = SHORTEST_SET.div_ceil(length.factor);
         let mut ends = octaves(shortest, set.factor, self.len.max, u64::MAX);
         ends.retain(|&end| end >= self.len.min.max(self.len.multiple).min(self.len.max));
         ranges(ends, self.len.max).flat_map(|(lengths, _)| row(lengths)).collect()

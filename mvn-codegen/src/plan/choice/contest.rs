@@ -83,11 +83,13 @@ impl<'a> Contest<'a> {
         });
         for way in request.ways_of_summing(&parts.passes) {
             let (schedules, blocks): (Vec<_>, Vec<_>) = parts.passes.iter().map(|it| request.summing(it, way)).unzip();
+            if contest.passes.last().is_some_and(|last| last.schedules == schedules) {
+                continue;
+            }
             let blocks = blocks.into_iter().min().unwrap_or(1);
             let launches =
                 profiles(parts.passes.iter().zip(&schedules).map(|(it, &own)| it.draft(own, blocks)).collect());
             contest.passes.push(Passes { schedules, blocks, launches });
-            contest.passes.dedup_by(|later, earlier| later.schedules == earlier.schedules);
         }
         let columns = |outputs: Operands| outputs.take(1).map(|it| problem.geometry.columns(it).map(size));
         let apart = parts.passes.iter().map(|pass| pass.in_rows.problem.spec.summed()).collect();
