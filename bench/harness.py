@@ -17,7 +17,7 @@ import torch
 from cases import Outputs, Run
 from rounds import in_rounds
 
-Row = dict[str, Any]  # one case's results, as in h100.json
+Row = dict[str, Any]  # one case's results, as `--json` saves them
 Case = TypeVar("Case")
 Prepared = TypeVar("Prepared")
 

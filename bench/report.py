@@ -11,8 +11,6 @@ from typing import Any
 from matplotlib import rcParams
 from matplotlib.figure import Figure
 
-from score import TARGETS, best_peer
-
 Row = dict[str, Any]
 
 # Each column shows the fastest of these.
@@ -27,7 +25,11 @@ COLUMNS = {
 
 
 def copies(row: Row, name: str = "mvn") -> float:
-    return float(row["us"][name] / row["copy_us"])
+    return float(row["between_us"][name] / row["between_copy_us"])
+
+
+def best_peer(row: Row) -> float:
+    return min(copies(row, name) for name in row["between_us"] if name != "mvn")
 
 
 def lead(row: Row) -> float:
@@ -50,12 +52,16 @@ def group_line(group: str, rows: list[Row]) -> list[str]:
 
 
 def case_line(row: Row, case: Row) -> list[str]:
+    times = row["between_us"]
+
     def cell(names: list[str]) -> str:
-        times = [row["us"][name] for name in names if name in row["us"]]
-        return microseconds(min(times)) if times else "fails" if row["failed"].keys() & names else ""
+        time = min((times[name] for name in names if name in times), default=None)
+        if time is None:
+            return "fails" if row["failed"].keys() & names else ""
+        return f"**{microseconds(time)}**" if time == min(times.values()) else microseconds(time)
 
     x = case["dtype"] + " " + "\N{MULTIPLICATION SIGN}".join(map(str, case["shape"]))
-    own = [microseconds(row["copy_us"]), f"**{cell(['mvn'])}**"]
+    own = [microseconds(row["between_copy_us"]), cell(["mvn"])]
     return [row["case"], x, *own, *map(cell, COLUMNS.values()), f"{lead(row):.2f}"]
 
 
@@ -78,7 +84,7 @@ def draw(groups: dict[str, list[Row]], path: str) -> None:
 def main(result: str, chart: str) -> None:
     rows = json.loads(Path(result).read_text())["rows"]
     cases = {case["name"]: case for case in json.loads(Path(__file__).with_name("suite.json").read_text())}
-    groups = {group: [row for row in rows if row["group"] == group] for group in TARGETS}
+    groups = {row["group"]: [other for other in rows if other["group"] == row["group"]] for row in rows}
     heading = ["Group", "Cases", "mvn, in copies", "Lead", "Over eager PyTorch"]
     print_table(heading, (group_line(group, members) for group, members in groups.items()))
     lines = (case_line(row, cases[row["case"]]) for members in groups.values() for row in members)
