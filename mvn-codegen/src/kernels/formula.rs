@@ -158,8 +158,10 @@ impl<'k, 'a, F: Family<'k>> Work<'k, 'a, F> {
     fn await_shifted_reads(&self) {
         let k = self.cx.k;
         if self.cx.schedule.cluster() > 1 {
-            k.emit(Op::ClusterRelease);
-            k.emit(Op::ClusterWait);
+            // This barrier's fence takes microseconds, so other calls skip it.
+            let is_needed = self.cx.writes_in_place();
+            k.emit_if(is_needed, Op::ClusterRelease);
+            k.emit_if(is_needed, Op::ClusterWait);
         } else if self.owner.team.size <= WARP.into() {
             k.emit(Op::Barrier);
         }
