@@ -158,7 +158,7 @@ impl<'k, 'a, F: Family<'k>> Work<'k, 'a, F> {
     fn await_shifted_reads(&self) {
         let k = self.cx.k;
         if self.cx.schedule.cluster() > 1 {
-            // This barrier's fence takes microseconds, so other calls skip it.
+            // Its fence is slow, and only a call that writes in place needs it.
             let is_needed = self.cx.writes_in_place();
             k.emit_if(is_needed, Op::ClusterRelease);
             k.emit_if(is_needed, Op::ClusterWait);
