@@ -76,7 +76,7 @@ impl<'k> Pointer<'k> {
         self.store(16, &[live.k.constant(BLANK); 4], live);
     }
 
-    /// Leaves a message of four floats. One that looks blank becomes another NaN.
+    /// Leaves a message of four floats. PTX does not say which NaN a sum is, so a blank one becomes another.
     pub fn post(self, words: [Word<'k>; 4], live: Pred<'k>) {
         let src = words.map(|word| word.binary::<u32>(Opcode::MinU32, BLANK - 1).reg());
         live.k.emit_if(live, Op::Post { src, address: self.address() });
