@@ -190,6 +190,20 @@ fn every_open_length_of_a_batch_invariant_formula_has_a_route() {
     }
 }
 
+/// The launch that only measures follows x's alignment, even if the one that writes follows none.
+#[test]
+fn a_split_with_a_strided_output_has_a_route_at_any_address() {
+    let spread = |len| Case::layer("spread", F16, &[2, len]).strides(Role::Y, &[2 * len, 2]);
+    let cases = [40_001, 524_287, 3_000_001].map(|len| Case { batch_invariant: true, ..spread(len) });
+    each(&cases, |case| {
+        gpus().try_for_each(|gpu| {
+            let (problem, plan) = case.plan(&gpu).unwrap();
+            let has_route = |address| !launches(&plan, &case.call(&problem, |_| address)).unwrap().is_empty();
+            [256, 2].into_iter().all(has_route).then_some(()).ok_or(format!("no route on sm_{}", gpu.sm))
+        })
+    });
+}
+
 #[test]
 fn batch_invariant_sets_are_shared_out_alike_at_any_alignment() {
     let invariant = |case: &Case| Case { batch_invariant: true, ..case.clone() };
