@@ -4,6 +4,7 @@ use mvn_codegen::{Call, Gpu, MAX_SPAN, PerOperand, Plan};
 use mvn_runtime::DType::{F16, F32};
 use mvn_runtime::{ANY, Layout, Norm, Role, Step};
 use mvn_tests::{launches, random};
+use proptest::bool::weighted;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::{collection, option};
@@ -36,11 +37,15 @@ proptest! {
     fn sizes_are_refused_or_planned_exactly(
         norm in operation(), gpu in gpu(), shape in collection::vec(size(), 2..=3), open in 0..8usize,
         strides in option::weighted(0.3, [size(), size(), size()]), broadcast in 0..8usize, opens in any::<bool>(),
+        spreads_outputs in weighted(0.2), address in select(&[0, 4][..]),
     ) {
         let declared: Vec<_> = (0..shape.len()).map(|axis| if axis == open { ANY } else { shape[axis] }).collect();
         let weights: Vec<_> = (0..shape.len()).map(|axis| if broadcast >> axis & 1 == 1 { 1 } else { declared[axis] }).collect();
         let layout = Layout::new(F16, &declared).scale(F32, &weights).dx(F16).dscale(F32);
         let layout = strides.iter().fold(layout, |layout, strides| layout.strides(Role::X, &strides[..shape.len()]));
+        let every_other: Vec<_> = (1..=shape.len()).map(|inner| shape[inner..].iter().fold(2, |a, &b| b.saturating_mul(a))).collect();
+        let spread = [Role::Y, Role::Dx].into_iter().filter(|_| spreads_outputs);
+        let layout = spread.fold(layout, |layout, role| layout.strides(role, &every_other));
         let Ok(problem) = norm.problem(&layout) else { return Ok(()) };
         let len = if problem.open_len { shape[open] } else { 1 };
         let sizes = problem.sizes(if problem.batch.is_some() { shape[0] } else { 1 }, len);
@@ -54,7 +59,7 @@ proptest! {
             prop_assert!(spans[Role::X] <= MAX_SPAN);
         }
         prop_assert!(plan.workspace_bytes(sizes) < 1 << 48);
-        let call = Call { addresses: PerOperand::default(), sizes, epsilon: 0.0, alpha: 0.0 };
+        let call = Call { addresses: PerOperand::from_fn(|_| address), sizes, epsilon: 0.0, alpha: 0.0 };
         let Ok(launches) = launches(&plan, &call) else { return Ok(()) };
         prop_assert!(!launches.is_empty() || shape.contains(&0), "no route takes the call");
         for (variant, [blocks, pieces], _) in launches {
