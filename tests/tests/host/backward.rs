@@ -6,7 +6,7 @@ use mvn_codegen::ptx::{Op, Space, Verified};
 use mvn_codegen::{Gpu, Plan, Sink, Tiling};
 use mvn_runtime::DType::{BF16, F16, F32};
 use mvn_runtime::{ANY, Role};
-use mvn_tests::{Case, Simulated, Verdict, check_all, each, launches, random, specimen};
+use mvn_tests::{Case, Sets, Simulated, Verdict, check_all, each, launches, random, specimen};
 use proptest::prelude::*;
 
 use crate::plans::{gpus, sweep};
@@ -180,6 +180,20 @@ proptest! {
     ) {
         has_a_small_workspace(&case, &gpu).map_err(TestCaseError::fail)?;
     }
+}
+
+/// The bound grows with the batch here, since the scale does, but the bias's subtotals do not.
+#[test]
+fn a_small_batch_of_long_weights_has_a_small_workspace() {
+    let weighted = |dtype, shape: &[usize], scale: &[usize], bias: &[usize]| {
+        let case = Case::new("weighted", dtype, shape, Sets::Groups { count: 1, channel_axis: shape.len() - 1 });
+        case.tensor(Role::Scale, F16, scale).tensor(Role::Bias, F16, bias).full(Role::Y, F16).backward()
+    };
+    let cases = [
+        weighted(F16, &[2, 8, 64, 24576], &[2, 1, 64, 24576], &[1, 1, 64, 24576]).padded(Role::X, 1),
+        weighted(F32, &[8, 12288, 34], &[8, 1, 1], &[1, 12288, 34]),
+    ];
+    each(&cases, |case| gpus().try_for_each(|gpu| has_a_small_workspace(case, &gpu)));
 }
 
 #[test]

@@ -8,7 +8,8 @@ use crate::plan::cost::{Load, Machine, Profile};
 use crate::plan::task::{Draft, Tasks};
 use crate::plan::{Strategy, Totals};
 use crate::problem::Columns;
-use crate::{Extent, Operands, Schedule, Sharing};
+use crate::schedule::VECTOR_BYTES;
+use crate::{Extent, Operands, Schedule, Sharing, Sizes};
 
 /// The candidates of one class of calls.
 pub(in crate::plan) struct Contest<'a> {
@@ -102,9 +103,12 @@ impl<'a> Contest<'a> {
     pub fn always_within_budget(mut self, last: &Cell) -> Self {
         let geometry = &self.request.task.problem.geometry;
         let is_closed = (volume(&geometry.kept).symbols | volume(&geometry.reduced).symbols).is_empty();
+        // Peeled sets take up to a vector's width of seats, whose subtotals may fit only once the budget has grown.
+        let few = (1..=VECTOR_BYTES.min(last.sizes.count)).map(|count| Sizes { count, ..last.sizes });
         let fits = |launch: &Profile| {
             (is_closed || launch.sizing.has_bounded_subtotals)
                 && launch.sizing.most_subtotal_bytes(last.sizes) <= self.budget.least_bytes(last.sizes)
+                && few.clone().all(|sizes| launch.sizing.most_subtotal_bytes(sizes) <= self.budget.bytes(sizes))
         };
         self.candidates.retain(|candidate| candidate.launches.iter().all(fits));
         let thrifty = self.passes.pop();
