@@ -1,7 +1,7 @@
 //! How much is read and written, and in what widths. This is the test of speed that needs no GPU.
 
 use mvn_runtime::DType::{BF16, F16, F32};
-use mvn_runtime::{ANY, Role};
+use mvn_runtime::Role;
 use mvn_tests::{Bend, Buffers, Case, Simulated, Verdict, each, specimen};
 
 /// All but `ends` elements of each set go in 16-byte accesses, `passes` times over.
@@ -86,7 +86,6 @@ fn odd_batch_invariant_sets_have_their_bodies_in_16_byte_accesses() {
         Case::layer("odd", F16, &[9, 769]),
         Case::layer("odd", F32, &[5, 4099]),
         Case::layer("long", F16, &[2, 40_001]),
-        Case::layer("open", F16, &[3, 3001]).declaring(1, ANY),
     ]
     .map(invariant);
     each(&at_any_batch(forward.into_iter().flat_map(|case| [case.clone(), case.backward()])), |case| {

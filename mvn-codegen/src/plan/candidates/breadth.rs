@@ -64,6 +64,11 @@ impl<'a> Breadth<'a> {
         matches!(self.form, Form::Rows(_))
     }
 
+    /// Whether its kernels [measure shifted vectors](crate::Variant::measures_shifted).
+    pub fn is_shifted(self) -> bool {
+        self.form == Form::Rows(Path::Peeled) && self.request.spec().batch_invariant
+    }
+
     /// The vectors that lie along a set, unless its length is open.
     pub fn length(self) -> Option<u64> {
         Some(match self.form {

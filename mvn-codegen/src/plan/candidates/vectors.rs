@@ -25,7 +25,8 @@ impl Request<'_> {
         if spec.batch_invariant || self.follows_last_axis() {
             // Strides and addresses must have no say here. Peeling would move blocks and runs off their places.
             let width = whole_vectors.next().unwrap_or(1);
-            let can_shift = self.task.problem.has_rows && !self.follows_last_axis();
+            // An open length would take an elastic cluster, whose blocks are too brief to gain by shifting.
+            let can_shift = self.task.problem.has_rows && !self.follows_last_axis() && !self.has_open_sets();
             let peels = 2 * width < widest && may_peel && is_long && can_shift;
             return if peels { (widest, Path::Peeled) } else { (width, Path::Direct) };
         }

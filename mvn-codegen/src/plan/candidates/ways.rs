@@ -14,6 +14,9 @@ const LEAST_CLUSTERED_THREADS: u64 = 128;
 /// The threads of a block whose teams are too small for one.
 const TEAMS_THREADS: u64 = 128;
 
+/// The most full vectors of a thread that shifts them in trips. More leave too few blocks resident.
+const MOST_SHIFTED_VECTORS: u64 = 2;
+
 impl Breadth<'_> {
     /// They have no hints yet, and may lack registers.
     pub fn follow(self, (threads, full, way): Recipe) -> Vec<Schedule> {
@@ -29,6 +32,7 @@ impl Breadth<'_> {
             }
             (Way::Split(measure, apply), _) => vec![looping.and_then(|block| self.split(block, [measure, apply]))],
             _ if !measures => Vec::new(),
+            (Way::Stashed(_), _) if self.is_shifted() && full > MOST_SHIFTED_VECTORS => Vec::new(),
             (Way::Stashed(kilobytes), _) => vec![looping.and_then(|block| self.stashed(block, kilobytes << 10))],
             (Way::Cooperative(blocks), _) => vec![looping.and_then(|block| self.cooperative(block, blocks))],
         };
@@ -42,7 +46,8 @@ impl Breadth<'_> {
 
     fn held(self, length: u64, depth: u64, vectors: u64, threads: u64) -> Option<Schedule> {
         let cluster = length.div_ceil(depth * vectors).max(1);
-        let most = if threads >= LEAST_CLUSTERED_THREADS { self.most_blocks() } else { 1 };
+        // With a single chunk, nothing hides a second read that waits for the whole cluster.
+        let most = if threads >= LEAST_CLUSTERED_THREADS && !self.is_shifted() { self.most_blocks() } else { 1 };
         let share = Some(length.div_ceil(cluster)).filter(|_| cluster <= most)?;
         let block = match cluster {
             1 => self.block(share.div_ceil(vectors), share, threads)?,
