@@ -49,15 +49,6 @@ pub(crate) struct Access {
     pub completed: u32,
     /// How many times the thread knows the grid's barrier to have opened.
     pub grid_phases: u16,
-    pub releases: Releases,
-}
-
-/// A warp's arrivals at the cluster's barrier that order memory. All warps of a cluster make the same ones.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Releases {
-    pub made: u16,
-    /// Those that it has seen every warp make.
-    pub awaited: u16,
 }
 
 struct Record {
@@ -67,8 +58,6 @@ struct Record {
     bytes: u16,
     /// The first phase of the grid's barrier at which its block arrived after it.
     released_in: u16,
-    /// How many [`Releases`] its warp had made.
-    releases: u16,
     next: u32,
 }
 
@@ -76,10 +65,7 @@ impl Record {
     fn precedes(&self, access: &Access) -> bool {
         match self.action {
             Action::Read | Action::Write | Action::Post | Action::Poll => {
-                let is_in_cluster = self.origin.block >= access.first_running;
-                self.origin.precedes(access.origin)
-                    || self.released_in < access.grid_phases
-                    || (is_in_cluster && self.releases < access.releases.awaited)
+                self.origin.precedes(access.origin) || self.released_in < access.grid_phases
             }
             Action::Send { mbarrier } => access.completed >> mbarrier & 1 == 1,
             Action::Reserve => false,
@@ -156,8 +142,7 @@ impl History {
     }
 
     fn remember(&mut self, granule: usize, bytes: u16, access: &Access, free: Option<usize>) {
-        let (Access { origin, action, .. }, releases) = (*access, access.releases.made);
-        let record = |next| Record { origin, action, bytes, released_in: NEVER, releases, next };
+        let record = |next| Record { origin: access.origin, action: access.action, bytes, released_in: NEVER, next };
         match free {
             Some(free) => self.records[free] = record(self.records[free].next),
             None => {

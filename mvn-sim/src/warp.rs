@@ -5,8 +5,6 @@ use std::ops::Index;
 
 use mvn_codegen::ptx::{Reg, WARP};
 
-use crate::race::Releases;
-
 /// One register across a warp.
 pub(crate) type Lanes = [u64; WARP as usize];
 
@@ -90,7 +88,6 @@ pub(crate) struct Warp {
     pub polling: BTreeSet<usize>,
     pub cluster_arrivals: u32,
     pub cluster_waits: u32,
-    pub releases: Releases,
 }
 
 impl Warp {

@@ -229,7 +229,7 @@ impl Case {
         // Given moments leave a cluster or a stash nothing to do.
         let (spec, measures) = (&problem.spec, problem.spec.phases.depth() > 0);
         let revisits = measures && (spec.is_backward() || !spec.stored_by_element().is_empty());
-        // Shifted vectors are kept nowhere.
+        // Shifted vectors are kept nowhere, and no other block of the launch shares them.
         let is_shifted = spec.batch_invariant && schedule.is_peeled();
         schedule.hints.trips_ahead = stash;
         schedule.stash = if revisits && !is_shifted { stash } else { 0 };
@@ -249,7 +249,7 @@ impl Case {
             (bend, _) if !measures || matches!(bend, Bend::Split | Bend::Cooperative) => {
                 Sharing::Split { measure_blocks: 3 * blocks, apply_blocks: 2 * blocks }
             }
-            _ if gpu.sm < 90 || cluster == 1 => Sharing::Alone,
+            _ if gpu.sm < 90 || cluster == 1 || is_shifted => Sharing::Alone,
             (_, Sharing::Elastic { blocks, .. }) => Sharing::Elastic { most: cluster, blocks },
             _ => Sharing::Cluster(cluster),
         };

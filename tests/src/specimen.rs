@@ -24,7 +24,6 @@ pub fn all(dtype: DType) -> Vec<Case> {
         (rows("cluster rows", &[2, 1, 1928]), Bend::Cluster(4)),
         (rows("odd stashed cluster rows", &[2, 1, 7001]), looping(3, 1)),
         (Case { batch_invariant: true, ..rows("odd shifted streaming rows", &[2, 1, 2501]) }, looping(1, 0)),
-        (Case { batch_invariant: true, ..rows("odd shifted cluster rows", &[2, 1, 2301]) }, looping(3, 0)),
         (rows("stashed rows", &[2, 1, 2600]), looping(1, 2)),
         (rows("streaming rows", &[2, 1, 2600]), looping(1, 0)),
         (rows("split rows", &[2, 1, 4200]), Bend::Split),

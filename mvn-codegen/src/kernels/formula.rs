@@ -98,20 +98,15 @@ impl<'k, 'a, F: Family<'k>> Work<'k, 'a, F> {
             self.sets.learn(reduction, self.owner.gather_earlier(number));
         }
 
-        let (mut known_for_last, leaves_shifted) =
-            (None, cx.variant.measures_shifted() && cx.variant.writes_elements());
+        let mut known_for_last = None;
         for level in measured.clone() {
             let runs = self.tally(level, ledger_of(level));
-            if level + 1 == measured.end && leaves_shifted {
-                // The first chunk to write then arrives during the reduction.
-                self.last = Some(Chunk::load(&self.sweep.last_tile(), &self.known));
+            if level + 1 == measured.end && cx.variant.measures_shifted() && cx.variant.writes_elements() {
+                self.leave_shifted_vectors();
             } else if level + 1 == measured.end && last_ledger.is_none() {
                 known_for_last = self.anticipate();
             }
             self.reduce(level, &runs, peers);
-        }
-        if leaves_shifted {
-            self.await_shifted_reads();
         }
 
         if cx.variant.sink == Sink::Outputs {
@@ -154,16 +149,12 @@ impl<'k, 'a, F: Family<'k>> Work<'k, 'a, F> {
         Sweep::new(self.cx, &tile_of).visit(&known, visit).0
     }
 
-    /// An output may replace what other threads have read. A team of several warps has a barrier in its reduction.
-    fn await_shifted_reads(&self) {
-        let k = self.cx.k;
-        if self.cx.schedule.cluster() > 1 {
-            // Its fence is slow, and only a call that writes in place needs it.
-            let is_needed = self.cx.writes_in_place();
-            k.emit_if(is_needed, Op::ClusterRelease);
-            k.emit_if(is_needed, Op::ClusterWait);
-        } else if self.owner.team.size <= WARP.into() {
-            k.emit(Op::Barrier);
+    /// Asks for the first chunk to write, which then arrives during the reduction.
+    fn leave_shifted_vectors(&mut self) {
+        self.last = Some(Chunk::load(&self.sweep.last_tile(), &self.known));
+        // An output may replace what other threads have read. A larger team has a barrier in its reduction.
+        if self.owner.team.size <= WARP.into() {
+            self.cx.k.emit(Op::Barrier);
         }
     }
 

@@ -88,14 +88,6 @@ impl<'k> Context<'k> {
         self.k.pointer_param(self.position(slot))
     }
 
-    /// Whether the call gives an output the buffer of an input that the kernel reads element by element.
-    pub fn writes_in_place(&self) -> Pred<'k> {
-        let (tiled, start) = (self.variant.tiled(), |tensor| self.pointer(Slot::Tensor(tensor)));
-        let pairs = tiled.flat_map(|output| tiled.map(move |input| (output, input)));
-        let possible = pairs.filter(|&(output, input)| self.spec.may_replace(output, input));
-        !possible.fold(self.k.constant(true), |apart, (output, input)| apart & !start(output).equals(start(input)))
-    }
-
     pub fn dtype(&self, tensor: Operand) -> DType {
         self.spec.dtype(tensor)
     }

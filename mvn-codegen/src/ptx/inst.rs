@@ -157,8 +157,6 @@ pub enum Op {
     BarrierAny { dst: Reg, src: Reg },
     /// `barrier.cluster.arrive.relaxed.aligned`: orders no memory but what [`Op::MbarrierPublish`] released.
     ClusterArrive,
-    /// `barrier.cluster.arrive.release.aligned`: orders the warp's accesses before those that follow the wait.
-    ClusterRelease,
     /// `barrier.cluster.wait.aligned`
     ClusterWait,
     /// `mapa.shared::cluster.u32`: a shared address as it lies in the cluster's block `rank`.

@@ -64,12 +64,6 @@ impl<'k> Pointer<'k> {
         (self.k.bounded(self.address.base, true, u64::MAX) + self.address.offset as u64) % alignment
     }
 
-    /// Whether two global pointers that were not moved are the same.
-    pub fn equals(self, other: Self) -> Pred<'k> {
-        let bases = [self, other].map(|pointer| Source::Reg(pointer.address.base));
-        self.k.bounded(self.k.compute(Opcode::SubU64, &bases), true, u64::MAX).is_zero()
-    }
-
     pub fn back(self, bytes: Index<'k>) -> Self {
         self.moved([Opcode::SubU32, Opcode::SubU64], bytes, self.address.offset)
     }

@@ -132,7 +132,6 @@ impl Display for Spelled<'_, &Inst> {
             Op::Barrier => write!(f, "bar.sync 0"),
             Op::BarrierAny { dst, src } => write!(f, "bar.red.or.pred {}, 0, {}", r(dst), r(src)),
             Op::ClusterArrive => write!(f, "barrier.cluster.arrive.relaxed.aligned"),
-            Op::ClusterRelease => write!(f, "barrier.cluster.arrive.release.aligned"),
             Op::ClusterWait => write!(f, "barrier.cluster.wait.aligned"),
             Op::MapToBlock { dst, address, rank } => {
                 write!(f, "mapa.shared::cluster.u32 {}, {}, {}", r(dst), r(address), r(rank))

@@ -36,7 +36,6 @@ impl Isa {
             Op::Compute { opcode, .. } => opcode.isa(),
             Op::AwaitPriorGrid | Op::LaunchDependents | Op::ClusterWait | Op::MapToBlock { .. } => Self::HOPPER,
             Op::ClusterArrive
-            | Op::ClusterRelease
             | Op::MbarrierInit { .. }
             | Op::MbarrierPublish
             | Op::MbarrierExpect { .. }
@@ -170,7 +169,6 @@ impl Kernel {
             | Op::Return
             | Op::Barrier
             | Op::ClusterArrive
-            | Op::ClusterRelease
             | Op::ClusterWait
             | Op::MbarrierPublish
             | Op::AwaitPriorGrid

@@ -55,8 +55,7 @@ impl Step<'_, '_> {
         let origin = self.origin(lane);
         let (block, thread) = (&self.cluster.blocks[self.warp.rank], origin.thread as usize);
         let (completed, grid_phases) = (block.completed[thread], block.grid_phases[thread]);
-        let (first_running, releases) = (self.cluster.first_block, self.warp.releases);
-        Access { origin, action, width, first_running, completed, grid_phases, releases }
+        Access { origin, action, width, first_running: self.cluster.first_block, completed, grid_phases }
     }
 
     pub fn reach(

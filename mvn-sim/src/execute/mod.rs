@@ -73,7 +73,6 @@ impl Step<'_, '_> {
             Op::Barrier => return self.barrier(false),
             Op::BarrierAny { dst, src } => return self.barrier_any(dst, src),
             Op::ClusterArrive => self.cluster_arrive()?,
-            Op::ClusterRelease => self.cluster_release()?,
             Op::ClusterWait => return self.cluster_wait(),
             Op::MapToBlock { dst, address, rank } => self.map_to_block(dst, address, rank),
             Op::MbarrierInit { mbarrier } => self.mbarrier_init(mbarrier)?,

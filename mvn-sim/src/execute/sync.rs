@@ -59,11 +59,6 @@ impl Step<'_, '_> {
         Ok(())
     }
 
-    pub fn cluster_release(&mut self) -> Checked {
-        self.warp.releases.made += 1;
-        self.cluster_arrive()
-    }
-
     pub fn cluster_wait(&mut self) -> Checked<Flow> {
         self.require_whole_warp(FaultKind::MissedBarrier)?;
         if self.warp.cluster_arrivals == self.warp.cluster_waits {
@@ -74,7 +69,6 @@ impl Step<'_, '_> {
             return Ok(Flow::Wait);
         }
         self.warp.cluster_waits += 1;
-        self.warp.releases.awaited = self.warp.releases.made;
         Ok(Flow::Continue)
     }
 }

@@ -3,7 +3,7 @@
 use mvn_codegen::ptx::{Kind, Op, Opcode::*, Space, Space::*, Special, Unit};
 use mvn_sim::{FaultKind::*, Launch, Memory, run};
 
-use crate::asm::{Asm, Imm, R, SEEDS};
+use crate::asm::{Asm, R, SEEDS};
 
 /// Each thread writes its own word, reads its neighbour's and writes its own again, with `between` in the two gaps.
 fn exchange(space: Space, between: [fn(&mut Asm); 2]) -> Asm {
@@ -75,37 +75,21 @@ fn no_reader_can_overwrite_what_all_read_without_a_barrier() {
     }
 }
 
-/// Every block reads a word, and passes the cluster's barrier by this `arrival`. The `writer` then writes the word.
-fn overwrite_after(arrival: Op, cluster: u32, writer: u64) -> Asm {
-    let mut k = Asm::new(32);
-    k.kernel.cluster = cluster;
-    let (word, block) = (k.fixed(Global, 0), k.special(Special::BlockY));
-    k.load_word(Global, word);
-    k.emit(arrival);
-    k.emit(Op::ClusterWait);
-    barrier(&mut k);
-    let first = k.op(MulU32, &[R(block), Imm(32)]);
-    let thread = k.op(AddU32, &[R(first), R(k.thread)]);
-    let past_writer = k.op(SubU32, &[R(thread), Imm(32 * writer)]);
-    let writes = k.below(past_writer, 1);
-    k.store(Global, Unit::B32, &[k.thread], word);
-    k.only_if(writes);
-    k
-}
-
 #[test]
 fn barriers_do_not_order_blocks() {
     for cluster in [1, 2, 4] {
-        let k = overwrite_after(Op::ClusterArrive, cluster, 0);
+        let mut k = Asm::new(32);
+        k.kernel.cluster = cluster;
+        let (word, block) = (k.fixed(Global, 0), k.special(Special::BlockY));
+        k.load_word(Global, word);
+        k.emit(Op::ClusterArrive);
+        k.emit(Op::ClusterWait);
+        barrier(&mut k);
+        let sum = k.op(AddU32, &[R(block), R(k.thread)]);
+        let writes = k.below(sum, 1);
+        k.store(Global, Unit::B32, &[k.thread], word);
+        k.only_if(writes);
         k.faults([1, 4], Race, &["%t_r0;` by thread 0 of block (0, 0)", "`ld.global"]);
-    }
-}
-
-#[test]
-fn a_release_orders_the_blocks_of_its_own_cluster() {
-    for writer in 0..4 {
-        overwrite_after(Op::ClusterRelease, 4, writer).gives([1, 4], [0]);
-        overwrite_after(Op::ClusterRelease, 2, writer).faults([1, 4], Race, &["st.global", "ld.global"]);
     }
 }
 

@@ -21,7 +21,6 @@ fn weakened(inst: &Inst) -> Option<Inst> {
         | Op::MbarrierExpect { .. }
         | Op::MbarrierPublish
         | Op::AwaitPriorGrid => Op::Section("removed"),
-        Op::ClusterRelease => Op::ClusterArrive,
         Op::BarrierAny { dst, src } => Op::WarpAny { dst, src },
         Op::Load { .. } | Op::Store { .. } | Op::StoreAsync { .. } | Op::Post { .. } if inst.guard.is_some() => {
             inst.op.clone()

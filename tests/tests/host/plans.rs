@@ -190,20 +190,6 @@ fn every_open_length_of_a_batch_invariant_formula_has_a_route() {
     }
 }
 
-/// The launch that only measures follows x's alignment, even if the one that writes follows none.
-#[test]
-fn a_split_with_a_strided_output_has_a_route_at_any_address() {
-    let spread = |len| Case::layer("spread", F16, &[2, len]).strides(Role::Y, &[2 * len, 2]);
-    let cases = [40_001, 524_287, 3_000_001].map(|len| Case { batch_invariant: true, ..spread(len) });
-    each(&cases, |case| {
-        gpus().try_for_each(|gpu| {
-            let (problem, plan) = case.plan(&gpu).unwrap();
-            let has_route = |address| !launches(&plan, &case.call(&problem, |_| address)).unwrap().is_empty();
-            [256, 2].into_iter().all(has_route).then_some(()).ok_or(format!("no route on sm_{}", gpu.sm))
-        })
-    });
-}
-
 #[test]
 fn batch_invariant_sets_are_shared_out_alike_at_any_alignment() {
     let invariant = |case: &Case| Case { batch_invariant: true, ..case.clone() };
@@ -306,7 +292,11 @@ fn sets_that_a_cluster_can_keep_need_no_workspace() {
         Case::interleaved("groups", F16, &[1, 8192, 320], 32),
         Case::layer("scaled rows", F16, &[2, 1 << 25]).full(Role::Y, mvn_runtime::DType::I8),
     ];
-    each(&cases.map(Case::affine), |case| {
+    let invariant = |len| Case { batch_invariant: true, ..Case::layer("batch-invariant", F16, &[2, len]) };
+    let invariants = [16_383, 50_257, (1 << 21) + 1, 1 << 21].map(invariant);
+    let in_small_blocks = Case { block: Some(32), ..invariant(10_235).strides(Role::Y, &[20_470, 2]) };
+    let cases: Vec<_> = cases.into_iter().chain(invariants).chain([in_small_blocks]).map(Case::affine).collect();
+    each(&cases, |case| {
         let (problem, plan) = case.plan(&Gpu::H100).unwrap();
         let spreads = |workspace, address| {
             let call = case.call(&problem, |role| if role == Role::Workspace { workspace } else { address });

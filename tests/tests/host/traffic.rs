@@ -78,16 +78,11 @@ fn odd_sets_are_read_once_and_their_bodies_in_16_byte_loads() {
     each(&cases, |case| once(Simulated::sm_75(), case, 32).and(once(Simulated::sm_90(), case, 32)));
 }
 
-/// x is read twice more than it would be otherwise, from a cache: once for each half of a shifted vector.
+/// x is read twice more than it would be otherwise, from L1: once for each half of a shifted vector.
 #[test]
 fn odd_batch_invariant_sets_have_their_bodies_in_16_byte_accesses() {
     let invariant = |case| Case { batch_invariant: true, ..case };
-    let forward = [
-        Case::layer("odd", F16, &[9, 769]),
-        Case::layer("odd", F32, &[5, 4099]),
-        Case::layer("long", F16, &[2, 40_001]),
-    ]
-    .map(invariant);
+    let forward = [Case::layer("odd", F16, &[9, 769]), Case::layer("odd", F32, &[5, 4099])].map(invariant);
     each(&at_any_batch(forward.into_iter().flat_map(|case| [case.clone(), case.backward()])), |case| {
         let report = Simulated::sm_90().report(case, &mut Buffers::new(case)).unwrap();
         let (loads, sets) = (&report.traffic(Role::X).loads, case.shape()[0] as u64);

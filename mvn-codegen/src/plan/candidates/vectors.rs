@@ -10,6 +10,9 @@ use crate::{Extent, Operand, Path, Schedule, Tiling};
 const LEAST_PEELED: u64 = 12;
 const MOST_STAGED: u64 = 48;
 
+/// The most full vectors in a set that is measured by shifted ones. In a cluster they are no quicker than single elements.
+const MOST_SHIFTED: u64 = 2048;
+
 /// The most elements in a pixel that several were folded into.
 const MOST_FOLDED: u64 = 1024;
 
@@ -25,9 +28,7 @@ impl Request<'_> {
         if spec.batch_invariant || self.follows_last_axis() {
             // Strides and addresses must have no say here. Peeling would move blocks and runs off their places.
             let width = whole_vectors.next().unwrap_or(1);
-            // An open length would take an elastic cluster, whose blocks are too brief to gain by shifting.
-            let can_shift = self.task.problem.has_rows && !self.follows_last_axis() && !self.has_open_sets();
-            let peels = 2 * width < widest && may_peel && is_long && can_shift;
+            let peels = 2 * width < widest && may_peel && is_long && self.can_measure_shifted();
             return if peels { (widest, Path::Peeled) } else { (width, Path::Direct) };
         }
         let trial = |width| self.schedule(Tiling::Rows { team: 1, teams: 1, path: Path::Direct }, width, 1);
@@ -39,6 +40,13 @@ impl Request<'_> {
             return (widest, Path::Peeled);
         }
         (whole_vectors.find(|&width| self.streams_by_vector(trial(width))).unwrap_or(1), Path::Direct)
+    }
+
+    /// Whether batch-invariant sets can be [peeled](crate::Variant::measures_shifted). A set must then have one block,
+    /// since nothing orders the reads of a cluster's blocks before each other's writes.
+    fn can_measure_shifted(self) -> bool {
+        let fits_a_block = self.set_len().constant().is_some_and(|len| len <= MOST_SHIFTED * self.widest());
+        fits_a_block && self.task.problem.has_rows && !self.follows_last_axis()
     }
 
     /// The width of a staged set's vectors, if it is so short, and of such a length, that a team's own accesses would

@@ -14,9 +14,6 @@ const LEAST_CLUSTERED_THREADS: u64 = 128;
 /// The threads of a block whose teams are too small for one.
 const TEAMS_THREADS: u64 = 128;
 
-/// The most full vectors of a thread that shifts them in trips. More leave too few blocks resident.
-const MOST_SHIFTED_VECTORS: u64 = 2;
-
 impl Breadth<'_> {
     /// They have no hints yet, and may lack registers.
     pub fn follow(self, (threads, full, way): Recipe) -> Vec<Schedule> {
@@ -30,9 +27,10 @@ impl Breadth<'_> {
                 let elastic = shared.filter(|_| threads >= LEAST_CLUSTERED_THREADS).and_then(|it| self.elastic(it));
                 vec![alone.and_then(|it| self.bounded(it)), elastic.and_then(|it| self.bounded(it))]
             }
+            // Each pass reads its own vectors, so there is nothing to keep. Such short sets must need no workspace.
+            _ if measures && self.is_shifted() => vec![looping],
             (Way::Split(measure, apply), _) => vec![looping.and_then(|block| self.split(block, [measure, apply]))],
             _ if !measures => Vec::new(),
-            (Way::Stashed(_), _) if self.is_shifted() && full > MOST_SHIFTED_VECTORS => Vec::new(),
             (Way::Stashed(kilobytes), _) => vec![looping.and_then(|block| self.stashed(block, kilobytes << 10))],
             (Way::Cooperative(blocks), _) => vec![looping.and_then(|block| self.cooperative(block, blocks))],
         };
@@ -41,13 +39,12 @@ impl Breadth<'_> {
 
     /// The largest cluster. With nothing to reduce, its blocks would have nothing to tell each other.
     fn most_blocks(self) -> u64 {
-        if self.request.measures() { self.request.task.gpu.max_cluster() } else { 1 }
+        if self.request.measures() && !self.is_shifted() { self.request.task.gpu.max_cluster() } else { 1 }
     }
 
     fn held(self, length: u64, depth: u64, vectors: u64, threads: u64) -> Option<Schedule> {
         let cluster = length.div_ceil(depth * vectors).max(1);
-        // With a single chunk, nothing hides a second read that waits for the whole cluster.
-        let most = if threads >= LEAST_CLUSTERED_THREADS && !self.is_shifted() { self.most_blocks() } else { 1 };
+        let most = if threads >= LEAST_CLUSTERED_THREADS { self.most_blocks() } else { 1 };
         let share = Some(length.div_ceil(cluster)).filter(|_| cluster <= most)?;
         let block = match cluster {
             1 => self.block(share.div_ceil(vectors), share, threads)?,
@@ -124,9 +121,7 @@ impl Request<'_> {
     /// Keeps as many of a block's `trips` in shared memory as there is room for.
     pub(super) fn stashing(self, schedule: Schedule, trips: u64, bytes: u64) -> Schedule {
         let spec = self.spec();
-        // Each pass over shifted vectors reads its own, so there is nothing to keep.
-        let revisits =
-            (spec.has_last_pass() || spec.phases.depth() > 1) && !(spec.batch_invariant && schedule.is_peeled());
+        let revisits = spec.has_last_pass() || spec.phases.depth() > 1;
         Schedule { stash: if revisits { self.room(schedule, bytes).min(trips - 1) as u32 } else { 0 }, ..schedule }
     }
 

@@ -14,7 +14,7 @@ pub(super) use contest::Contest;
 use self::contest::Candidate;
 use self::invariant::Order;
 use super::candidates::{Menu, Request};
-use super::task::{Draft, Tasks};
+use super::task::Tasks;
 use super::{Calls, Strategy};
 use crate::geometry::volume;
 use crate::{LenRange, Problem, Role, Schedule, Step, Symbols, Tiling};
@@ -124,10 +124,9 @@ impl<'a> Request<'a> {
         if self.task.problem.has_stray_lengths { time.max(HOST_TIME) } else { time }
     }
 
-    /// A pass that only sums has vectors of its own, and so may each launch of a split.
+    /// A pass that only sums has vectors of its own.
     fn takes_any_address(self, Strategy { schedule, totals }: &Strategy) -> bool {
-        let needs_alignment = |draft: &Draft| draft.kernel.accesses.iter().any(|it| it.1.needs_alignment());
-        totals.is_none() && !self.task.drafts(*schedule, 0).iter().any(needs_alignment)
+        totals.is_none() && !self.task.whole_kernel(*schedule).accesses.iter().any(|it| it.1.needs_alignment())
     }
 
     /// Whether calls must be able to go without a workspace, as the manual promises.
