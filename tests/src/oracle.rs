@@ -135,7 +135,8 @@ fn activate(case: &Case, v: f64) -> f64 {
         None | Some(Activation::Relu | Activation::LeakyRelu | Activation::Elu) => v,
         Some(Activation::Silu) => v / (1.0 + (-v).exp()),
         Some(Activation::Gelu) => v * libm::erfc(-v * FRAC_1_SQRT_2) / 2.0,
-        Some(Activation::GeluTanh) => v * (1.0 + ((2.0 / PI).sqrt() * (v + 0.044715 * v.powi(3))).tanh()) / 2.0,
+        // 1 + tanh would cancel to 0, and so give a quantized row the scale of a row of zeros.
+        Some(Activation::GeluTanh) => v / (1.0 + (-(8.0 / PI).sqrt() * (v + 0.044715 * v.powi(3))).exp()),
         Some(Activation::Sigmoid) => 1.0 / (1.0 + (-v).exp()),
         Some(Activation::Tanh) => v.tanh(),
         Some(other) => unimplemented!("the oracle has no {other}"),
