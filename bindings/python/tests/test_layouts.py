@@ -9,6 +9,7 @@ import pytest
 import torch
 from dispatched import pytorch_normalizes
 from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
@@ -65,6 +66,17 @@ def test_traced_norms(kind: type[nn.Module], shape: tuple[int, ...], every: int,
 @pytest.mark.parametrize("make", [lambda: nn.GroupNorm(2, 4), lambda: nn.InstanceNorm2d(4)], ids=["group", "instance"])
 def test_exact_layouts(make: Callable[[], nn.Module], shape: tuple[int, ...], device: str) -> None:
     assert_laid_out_alike(make(), shape, device, exact_layouts=True)
+
+
+def test_group_norm_is_laid_out_as_this_version_does_on_a_gpu() -> None:
+    with FakeTensorMode():
+        x = torch.empty(2, 4, 3, 6, device="cuda", memory_format=torch.channels_last)
+    norm = nn.GroupNorm(2, 4, affine=False)
+    wanted = norm(x).stride()
+    ours.patch(norm, exact_layouts=True)
+    graph = torch.export.export(norm, (x,), strict=True).graph
+    assert "mvnorm.normalize" in str(graph)
+    assert graph.output_node().all_input_nodes[0].meta["val"].stride() == wanted
 
 
 def test_only_true_channels_last_is_kept(device: str) -> None:

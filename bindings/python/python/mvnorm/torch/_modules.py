@@ -14,6 +14,9 @@ from mvnorm.torch._functional import try_group_norm, try_instance_norm, try_laye
 from mvnorm.torch._modes import is_transformed, is_watched
 from mvnorm.torch._plain import is_plain, steps_aside
 from mvnorm.torch._replay import replayed
+from mvnorm.torch._requirement import VERSION
+
+_GPU_GROUP_NORM_KEEPS_LAYOUT = VERSION >= (2, 15)
 
 
 def _fell_back(module: nn.Module, x: Tensor, y: Tensor, reason: str | None = None) -> Tensor:
@@ -55,7 +58,7 @@ class GroupNorm(KeepsChannelsLast, nn.GroupNorm):
     def forward(self, input: Tensor) -> Tensor:
         layout: Layout = "kept"
         if self._has_exact_layout and is_plain(input):
-            layout = "suggested" if input.is_cpu else "contiguous"
+            layout = "suggested" if input.is_cpu or _GPU_GROUP_NORM_KEEPS_LAYOUT else "contiguous"
         y = replayed(try_group_norm, input, self.num_groups, self.weight, self.bias, self.eps, layout)
         return _fell_back(self, input, super().forward(input)) if y is None else y
 

@@ -155,7 +155,7 @@ class Rewriter:
 
     def _freedom(self, match: Match, port: Port) -> _Freedom:
         program = match.region.program
-        # PyTorch's InstanceNorm, and its GroupNorm on a GPU, make a contiguous copy that the program did not ask for.
+        # PyTorch's InstanceNorm, and before 2.15 its GroupNorm on a GPU, make a contiguous copy unasked.
         copies = [step.is_view for step in match.region.members if _changes_layout(step.nodes[0])]
         may_leave = self._may_keep_layouts and len(match.axes) > 1 and not any(copies)
         may_leave &= shape_of(example(match.lead.node)) == shape_of(example(port.node))
