@@ -47,12 +47,12 @@ pub(crate) fn varies(dims: &[Dim], tensor: Operand) -> bool {
 }
 
 /// Whether `tensor` walks `dims` as one run of adjacent elements.
-pub(crate) fn is_contiguous(dims: &[Dim], tensor: Operand) -> bool {
-    match merged(dims, tensor)[..] {
-        [] => true,
-        [only] => only.strides[tensor] == Extent::ONE,
-        _ => false,
-    }
+pub(crate) fn is_contiguous<'a>(
+    dims: impl IntoIterator<Item = &'a Dim, IntoIter: DoubleEndedIterator>,
+    tensor: Operand,
+) -> bool {
+    let mut from_innermost = dims.into_iter().rev().filter(|dim| dim.size != Extent::ONE);
+    from_innermost.try_fold(Extent::ONE, |run, dim| (dim.strides[tensor] == run).then(|| run.times(dim.size))).is_some()
 }
 
 /// Dimensions in memory order, outermost first, with no size of 1.

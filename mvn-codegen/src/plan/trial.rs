@@ -53,7 +53,9 @@ impl Trial {
             Contest::new(&self.tasks, request, if wide { Menu::Wide } else { Menu::Usual }, |size| self.size(size));
 
         let cell = Cell::of_call(self.sizes, length);
-        let mut timed: Vec<_> = contest.times(&cell).zip(&contest.candidates).filter(|it| it.0.is_finite()).collect();
+        let time = contest.timer(&cell);
+        let mut timed: Vec<_> =
+            contest.candidates.iter().map(|it| (time(it), it)).filter(|it| it.0.is_finite()).collect();
         timed.sort_by(|a, b| a.0.total_cmp(&b.0));
         timed.into_iter().map(|(_, candidate)| contest.strategy(candidate, &cell)).collect()
     }

@@ -117,7 +117,7 @@ impl Variant {
 
     /// Whether a block's sets of `tensor` make whole vectors together.
     fn fills_window(&self, tensor: Operand, frame: &Frame) -> bool {
-        is_contiguous(&[&frame.units[..], &frame.tracks].concat(), tensor)
+        is_contiguous(frame.units.iter().chain(&frame.tracks), tensor)
             && self.window_bytes(tensor, frame).is_multiple_of(VECTOR_BYTES)
     }
 

@@ -18,9 +18,14 @@ impl<'a> Interleave<'a> {
         let (Geometry { kept, reduced, .. }, lead) = (geometry, geometry.guide.unwrap_or(lead));
         let first_member = (0..=reduced.len()).find(|&first| is_contiguous(&reduced[first..], lead))?;
         let (pixels, members) = reduced.split_at(first_member);
-        let first_group = (0..kept.len()).find(|&first| is_contiguous(&[&kept[first..], members].concat(), lead))?;
+        let first_group = (0..kept.len()).find(|&first| is_contiguous(kept[first..].iter().chain(members), lead))?;
         let (units, groups) = kept.split_at(first_group);
         (!pixels.is_empty() && volume(members).constant().is_some()).then_some(Self { units, pixels, groups, members })
+    }
+
+    /// For a schedule of the interleaved family.
+    fn certain(geometry: &'a Geometry, lead: Operand) -> Self {
+        Self::of(geometry, lead).expect("the planner interleaves only what is interleaved")
     }
 
     /// Channels in a group.
@@ -70,28 +75,21 @@ pub(crate) struct Cut {
 impl Frame {
     pub fn new(geometry: &Geometry, lead: Operand, schedule: &Schedule) -> Self {
         let outer = Dim { size: Extent::fixed(2), strides: geometry.outer, varies: false };
-        let (width, vectors) = (u64::from(schedule.width), u64::from(schedule.vectors));
+        let grid = Grid::new(geometry, lead, schedule);
         match schedule.tiling {
-            Tiling::Rows { team, teams, .. } => Self {
+            Tiling::Rows { .. } => Self {
                 units: [&[outer], &geometry.kept[..]].concat(),
                 pixels: Vec::new(),
                 tracks: geometry.reduced.clone(),
                 groups: Vec::new(),
                 group_len: 1,
-                grid: Grid {
-                    units: Cut { all: volume(&geometry.kept), each: teams.into() },
-                    groups: Cut { all: Extent::ONE, each: 1 },
-                    length: Cut {
-                        all: in_vectors(volume(&geometry.reduced), if schedule.is_peeled() { width } else { 1 }),
-                        each: u64::from(team) * vectors * width,
-                    },
-                },
+                grid,
             },
-            Tiling::Interleaved { columns, rows, fold } => {
-                let sets = Interleave::of(geometry, lead).expect("the planner interleaves only what is interleaved");
-                let (fold, mut pixels) = (u64::from(fold), sets.pixels.to_vec());
+            Tiling::Interleaved { fold, .. } => {
+                let sets = Interleave::certain(geometry, lead);
+                let mut pixels = sets.pixels.to_vec();
                 // Only a single pixel dimension is ever folded.
-                let folded = Dim { size: Extent::fixed(fold), ..pixels[0] };
+                let folded = Dim { size: Extent::fixed(fold.into()), ..pixels[0] };
                 pixels[0].strides = PerOperand::from_fn(|tensor| folded.strides[tensor].times(folded.size));
                 Self {
                     units: [&[outer], sets.units].concat(),
@@ -99,14 +97,7 @@ impl Frame {
                     tracks: [&[folded], sets.groups, sets.members].concat(),
                     groups: sets.groups.to_vec(),
                     group_len: sets.group_len(),
-                    grid: Grid {
-                        units: Cut { all: volume(sets.units), each: 1 },
-                        groups: Cut {
-                            all: volume(sets.groups),
-                            each: u64::from(columns) * width / (fold * sets.group_len()),
-                        },
-                        length: Cut { all: volume(sets.pixels), each: u64::from(rows) * vectors * fold },
-                    },
+                    grid,
                 }
             }
         }
@@ -124,6 +115,31 @@ fn in_vectors(len: Extent, width: u64) -> Extent {
 }
 
 impl Grid {
+    pub fn new(geometry: &Geometry, lead: Operand, schedule: &Schedule) -> Self {
+        let (width, vectors) = (u64::from(schedule.width), u64::from(schedule.vectors));
+        match schedule.tiling {
+            Tiling::Rows { team, teams, .. } => Self {
+                units: Cut { all: volume(&geometry.kept), each: teams.into() },
+                groups: Cut { all: Extent::ONE, each: 1 },
+                length: Cut {
+                    all: in_vectors(volume(&geometry.reduced), if schedule.is_peeled() { width } else { 1 }),
+                    each: u64::from(team) * vectors * width,
+                },
+            },
+            Tiling::Interleaved { columns, rows, fold } => {
+                let (sets, fold) = (Interleave::certain(geometry, lead), u64::from(fold));
+                Self {
+                    units: Cut { all: volume(sets.units), each: 1 },
+                    groups: Cut {
+                        all: volume(sets.groups),
+                        each: u64::from(columns) * width / (fold * sets.group_len()),
+                    },
+                    length: Cut { all: volume(sets.pixels), each: u64::from(rows) * vectors * fold },
+                }
+            }
+        }
+    }
+
     /// With each of its sizes replaced.
     pub fn map(self, size: impl Fn(Extent) -> Extent) -> Self {
         let [units, groups, length] = [self.units, self.groups, self.length].map(|it| Cut { all: size(it.all), ..it });

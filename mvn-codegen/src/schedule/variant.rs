@@ -103,23 +103,22 @@ impl Variant {
     }
 
     /// All that it works out for each element.
-    pub(crate) fn passes(&self) -> Vec<&Pass> {
+    pub(crate) fn passes(&self) -> impl Iterator<Item = &Pass> + Clone {
         let phases = &self.spec.phases;
-        let mut passes: Vec<_> = phases.passes[self.measured.clone()].iter().collect();
-        passes.extend(self.makes_last_pass().then(|| phases.last_pass()));
-        passes.extend((!passes.is_empty()).then_some(&phases.load));
-        passes
+        let last = self.makes_last_pass().then(|| phases.last_pass());
+        let load = (last.is_some() || !self.measured.is_empty()).then_some(&phases.load);
+        phases.passes[self.measured.clone()].iter().chain(last).chain(load)
     }
 
     /// The tensors that it reads element by element.
     pub(crate) fn inputs(&self) -> Operands {
-        self.passes().into_iter().fold(Operands::default(), |inputs, pass| inputs | pass.inputs)
+        self.passes().fold(Operands::default(), |inputs, pass| inputs | pass.inputs)
     }
 
     /// The tensors that it reaches element by element.
     pub(crate) fn tiled(&self) -> Operands {
         let outputs = if self.sink == Sink::Outputs { self.spec.stored_by_element() } else { Operands::default() };
-        let anchor = (self.schedule.is_peeled() && !self.passes().is_empty()).then(|| self.anchor());
+        let anchor = (self.schedule.is_peeled() && self.passes().next().is_some()).then(|| self.anchor());
         self.inputs() | outputs | anchor.into_iter().collect::<Operands>()
     }
 
@@ -132,7 +131,7 @@ impl Variant {
 
     /// The values of whole sets, and of the call, that it works with.
     pub(crate) fn shared(&self) -> Vec<Id> {
-        let (graph, read) = (&self.spec.graph, self.passes().into_iter().flat_map(|pass| pass.shared.clone()));
+        let (graph, read) = (&self.spec.graph, self.passes().flat_map(|pass| pass.shared.clone()));
         graph.reach(read.chain(self.set_results().map(|(_, id)| id)), |id| matches!(graph[id], Node::Reduce(..)))
     }
 

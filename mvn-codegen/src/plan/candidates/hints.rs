@@ -33,7 +33,7 @@ impl Request<'_> {
     pub(super) fn hinted(self, schedule: Schedule) -> impl Iterator<Item = Schedule> {
         let (demand, is_backward, cluster) = (&self.task.demand, self.spec().is_backward(), schedule.cluster());
         let (chunks, is_split) =
-            (self.frame(&schedule).grid.chunks(schedule.len.max), matches!(schedule.sharing, Sharing::Split { .. }));
+            (self.grid(&schedule).chunks(schedule.len.max), matches!(schedule.sharing, Sharing::Split { .. }));
         let keeps = |chunks_each: u32| !schedule.meets_in_workspace() && chunks <= u64::from(cluster * chunks_each);
         let (elements, takes_trips) = (u64::from(schedule.vectors * schedule.width), !keeps(1) && !is_split);
         let has_registers = elements <= MOST_EARLY_VECTORS * self.widest() && self.aligned;
@@ -61,7 +61,7 @@ impl Request<'_> {
 
     /// The hint that makes a block look this many `bytes` ahead.
     pub(in crate::plan) fn blocks_ahead(self, schedule: &Schedule, bytes: u64) -> u32 {
-        let (grid, streamed) = (self.frame(schedule).grid, self.task.demand.streamed_bytes);
+        let (grid, streamed) = (self.grid(schedule), self.task.demand.streamed_bytes);
         let sets = grid.units.each * grid.groups.all.factor;
         (bytes / self.set_len().factor.saturating_mul(streamed).saturating_mul(sets)) as u32
     }

@@ -17,7 +17,7 @@ use self::menu::Way;
 use super::footprint::available_registers;
 use super::task::Task;
 use crate::geometry::volume;
-use crate::schedule::{Access, Frame, Interleave, VECTOR_BYTES};
+use crate::schedule::{Access, Grid, Interleave, VECTOR_BYTES};
 use crate::{Extent, Hints, LenRange, Path, Schedule, Sharing, Spec, Tiling};
 
 /// The most vectors in a thread of a rich formula, along a row and in a strip. More gain nothing, may spill, and take
@@ -204,7 +204,7 @@ impl<'a> Request<'a> {
         self.spec().phases.depth() > 0
     }
 
-    pub fn frame(self, schedule: &Schedule) -> Frame {
-        Frame::new(&self.task.problem.geometry, self.spec().lead(), schedule)
+    pub fn grid(self, schedule: &Schedule) -> Grid {
+        Grid::new(&self.task.problem.geometry, self.spec().lead(), schedule)
     }
 }

@@ -64,14 +64,14 @@ impl Breadth<'_> {
 
     /// For only the lengths that its registers hold, if there are any.
     fn bounded(self, schedule: Schedule) -> Option<Schedule> {
-        let (length, len) = (self.request.frame(&schedule).grid.length, schedule.len);
+        let (length, len) = (self.request.grid(&schedule).length, schedule.len);
         let max = (length.each * u64::from(schedule.cluster()) / length.all.factor).min(len.max);
         (max >= len.min.max(len.multiple)).then_some(Schedule { len: LenRange { max, ..len }, ..schedule })
     }
 
     /// Each block keeps up to these `bytes` on chip. The largest cluster reads again what it cannot keep.
     fn stashed(self, block: Schedule, bytes: u64) -> Option<Schedule> {
-        let Some(length) = self.length().map(|_| self.request.frame(&block).grid.chunks(1)) else {
+        let Some(length) = self.length().map(|_| self.request.grid(&block).chunks(1)) else {
             return Some(self.request.stashing(self.elastic(block).unwrap_or(block), u64::MAX, bytes));
         };
         let widest = Schedule { sharing: Sharing::among(self.most_blocks() as u32), ..block };
@@ -111,7 +111,7 @@ impl Breadth<'_> {
 
     /// Whether sets may be spread over this many `blocks`: they are long enough, and the partials fit any workspace.
     fn affords(self, block: Schedule, blocks: u32) -> bool {
-        let (problem, sets) = (&self.request.task.problem, self.request.frame(&block).grid.sets_per_block());
+        let (problem, sets) = (&self.request.task.problem, self.request.grid(&block).sets_per_block());
         problem.set_bytes().constant().is_none_or(|bytes| bytes >= problem.least_piece_bytes())
             && u64::from(blocks) * sets * problem.piece_bytes() <= FREE_PARTIAL_BYTES
     }

@@ -117,28 +117,31 @@ impl<'a> Contest<'a> {
         self
     }
 
-    /// The microseconds of each candidate in the `cell`; infinite if it cannot take all its calls.
-    pub fn times(&self, cell: &Cell) -> impl Iterator<Item = f64> {
+    /// Gives the microseconds of a candidate in the `cell`; infinite if it cannot take all its calls.
+    pub fn timer(&self, cell: &Cell) -> impl Fn(&Candidate) -> f64 {
         let (budget, apart) = (self.budget.bytes(cell.sizes), self.quickest_passes(cell).map_or(0.0, |it| it.1));
-        let empty = self.machine.time(&[]);
-        self.candidates.iter().map(move |candidate| match candidate.summing {
-            _ if !self.admits(candidate, cell) => f64::INFINITY,
+        let (empty, admits) = (self.machine.time(&[]), self.admission(cell));
+        move |candidate| match candidate.summing {
+            _ if !admits(candidate) => f64::INFINITY,
             Summing::Apart => empty + self.time(&candidate.launches, cell, budget) + apart,
             _ => empty + self.time(&candidate.launches, cell, budget),
-        })
+        }
     }
 
-    pub fn admits(&self, Candidate { schedule, launches, .. }: &Candidate, cell: &Cell) -> bool {
-        let problem = &self.request.task.problem;
-        let has_long_sets = || problem.set_bytes().with_product(*cell.lengths.start()) >= problem.least_piece_bytes();
-        let can_spread = match schedule.sharing {
-            Sharing::Cooperative { .. } => {
-                !cell.is_endless && launches[0].sizing.shape(cell.sizes).pieces > 1 && has_long_sets()
-            }
-            Sharing::Split { .. } => !self.request.measures() || has_long_sets(),
-            _ => true,
-        };
-        can_spread && (!self.request.has_open_sets() || *cell.lengths.end() <= schedule.len.max)
+    /// Tells whether a candidate suits the lengths of the `cell`.
+    pub fn admission(&self, cell: &Cell) -> impl Fn(&Candidate) -> bool + Copy {
+        let (problem, has_open_sets) = (&self.request.task.problem, self.request.has_open_sets());
+        let has_long_sets = problem.set_bytes().with_product(*cell.lengths.start()) >= problem.least_piece_bytes();
+        move |Candidate { schedule, launches, .. }| {
+            let can_spread = || match schedule.sharing {
+                Sharing::Cooperative { .. } => {
+                    has_long_sets && !cell.is_endless && launches[0].sizing.shape(cell.sizes).pieces > 1
+                }
+                Sharing::Split { .. } => has_long_sets || !self.request.measures(),
+                _ => true,
+            };
+            (!has_open_sets || *cell.lengths.end() <= schedule.len.max) && can_spread()
+        }
     }
 
     /// Infinite if the subtotals exceed the `budget`.

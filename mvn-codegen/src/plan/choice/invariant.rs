@@ -45,7 +45,8 @@ impl Class<'_> {
         });
         // A rotation may call for vectors that the stand-in does not have, and more reductions for longer pieces.
         let of_length = |(at, cells): (usize, &[Cell])| {
-            let mut able = certain().filter(|it| contest.admits(it, &cells[0]));
+            let admits = contest.admission(&cells[0]);
+            let mut able = certain().filter(|it| admits(it));
             let order = |candidate: &Candidate| Order::of(&candidate.schedule, request);
             let wanted =
                 of_stand_in.get(at).copied().flatten().filter(|&wanted| able.clone().any(|it| order(it) == wanted));

@@ -163,19 +163,21 @@ impl<'a> Class<'a> {
         let spec = self.request.spec();
         let stops_growing = spec.is_backward() && !self.request.has_open_sets() && !spec.batch_invariant;
         let bans_partials = (cell.is_endless && stops_growing) || (cell.is_last && self.workspace_is_optional);
-        let allowed = |(time, it): (f64, &Candidate)| {
-            if bans_partials && it.leaves_partials() { f64::INFINITY } else { self.request.as_felt(time) }
+        let time = contest.timer(cell);
+        let allowed = |it: &Candidate| {
+            if bans_partials && it.leaves_partials() { f64::INFINITY } else { self.request.as_felt(time(it)) }
         };
-        contest.times(cell).zip(&contest.candidates).map(allowed).collect()
+        contest.candidates.iter().map(allowed).collect()
     }
 
     fn strategies(self, contest: &Contest, cells: &[Cell], orders: Option<&[Order]>) -> Vec<(Calls, Strategy)> {
         let lengths: Vec<_> = cells.chunk_by(|a, b| a.lengths == b.lengths).collect();
+        let own_orders: Vec<_> = contest.candidates.iter().map(|it| Order::of(&it.schedule, self.request)).collect();
         let losses = |at: usize, cell| {
             let Some(orders) = orders else { return portfolio::losses(&self.times(contest, cell)) };
-            let keeps_order = |it: &Candidate| Order::of(&it.schedule, self.request) == orders[at];
-            let in_order = |(time, it)| if keeps_order(it) { time } else { f64::INFINITY };
-            let times: Vec<_> = contest.times(cell).zip(&contest.candidates).map(in_order).collect();
+            let time = contest.timer(cell);
+            let in_order = |(it, &order)| if order == orders[at] { time(it) } else { f64::INFINITY };
+            let times: Vec<_> = contest.candidates.iter().zip(&own_orders).map(in_order).collect();
             let is_left_over = self.takes_every_call && times.iter().all(|time| time.is_infinite());
             portfolio::losses(&if is_left_over { self.times(contest, cell) } else { times })
         };

@@ -167,7 +167,7 @@ impl Steps {
         let (vectors, elements) = (f64::from(schedule.vectors), f64::from(schedule.vectors * schedule.width));
         let (passes, reductions) =
             (kernel.variant.passes(), || kernel.variant.measured.clone().flat_map(|it| phases.level(it)));
-        let nodes = || passes.iter().flat_map(|pass| &pass.nodes).map(|&id| &graph[id]);
+        let nodes = || passes.clone().flat_map(|pass| &pass.nodes).map(|&id| &graph[id]);
         let costly = nodes().filter(|node| matches!(node, Node::Apply(function, _) if !function.is_cheap())).count();
         let values: usize = reductions().map(|(_, reduction)| reduction.values.len()).sum();
         let mut steps = Self {
