@@ -6,6 +6,7 @@ use crate::call::{Call, Input};
 use crate::dtype::{from_candle, is_float};
 use crate::form::{Batch, Form};
 use crate::graph::{self, Computed, constant};
+use crate::portable::is_portable;
 use crate::sets::Sets;
 use crate::signature::Signature;
 
@@ -29,7 +30,8 @@ impl Operation {
         let batch = Batch::take(&mut forms, &self.sets);
         let parents: Vec<_> = inputs.iter().flatten().copied().filter(|input| needs_gradient(input)).collect();
         let (text, sets, is_saved) = (self.text.clone(), self.sets.clone(), !parents.is_empty());
-        let signature = Signature { text, sets, inputs: forms, is_saved, gradients: Vec::new() };
+        let signature =
+            Signature { text, sets, inputs: forms, is_saved, gradients: Vec::new(), is_portable: is_portable() };
 
         let mut results = self.run(&signature, &batch, named())?;
         if parents.is_empty() {
@@ -99,7 +101,8 @@ impl Forward {
 
         let wanted = self.inputs.iter().map(|input| input.as_ref().filter(|input| needs_gradient(input)));
         let gradients = wanted.chain(given.iter().map(Option::as_ref)).map(|tensor| from_candle(tensor?.dtype()));
-        let signature = Signature { gradients: gradients.collect(), ..self.signature.clone() };
+        let signature =
+            Signature { gradients: gradients.collect(), is_portable: is_portable(), ..self.signature.clone() };
 
         // The step reads what is cheapest among the forward step's tensors, and ignores the rest.
         let gradient_names: Vec<_> = text.outputs().map(|name| format!("d{name}")).collect();

@@ -31,6 +31,7 @@ mod fused;
 mod graph;
 mod layers;
 mod options;
+mod portable;
 mod relay;
 mod sets;
 mod shortcut;
@@ -41,6 +42,7 @@ pub use formula::Formula;
 pub use layers::{GroupNorm, InstanceNorm, LayerNorm, RmsNorm};
 pub use layers::{group_norm, instance_norm, layer_norm, layer_norm_no_bias, rms_norm};
 pub use mvn_runtime::Activation;
+pub use portable::set_portable;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/candle.md")]

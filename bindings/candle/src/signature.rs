@@ -2,7 +2,7 @@
 
 use candle_core::{Error, Result, bail};
 use mvn_runtime::__private::Operand;
-use mvn_runtime::{DType, Device, Formula, Layout, Step};
+use mvn_runtime::{DType, Device, Formula, Layout, Norm, Step};
 
 use crate::dtype::is_shared;
 use crate::form::Form;
@@ -18,6 +18,7 @@ pub(crate) struct Signature {
     pub is_saved: bool,
     /// Going backward, for each input and then each output: the type of its gradient, if the call has that.
     pub gradients: Vec<Option<DType>>,
+    pub is_portable: bool,
 }
 
 /// An operation that is ready to run on a device, with what it writes.
@@ -36,8 +37,7 @@ pub(crate) struct Output {
 
 impl Signature {
     pub fn prepare<D: Device>(&self, device: &D) -> Result<Prepared<D::Prepared>> {
-        let step = if self.gradients.is_empty() { Step::Normalize } else { Step::Backward };
-        let (norm, layout) = (self.sets.norm().formula(&self.text).step(step), self.layout());
+        let (norm, layout) = (self.norm(), self.layout());
         let mut outputs = Vec::new();
         for (name, dtype, shape) in norm.outputs(&layout).map_err(Error::wrap)? {
             if !is_shared(dtype) {
@@ -51,6 +51,11 @@ impl Signature {
     /// The number that the runtime knows a name by.
     pub fn operand(&self, name: &str) -> Result<Operand> {
         self.text.operand(name).ok_or_else(|| Error::msg(format!("the formula has no {name}")))
+    }
+
+    fn norm(&self) -> Norm {
+        let step = if self.gradients.is_empty() { Step::Normalize } else { Step::Backward };
+        self.sets.norm().formula(&self.text).step(step).portable(self.is_portable)
     }
 
     fn layout(&self) -> Layout {
@@ -68,4 +73,15 @@ impl Signature {
             None => layout,
         })
     }
+}
+
+#[test]
+fn a_portable_call_has_no_cooperative_kernel() {
+    let meets_grid = |is_portable| {
+        let x = Form { dtype: DType::F16, shape: [1, 1 << 23].into_iter().collect(), strides: Default::default() };
+        let (text, inputs) = ("y = norm(x)".parse().unwrap(), vec![Some(x)]);
+        let call = Signature { text, sets: Sets::Rows, inputs, is_saved: false, gradients: Vec::new(), is_portable };
+        call.norm().ptx(&mvn_runtime::Gpu::H100, &call.layout()).unwrap().contains("%envreg")
+    };
+    assert_eq!([false, true].map(meets_grid), [true, false]);
 }
