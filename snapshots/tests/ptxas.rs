@@ -11,7 +11,7 @@ use mvn_tests::formula::FormulaCase;
 use mvn_tests::{Case, Sets};
 use rayon::prelude::*;
 
-const TARGETS: [u32; 6] = [75, 80, 89, 90, 100, 120];
+const TARGETS: [u32; 7] = [75, 80, 86, 89, 90, 100, 120];
 const TUNED_TARGET: u32 = 90;
 const THREAD_REGISTERS: u64 = 255;
 

@@ -53,6 +53,11 @@ impl Simulated {
         Self(Gpu::H100)
     }
 
+    /// A GPU of each other architecture that mvn plans for. They differ in shared memory, clusters and hints.
+    pub fn others() -> Vec<Self> {
+        [80, 86, 89, 100, 120].map(|sm| Self(Gpu::typical(sm).expect("it is supported"))).to_vec()
+    }
+
     /// Makes the call, with an order of warps that differs from case to case.
     pub fn report(&self, case: &Case, buffers: &mut Buffers) -> Result<sim::Report, Error> {
         let (problem, plan) = case.plan(&self.0)?;

@@ -31,6 +31,13 @@ fn on_sm_90() {
 }
 
 #[test]
+fn on_other_architectures() {
+    for (series, device) in (6..).zip(Simulated::others()) {
+        check_all(&device, &cases(series, 24));
+    }
+}
+
+#[test]
 fn batch_invariance_on_the_cpu() {
     batch_invariance(&Cpu, cases(4, 96));
 }

@@ -6,6 +6,7 @@ use mvn_runtime::{Cpu, Gpu};
 use mvn_tests::random::{self, SMALL, backward_call, forward_call};
 use mvn_tests::{Bend, Case, Device, Simulated, check};
 use proptest::prelude::*;
+use proptest::sample::select;
 
 use crate::plans::{both_ways, sweep, traits};
 
@@ -30,6 +31,11 @@ proptest! {
     fn on_sm_90(case in forward_call(SMALL)) {
         holds(&Simulated::sm_90(), &case)?;
     }
+
+    #[test]
+    fn on_other_architectures(case in forward_call(SMALL), device in select(Simulated::others())) {
+        holds(&device, &case)?;
+    }
 }
 
 proptest! {
@@ -48,6 +54,11 @@ proptest! {
     #[test]
     fn backward_on_sm_90(case in backward_call(SMALL)) {
         holds(&Simulated::sm_90(), &case)?;
+    }
+
+    #[test]
+    fn backward_on_other_architectures(case in backward_call(SMALL), device in select(Simulated::others())) {
+        holds(&device, &case)?;
     }
 }
 

@@ -54,6 +54,13 @@ fn on_sm_90() {
 }
 
 #[test]
+fn on_other_architectures() {
+    for (series, device) in (31..).zip(Simulated::others()) {
+        check_all_gradients(&device, &cases(series, 12));
+    }
+}
+
+#[test]
 fn batch_invariance_on_the_cpu() {
     batch_invariance(&Cpu, cases(24, 48));
 }
