@@ -3,6 +3,7 @@
 On the CPU, a graph that is all formulas and library calls needs no C++ compiler.
 """
 
+import inspect
 import logging
 import subprocess
 import sys
@@ -233,12 +234,19 @@ def test_formulas_written_by_hand_run_under_inductor(device: str) -> None:
     assert (forward.count("mvnorm_launch.Forward("), forward.count("= torch.ops.mvnorm.evaluate.default(")) == (1, 1)
 
 
-def test_a_failure_of_the_pass_warns_and_leaves_the_graph(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr("mvnorm.torch._compile.formulas.rehearse", lambda _: 1 / 0)
-    x = torch.randn(2, 8)
-    with watching() as seen, pytest.warns(UserWarning, match="having failed on it: ZeroDivisionError"):
-        assert torch.equal(compiled(rms)(x), rms(x))
-    assert not seen.formulas
+@pytest.mark.parametrize("stage", ["split._dropout", "formulas.rehearse", "rewrite.Rewriter._erase"])
+def test_a_failure_of_the_pass_warns_and_leaves_the_graph(stage: str, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(f"mvnorm.torch._compile.{stage}", lambda *_: 1 / 0)
+    model = nn.Sequential(nn.Conv1d(3, 4, 1), nn.GroupNorm(2, 4), nn.Dropout()).eval()
+    x = torch.randn(2, 3, 8)
+    with watching("aot_eager") as seen, pytest.warns(UserWarning, match="having failed on it: ZeroDivisionError"):
+        torch.testing.assert_close(compiled(model)(x), model(x))
+    assert (seen.formulas, seen.calls) == ([], ["conv1d", "group_norm", "dropout"])
+
+
+@pytest.mark.skipif("name" not in inspect.signature(torch.compile).parameters, reason="this version has no names")
+def test_a_compiled_region_may_have_a_name() -> None:
+    assert assert_like_eager(rms, torch.randn(2, 8), name="norm").formulas
 
 
 def test_modes_and_options_reach_inductor() -> None:

@@ -244,6 +244,51 @@ def test_a_formula_stops_at_a_hazard(function: Callable[..., Tensor]) -> None:
     assert assert_like_eager(function, leaf(16, 16), leaf(16, 16)).formulas
 
 
+@pytest.mark.parametrize("hooked", range(3))
+def test_a_hook_sees_the_uses_that_came_before_it(hooked: int) -> None:
+    def function(x: Tensor, g: Tensor) -> Tensor:
+        values = [total := x + 1, y := F.layer_norm(total, (16,)), gated := y * g]
+        result = F.silu(gated)
+        values[hooked].register_hook(lambda gradient: gradient * 3)
+        return result + rms(g.cumsum(0))
+
+    assert assert_like_eager(function, leaf(4, 16), leaf(4, 16), fullgraph=False).formulas
+
+
+KINKS = {
+    "clamp from below": lambda y, _: y.clamp(min=0),
+    "clamp from above": lambda y, _: y.clamp_max(0),
+    "clamp": lambda y, _: y.clamp(0, 1) + y.clamp(-1, 0) * 3,
+    "clamp by tensors": lambda y, g: y.clamp(min=g) + y.clamp_max(g) * 3,
+    "maximum": lambda y, g: torch.maximum(y, g) + torch.minimum(y, g) * 3,
+    "activations": lambda y, _: y.abs() + y.relu() * 2 + F.leaky_relu(y, 0.3) * 4 + F.elu(y, 0.5) * 8,
+    "hardtanh": lambda y, _: F.relu6(y) + F.hardtanh(y, -1.0, 0.0) * 3,
+    "hardswish": lambda y, _: F.hardswish(y + 3) + F.hardswish(y - 3) * 2,
+    "hardsigmoid": lambda y, _: F.hardsigmoid(y + 3) + F.hardsigmoid(y - 3) * 2,
+}
+
+
+@pytest.mark.parametrize("kink", KINKS)
+def test_the_slope_at_a_kink_is_this_versions(kink: str) -> None:
+    x, g = (torch.randn(3, 8).index_fill(1, torch.arange(4), 0).requires_grad_() for _ in range(2))
+    assert assert_like_eager(lambda x, g: KINKS[kink](rms(x), g), x, g).calls == ["evaluate"]
+
+
+def test_an_input_of_batch_norm_may_be_reshaped_later() -> None:
+    def function(x: Tensor, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        y = F.batch_norm(h := x * 2, mean, variance, training=True)
+        return y, h.unsqueeze_(0)
+
+    assert not assert_like_eager(function, torch.randn(2, 5, 4), torch.zeros(5), torch.ones(5)).formulas
+
+
+def test_what_depends_on_data_is_left() -> None:
+    seen = assert_like_eager(lambda x, eps: rms(x, eps.item()), torch.randn(4, 8), torch.tensor(0.1))
+    assert seen.reasons == ["has a number that depends on data"]
+    seen = assert_like_eager(lambda x: F.dropout(x[x[:, 0, 0] > 0].transpose(0, 1), 0.1), torch.randn(9, 5, 8))
+    assert "dropout" in seen.calls
+
+
 def test_no_gradient_is_taken_through_a_scale() -> None:
     def scaled(x: Tensor) -> Tensor:
         return (y := rms(x)) / y.abs().amax(-1, keepdim=True)

@@ -110,6 +110,16 @@ def joins_pairs_as_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat((a * cos - b * sin, b * cos + a * sin), -1)
 
 
+def joins_unbound_pairs_as_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    a, b = x.unflatten(-1, (-1, 2)).unbind(-1)
+    return torch.cat((a * cos - b * sin, b * cos + a * sin), -1)
+
+
+def joins_halves_as_pairs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    a, b, cos, sin = x[..., :8, None], x[..., 8:, None], cos[..., None], sin[..., None]
+    return torch.cat((a * cos - b * sin, b * cos + a * sin), -1)
+
+
 def joins_another_axis(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     a, b = x.chunk(2, -1)
     return torch.cat((a * cos - b * sin, b * cos + a * sin), 2)
@@ -134,13 +144,50 @@ def scales_a_term(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 @pytest.mark.parametrize(
     "function",
-    [mixes_two_tensors, joins_pairs_as_halves, joins_another_axis, shares_a_product, changes_a_table, scales_a_term],
+    [
+        *(mixes_two_tensors, joins_pairs_as_halves, joins_unbound_pairs_as_halves, joins_halves_as_pairs),
+        *(joins_another_axis, shares_a_product, changes_a_table, scales_a_term),
+    ],
 )
 def test_what_only_resembles_a_rotation_is_left(function: Rotary) -> None:
     tensors = (tensor.detach() for tensor in arguments())
     assert assert_like_eager(lambda x, *tables: function(rms(x), *tables), *tensors).formulas == [
         "y1 = rms(x1, 1e-6) as f32"
     ]
+
+
+CUTS = {
+    "chunk": lambda x: x.chunk(2, -1),
+    "strides": lambda x: (x[..., ::2], x[..., 1::2]),
+    "pairs": lambda x: x.unflatten(-1, (-1, 2)).unbind(-1),
+    "chunked pairs": lambda x: x.unflatten(-1, (-1, 2)).chunk(2, -1),
+    "halves": lambda x: x.unflatten(-1, (2, -1)).unbind(-2),
+    "halves with an axis": lambda x: (x[..., :4, None], x[..., 4:, None]),
+    "strides with an axis": lambda x: (x[..., None, ::2], x[..., None, 1::2]),
+}
+
+
+@pytest.mark.parametrize("join", [torch.cat, torch.stack])
+@pytest.mark.parametrize("cut", CUTS)
+def test_every_cut_goes_with_every_join(cut: str, join: Callable[..., Tensor]) -> None:
+    def function(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        a, b = CUTS[cut](rms(x))
+        return join((a * cos - b * sin, b * cos + a * sin), -1)
+
+    x = leaf(3, 8)
+    assert assert_like_eager(function, x, *(leaf(*half.shape) for half in CUTS[cut](x))).formulas
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda p, m: torch.stack((p[0] * m[0, 0] - p[1] * m[0, 1], p[0] * m[0, 1] + p[1] * m[0, 0])),
+        lambda p, m: m[:, 0] * p[:1] + m[:, 1] * p[1:],
+        lambda p, m: torch.view_as_real(torch.view_as_complex(p) * torch.view_as_complex(m[0])),
+    ],
+)
+def test_the_rotation_of_one_point_is_left(function: Callable[..., Tensor]) -> None:
+    assert not assert_like_eager(function, leaf(2), leaf(2, 2)).formulas
 
 
 def largest(y: Tensor) -> Tensor:

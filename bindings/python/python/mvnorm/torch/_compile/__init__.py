@@ -24,7 +24,12 @@ _OPTIONS = {"mvnorm.take_all": False, "mvnorm.exact_layouts": False}
 
 
 def backend(
-    module: fx.GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+    name: str | None = None,
 ) -> Callable[..., Any]:
     own = _OPTIONS | {key: value for key, value in (options or {}).items() if key.startswith(_NAME)}
     for key, value in own.items():
@@ -36,7 +41,7 @@ def backend(
 
     from mvnorm.torch._compile.formulas import use_formulas
 
-    compiler = private.Compiler(mode, others)
+    compiler = private.Compiler(mode, others, name)
     notes = use_formulas(module, compiler, takes_all=own["mvnorm.take_all"], is_exact=own["mvnorm.exact_layouts"])
     compiled = compiler(module, inputs)
     # Not before, since Inductor may have Dynamo start again.

@@ -1,11 +1,12 @@
 """The pass: finds the norms of Dynamo's graph, decides on each, and rewrites the graph."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from mvnorm._native import Error
 from mvnorm.torch._compile import policy
@@ -33,16 +34,18 @@ def _rewrite(module: fx.GraphModule, compiler: Any, takes_all: bool, rewriter: R
     if gradient := next((node for node in graph.nodes if node.target is torch.autograd.grad), None):
         yield Note(False, place_of(gradient), "takes gradients inside the graph, which may be of a formula's values")
         return
-    answer_questions(graph)
-    with split_calls(graph, may_draw=not compiler.draws_as_eager):
-        try:
+    restore = _restorer(graph)
+    try:
+        answer_questions(graph)
+        with split_calls(graph, may_draw=not compiler.draws_as_eager):
             notes, taken = _decide(graph, compiler, takes_all)
-        except Exception as error:  # Nothing has changed yet, and Inductor alone is still right.
-            warnings.warn(f"mvnorm's backend leaves a graph to Inductor, having failed on it: {error!r}", stacklevel=1)
-            notes, taken = [], []
-        rewriter.replace(taken)
+            rewriter.replace(taken)
+        graph.lint()
+    except Exception as error:  # Inductor alone is still right.
+        warnings.warn(f"mvnorm's backend leaves a graph to Inductor, having failed on it: {error!r}", stacklevel=1)
+        notes = []
+        restore()
     yield from notes
-    graph.lint()
     module.recompile()
 
     with calls.following_autocast() as follow:
@@ -51,6 +54,23 @@ def _rewrite(module: fx.GraphModule, compiler: Any, takes_all: bool, rewriter: R
             if getattr(node.target, "__name__", None) == "tag_activation_checkpoint":
                 body = module.get_submodule(node.args[0].target)
                 yield from _rewrite(body, compiler, takes_all, Rewriter(may_keep_layouts=False))
+
+
+def _restorer(graph: fx.Graph) -> Callable[[], None]:
+    """Gives a function that puts the graph's calls back as they are now. Its inputs stay, since Dynamo marks them."""
+    backup, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    backup.output(backup.graph_copy(graph, copies))
+
+    def restore() -> None:
+        inputs = graph.find_nodes(op="placeholder")
+        others = [node for node in graph.nodes if node.op != "placeholder"]
+        for node in others:
+            node.args, node.kwargs = (), {}
+        for node in others:
+            graph.erase_node(node)
+        graph.output(graph.graph_copy(backup, {copies[node]: node for node in inputs}))
+
+    return restore
 
 
 def _decide(graph: fx.Graph, compiler: Any, takes_all: bool) -> tuple[list[Note], list[tuple[Match, fx.Node]]]:
@@ -78,6 +98,8 @@ def _refusal(match: Match) -> str | None:
     sizes = [size for port in ports for size in (*port.pieces, *shape_of(calls.example(port.node)))]
     if not Builder(match.node).can_compute(*sizes):
         return "has a size that depends on data"
+    if has_free_unbacked_symbols([*map(calls.example, match.scalars.values())]):
+        return "has a number that depends on data"
     try:
         rehearse(match)
     except Error as error:

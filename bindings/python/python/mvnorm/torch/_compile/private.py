@@ -35,12 +35,13 @@ _CHANNELS_LAST = (0, 2, 3, 1)
 
 
 class Compiler:
-    """Inductor, with a mode and options as `torch.compile` would give it them."""
+    """Inductor, with a mode, options and a name as `torch.compile` would give it them."""
 
     symbolic_operators = staticmethod(enable_python_dispatcher)
 
-    def __init__(self, mode: str | None, options: dict[str, Any]) -> None:
-        self._inductor = _TorchCompileInductorWrapper(mode, options, None)
+    def __init__(self, mode: str | None, options: dict[str, Any], name: str | None = None) -> None:
+        # Older versions have no names.
+        self._inductor = _TorchCompileInductorWrapper(mode, options, None, *([name] if name else []))
         with config.patch(self._inductor.config):
             self.draws_as_eager, self.rounds_as_eager = config.fallback_random, config.emulate_precision_casts
             self.has_cuda_graphs = config.triton.cudagraphs

@@ -66,7 +66,9 @@ class Respeller:
         if calls.changes_state(node):
             self._tables.clear()
         rotation = _SPELLINGS[name](node) if (name := _name(node)) in _SPELLINGS else None
-        if rotation is None or not Builder(node).can_compute(*rotation.half, *shape_of(example(rotation.result))):
+        if rotation is None or not rotation.half:
+            return None
+        if not Builder(node).can_compute(*rotation.half, *shape_of(example(rotation.result))):
             return None
         tensors = [example(each) for each in (rotation.x, *rotation.tables)]
         are_floats = all(each.dtype.to_real() in FLOATS for each in tensors)
@@ -241,6 +243,9 @@ def _are_halves(x: fx.Node, a: fx.Node, b: fx.Node, is_interleaved: bool) -> boo
         return False
     size = size_of(whole.shape[-1])
     if not isinstance(size, int) or size % 2:
+        return False
+    # Places ignore axes of size 1, but a half is joined along its own last axis.
+    if not is_interleaved and shape_of(example(a))[-1:] != (size // 2,):
         return False
     halves = whole.unflatten(-1, (-1, 2)).unbind(-1) if is_interleaved else whole.chunk(2, -1)
     return [*map(_place, halves)] == [_place(example(a)), _place(example(b))]

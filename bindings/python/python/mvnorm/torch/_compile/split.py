@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from mvnorm.torch._compile.builder import Builder, aten
 from mvnorm.torch._compile.rotary import Respeller, Rotation
-from mvnorm.torch._match.calls import changes_state, example, is_item, is_plain, is_pytorchs_own
+from mvnorm.torch._match.calls import altered, changes_state, example, is_item, is_plain, is_pytorchs_own, storages
 from mvnorm.torch._match.terms import shape_of, size_of
 
 Rule = Callable[..., fx.Node | None]
@@ -81,7 +81,11 @@ def _dropout(
     x = example(input)
     if not training or inplace or not isinstance(p, float) or not 0 < p < 1:
         return None
-    if not x.is_floating_point() or not x.is_contiguous() or not build.can_compute(*shape_of(x)):
+    if (
+        not x.is_floating_point()
+        or not build.can_compute(*shape_of(x), *map(size_of, x.stride()))
+        or not x.is_contiguous()
+    ):
         return None
     drawn = build.call(aten.rand.default, [*map(build.size, shape_of(x))], dtype=torch.float32, device=x.device)
     return build.add(operator.mul, build.call(operator.mul, input, build.call(operator.gt, drawn, p)), 1 / (1 - p))
@@ -126,11 +130,15 @@ def split_calls(graph: fx.Graph, may_draw: bool) -> Iterator[None]:
     With `may_draw`, dropout is split too, and so draws other numbers than eager PyTorch does.
     """
     rules, respeller = _RULES | ({functional.dropout: _dropout} if may_draw else {}), Respeller(graph)
-    splits, casts = [], []
+    splits, casts, unreliable = [], [], altered(graph)
+
+    def can_split(node: fx.Node) -> bool:
+        return _has_plain_examples(node) and not unreliable & storages([*map(example, (node, *node.all_input_nodes))])
+
     for node in list(graph.nodes):
-        if node.target in _PRODUCTS and _has_plain_examples(node):
+        if node.target in _PRODUCTS and can_split(node):
             casts += _show_casts(node)
-        if node.target in rules and _has_plain_examples(node):
+        if node.target in rules and can_split(node):
             build = Builder(node)
             with torch.set_grad_enabled(example(node).requires_grad):
                 result = rules[node.target](build, node, *node.args, **node.kwargs)

@@ -13,6 +13,10 @@ from mvnorm.torch._match.recorder import tensors_in, written_by
 
 # These change what autograd does, and call no operator that would show it.
 _AUTOGRAD_METHODS = frozenset({"backward", "detach_", "register_hook", "requires_grad_", "retain_grad"})
+_ALTERATIONS = frozenset({
+    *_AUTOGRAD_METHODS, "as_strided_", "resize_", "resize_as_", "set_", "squeeze_", "swapaxes_", "swapdims_", "t_",
+    "transpose_", "unsqueeze_",
+}) - {"backward"}  # fmt: skip
 _WITHOUT_EFFECT = ("_log_api_usage_once", "_check", "_assert")
 _MODULES = ("_operator", "math", "torch._ops.aten", "torch._C._nn", "torch.nn.functional")
 
@@ -82,6 +86,15 @@ def may_write(node: fx.Node) -> list[Tensor]:
         return written_by(node.target, *arguments(node))
     only_measures = is_pytorchs_own(node) and isinstance(example(node), (*torch.types.py_sym_types, int, torch.Size))
     return [] if only_measures or node.op == "output" else list(tensors_in(arguments(node)))
+
+
+def altered(graph: fx.Graph) -> set[object]:
+    """The memory of the tensors that get another shape, or another role in autograd, after they were made.
+
+    An example shows only how its tensor ended up. A hook must also see the gradient of the uses that came before it.
+    """
+    names = {node: node.target if node.op == "call_method" else _name(node).partition(".")[0] for node in graph.nodes}
+    return storages([arguments(node)[0][:1] for node, name in names.items() if name in _ALTERATIONS])
 
 
 def changes_state(node: fx.Node) -> bool:

@@ -55,7 +55,6 @@ class Program:
         self._writers: dict[object, list[Step]] = defaultdict(list)
         self._values: dict[fx.Node, Any] = {}
         self._rewritten: dict[tuple[fx.Node, Step], Term] = {}
-        self._redescribed: set[object] = set()
 
         changes = self._transforms = 0
         with torch.no_grad(), calls.following_autocast() as follow:
@@ -64,10 +63,10 @@ class Program:
                 changes += calls.changes_state(node)
                 self._transforms += calls.transforms_begun(node)
                 self._add(node, (changes, repr(node.meta.get("custom"))))
+        altered = calls.altered(graph)
         for step in self.steps:
-            # An example shows only the last shape that its tensor had, and whether it needed a gradient in the end.
-            if self._redescribed & storages([example(each) for each in _with_inputs(step.nodes)]):
-                step.terms = []
+            if altered & storages([example(each) for each in _with_inputs(step.nodes)]):
+                step.terms, step.obstacle = [], "has a tensor that gets a hook, or is reshaped or detached in place"
 
     def users(self, step: Step) -> set[Step]:
         return {self.step_of[user] for node in step.nodes for user in node.users} - {step}
@@ -99,8 +98,6 @@ class Program:
         if recorded is None:
             for storage in storages(calls.may_write(node)):
                 self._writers[storage].append(step)
-            if node.target in ("detach_", "requires_grad_"):
-                self._redescribed |= storages(calls.arguments(node))
             return _for_tensors(opaque, example(node))
 
         recorder, result = recorded
@@ -108,8 +105,6 @@ class Program:
         # Even a call that returns its argument gives a term of its own.
         value = _for_tensors(lambda tensor: recorder.term(tensor).reshape(shape_of(tensor)), result)
         written = storages(recorder.written) & storages(calls.arguments(node))
-        if any(torch.Tag.inplace_view in operator.tags for operator in recorder.operators):
-            self._redescribed |= written
         step.shows_a_write = bool(written) and not self._could_be_out_of_place(node, result, written)
         if not step.shows_a_write:
             self._hold(step, _used(node, value))

@@ -92,7 +92,7 @@ def _clamp(x: Term, min: Value | None = None, max: Value | None = None) -> Term:
 
 @rule("hardtanh")
 def _hardtanh(x: Term, low: float = -1, high: float = 1) -> Term:
-    """Unlike `clamp`, it has no slope at its ends."""
+    """It has no slope at its ends, whereas that of `clamp` depends on the version."""
     return apply("if", apply("<=", x, low), low, apply("if", apply(">=", x, high), high, x))
 
 

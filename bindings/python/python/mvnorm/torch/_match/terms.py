@@ -36,7 +36,7 @@ class Term:
     - `part` is the elements of its argument at `detail`, which is an axis, a start, a stop and a step.
     - `round` is to the nearest whole number. Formulas have it only as a part of a cast to int8.
     - `cast` converts to `dtype`, and `if` chooses by its first argument.
-    - `clamp_min` and `clamp_max` are `max` and `min` but for the gradient at a tie, which goes to the first argument.
+    - `clamp_min` and `clamp_max` are `max` and `min` but for the gradient at a tie.
 
     A reduction keeps the axes in `detail` with one element each. `rotate` has its distance there, and `permute` its
     order.

@@ -14,10 +14,12 @@ from mvnorm.torch._match.algebra import Algebra, Expression
 from mvnorm.torch._match.axes import flat
 from mvnorm.torch._match.region import Region
 from mvnorm.torch._match.terms import CASTS, COMPARISONS, VIEWS, Term
+from mvnorm.torch._requirement import VERSION
 
 # How tightly each binds. Whatever is not listed needs no brackets.
 _BINDING = {"if": 0, "+": 1, "-": 1, "*": 2, "/": 2, "cast": 3, "neg": 4} | dict.fromkeys(COMPARISONS, 0)
-_CLAMPS = {"clamp_min": ("max", "<"), "clamp_max": ("min", ">")}
+# The function, and the comparisons that find a value beyond the bound, and within it.
+_CLAMPS = {"clamp_min": ("max", "<", ">"), "clamp_max": ("min", ">", "<")}
 
 
 def express(region: Region, outputs: Collection[Term], has_gradient: bool, rounds_all: bool) -> dict[Term, Expression]:
@@ -47,10 +49,7 @@ def express(region: Region, outputs: Collection[Term], has_gradient: bool, round
         if term.op == "cast":
             return to_type(args[0], term.dtype)
         if term.op in _CLAMPS:
-            function, comparison = _CLAMPS[term.op]
-            choice = (algebra.make(comparison, *args), *args[::-1])
-            keeps_nan = args[1].op == "number"
-            return algebra.make("if", *choice) if has_gradient and keeps_nan else algebra.make(function, *args)
+            return _clamped(algebra, term.op, args[0], args[1], has_gradient)
         if term.op == "amax" and not region.is_over_sets(term):
             return algebra.make("amax", *args, detail=math.prod(factor.size for factor in region.run_of(term)))
         return algebra.make(term.op, *args, detail=term.detail if term.op == "rotate" else None)
@@ -59,6 +58,17 @@ def express(region: Region, outputs: Collection[Term], has_gradient: bool, round
         value = translate(term, *(values[arg] for arg in term.args))
         values[term] = to_type(value, term.dtype) if term in rounded else value
     return {term: values[term] for term in outputs}
+
+
+def _clamped(algebra: Algebra, op: str, value: Expression, bound: Expression, has_gradient: bool) -> Expression:
+    """At a tie, PyTorch before 2.14 gives the value all the gradient. Later it gets none, or half beside a tensor."""
+    function, beyond, within = _CLAMPS[op]
+    extreme, favours_value = algebra.make(function, value, bound), VERSION < (2, 14)
+    if has_gradient and bound.op == "number":
+        return algebra.make("if", algebra.make(beyond if favours_value else f"{beyond}=", value, bound), bound, value)
+    if has_gradient and favours_value:
+        return algebra.make("if", algebra.make(f"{within}=", value, bound), value, extreme)
+    return extreme
 
 
 class Text:
