@@ -73,7 +73,8 @@ impl Request<'_> {
             _ if !self.aligned => true,
             Tiling::Rows { path, team, .. } => {
                 let is_crowded = self.task.demand.is_costly && team < WARP;
-                path == Path::Peeled || sm >= 120 || (backward && (is_crowded || sm < 90))
+                let is_tight = sm >= if self.has_open_sets() { 100 } else { 120 };
+                path == Path::Peeled || is_tight || (backward && (is_crowded || sm < 90))
             }
             Tiling::Interleaved { .. } => sm < 90 || (backward && (self.has_open_sets() || sm >= 120)),
         }
