@@ -122,6 +122,29 @@ def test_in_training_a_formula_writes_pytorchs_strides_itself(device: str) -> No
     assert not any("_fused_" in code for code in codes)
 
 
+OBSERVERS = {
+    "halves": lambda y: y.chunk(2, -1),
+    "a broadcast": lambda y: (y[:, None].expand(2, 100, 8, 4, 4),),
+    "aliases": lambda y: (y.view(-1), y[:, 0]),
+    "strides": lambda y: (y.as_strided((4, 8), (8, 1)),),
+}
+
+
+@pytest.mark.parametrize("observer", OBSERVERS)
+def test_views_of_a_result_see_pytorchs_memory(observer: str, device: str) -> None:
+    def function(x: Tensor) -> tuple[Tensor, ...]:
+        return OBSERVERS[observer](F.instance_norm(x))
+
+    x = torch.randn(2, 8, 4, 4, device=device).contiguous(memory_format=torch.channels_last)
+    with watching("inductor") as seen:
+        results, (code,) = run_and_get_code(compiled(function), x)
+    for ours, theirs in zip(results, function(x), strict=True):
+        assert_near(ours, theirs)
+        assert (ours.stride(), ours.storage_offset()) == (theirs.stride(), theirs.storage_offset())
+        assert ours.untyped_storage().data_ptr() == results[0].untyped_storage().data_ptr()
+    assert seen.formulas and "_fused_" not in code
+
+
 def packed(qkv: Tensor, wq: Tensor, wk: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
     q, k, _ = qkv.split([64, 32, 32], -1)
     return rms(q.view(5, 4, 16)) * wq * gain[:, None], rms(k.view(5, 2, 16)) * wk * gain[:, None]
@@ -157,6 +180,7 @@ def test_adjacent_slices_share_one_call(device: str) -> None:
         (lambda x, w: (rms(x[..., :8]) * w[:8], rms(x[..., 8:]) * w[8:]), {}),
         (lambda x, w: (q := rms(x[:, :2]) * w, rms(x[:, 2:4]) * q[0, 0].cumsum(0)), {}),
         (lambda x, w: (rms(x[:, :2]) * x[0, 5].cumsum(0), rms(x[:, 2:4]) * (w.add_(1), w)[1]), {}),
+        (lambda x, w: (a := x[:, :2].clone(), b := x[:, 2:4].clone(), x.zero_(), rms(a).sin() + rms(b).sin())[-1], {}),
     ],
     ids=[
         "exact layouts",
@@ -165,6 +189,7 @@ def test_adjacent_slices_share_one_call(device: str) -> None:
         "cut along the sets",
         "one needs the other",
         "a weight changes",
+        "the whole changes",
     ],
 )
 def test_other_slices_keep_their_own_calls(function: Callable[..., object], options: dict[str, bool]) -> None:

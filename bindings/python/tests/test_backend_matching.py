@@ -289,6 +289,52 @@ def test_what_depends_on_data_is_left() -> None:
     assert "dropout" in seen.calls
 
 
+def over_rows(x: Tensor) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:])
+
+
+def through_int8(x: Tensor) -> Tensor:
+    return (over_rows(x) * 20).round().clamp(-127, 127).to(torch.int8).float()
+
+
+def undoes_a_norm(x: Tensor, g: Tensor) -> Tensor:
+    y, mean, rstd = torch.native_layer_norm(x, (16,), None, None, 1e-5)
+    return y / rstd + mean * g
+
+
+STOPS = {
+    "a comparison": lambda x, _: (over_rows(x) > 0).float(),
+    "a choice": lambda x, g: torch.where(g > 0, rms(x.detach()), 0),
+    "int8": lambda x, _: through_int8(x) * 0.05,
+    "int8 and a learnt scale": lambda x, g: through_int8(x) * g,
+    "a fused norm's statistics": undoes_a_norm,
+}
+
+
+@pytest.mark.parametrize("stop", STOPS)
+def test_gradients_stop_where_pytorchs_do(stop: str) -> None:
+    assert assert_like_eager(STOPS[stop], leaf(4, 16), leaf(4, 16)).formulas
+
+
+@torch.library.custom_op("mvnorm_tests::is_overflowed", mutates_args=["flag"])
+def is_overflowed(x: Tensor, flag: Tensor) -> None:
+    flag.fill_(1)
+
+
+def test_an_operator_that_is_named_as_a_question_stays() -> None:
+    assert_like_eager(lambda x, flag: is_overflowed(x, flag) or x + flag, torch.randn(4), torch.zeros(1))
+
+
+def test_attentions_mask_keeps_its_type() -> None:
+    q, mask = torch.randn(1, 2, 16, 8).bfloat16(), torch.randn(16, 16)
+    seen = assert_like_eager(lambda q, m: F.scaled_dot_product_attention(q, q, q, rms(m) + 100), q, mask, error=4e-3)
+    assert seen.formulas == ["y1 = (rms(x1, 1e-6) + 100) as f32"]
+
+
+def test_numbers_are_added_in_their_order() -> None:
+    assert assert_like_eager(lambda x: rms(x) * 10 + 12582912.0 + -12582912.0, torch.randn(4, 16)).calls == ["evaluate"]
+
+
 def test_no_gradient_is_taken_through_a_scale() -> None:
     def scaled(x: Tensor) -> Tensor:
         return (y := rms(x)) / y.abs().amax(-1, keepdim=True)

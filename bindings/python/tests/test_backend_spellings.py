@@ -190,6 +190,15 @@ def test_the_rotation_of_one_point_is_left(function: Callable[..., Tensor]) -> N
     assert not assert_like_eager(function, leaf(2), leaf(2, 2)).formulas
 
 
+def test_complex_tables_make_no_rotation_of_halves() -> None:
+    def function(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        a, b = rms(x).chunk(2, -1)
+        cos, sin = torch.view_as_complex(cos), torch.view_as_complex(sin)
+        return torch.view_as_real(torch.cat((a * cos - b * sin, b * cos + a * sin), -1))
+
+    assert assert_like_eager(function, torch.randn(3, 3, 4), torch.randn(3, 1, 2), torch.randn(3, 1, 2)).formulas
+
+
 def largest(y: Tensor) -> Tensor:
     return y.abs().amax(-1, keepdim=True)
 

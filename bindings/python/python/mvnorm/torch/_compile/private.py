@@ -13,7 +13,14 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor import config, lowering
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.graph import GraphLowering
-from torch._inductor.ir import ExternKernel, FlexibleLayout, MutationOutput, NoneLayout, as_storage_and_layout
+from torch._inductor.ir import (
+    ExternKernel,
+    FlexibleLayout,
+    MutationOutput,
+    NoneLayout,
+    TensorBox,
+    as_storage_and_layout,
+)
 from torch._inductor.lowering import empty_strided, fallback_handler, register_lowering
 from torch._inductor.virtualized import V
 from torch.utils._python_dispatch import _disable_current_modes
@@ -27,7 +34,7 @@ from mvnorm.torch._match.terms import size_of
 from mvnorm.torch._signature import usual
 
 _realize, _require_order = ExternKernel.realize_input, ExternKernel.require_stride_order
-_require_contiguous = ExternKernel.require_contiguous
+_require_contiguous, _require_strides = ExternKernel.require_contiguous, ExternKernel.require_exact_strides
 # These are used only while a graph is lowered, which is too late to miss them.
 _ = PythonWrapperCodegen.codegen_sizevar, GraphLowering.find_nodes_prefer_channels_last, config.fx_wrapper
 _FORWARD, _BACKWARD = torch.ops.mvnorm.evaluate.default, torch.ops.mvnorm.evaluate_backward.default
@@ -115,7 +122,7 @@ def _lower(maker: str, read: Sequence[Any], whole: Sequence[Any], sizes: Sequenc
     users = {user.args[1]: user for user in node.users}
     for index, fake in enumerate(node.meta["val"]):
         if is_whole([*map(size_of, fake.shape)]):
-            own = _returned_order(users[index]) if index in users else None
+            own = _observed_order(users[index]) if index in users else None
             fake = fake.new_empty_strided(fake.shape, dense_strides(fake.shape, own or order))
         shape, strides = [*map(size_of, fake.shape)], [*map(size_of, fake.stride())]
         written.append(empty_strided(shape, strides, dtype=fake.dtype, device=fake.device))
@@ -135,11 +142,20 @@ def _convolved_orders(rank: int) -> Iterator[tuple[int, ...]]:
             yield _CHANNELS_LAST if is_moved else launch.order_of(user.meta["val"])
 
 
-def _returned_order(result: fx.Node) -> tuple[int, ...] | None:
-    """The caller gets the strides that were traced, and to write those at once saves a copy."""
+def _is_observed(node: fx.Node) -> bool:
+    """Whether the program can tell how it lies in memory, since it or a view of it is returned or read by strides."""
+    if node in V.graph.user_visible_output_strides:
+        return True
+    views = (user for user in node.users if getattr(user.target, "is_view", False) or user.target is operator.getitem)
+    reads_strides = any(getattr(user.target, "__name__", "").startswith("as_strided") for user in node.users)
+    return reads_strides or any(map(_is_observed, views))
+
+
+def _observed_order(result: fx.Node) -> tuple[int, ...] | None:
+    """Such a tensor needs the strides that were traced, and to write those at once saves a copy."""
     first, *others = result.users or [result]
     final = first if first.target is launch.laid_out and not others else result
-    return launch.order_of(final.meta["val"]) if final in V.graph.user_visible_output_strides else None
+    return launch.order_of(final.meta["val"]) if _is_observed(final) else None
 
 
 def _is_unsettled(tensor: Any) -> bool:
@@ -193,7 +209,11 @@ def _laid_out(x: Any, order: Sequence[int]) -> Any:
         node = node.args[0]
     # Only siblings slice a formula's result before this, and they share no elements.
     is_shared_out = all(user.target is torch.ops.aten.slice.Tensor for user in node.users)
-    return x if node.target is operator.getitem and (len(node.users) == 1 or is_shared_out) else lowering.clone(x)
+    own = x if node.target is operator.getitem and (len(node.users) == 1 or is_shared_out) else lowering.clone(x)
+    if not _is_observed(V.graph.current_node):
+        return own
+    own = _require_strides(own, [*map(size_of, V.graph.current_node.meta["val"].stride())])
+    return own if isinstance(own, TensorBox) else TensorBox(own)
 
 
 def _first_of(like: Any, count: int, shape: Sequence[int]) -> Any:

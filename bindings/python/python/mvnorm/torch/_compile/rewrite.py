@@ -178,6 +178,11 @@ class Rewriter:
 
 
 def _evaluate(build: Builder, match: Match, text: str, inputs: dict[str, fx.Node]) -> list[fx.Node]:
+    if match.region.members[0].has_autograd and not match.has_gradient:
+        # Autograd would give the outputs a gradient, where the program's comparison or cast has none.
+        inputs = {
+            name: build.call(torch.detach, it) if example(it).requires_grad else it for name, it in inputs.items()
+        }
     values = " ".join([*inputs, *match.scalars]), [*inputs.values()], [*match.scalars.values()]
     results = build.call(torch.ops.mvnorm.evaluate.default, text, *values, *_sets(match), match.has_gradient)
     return [build.call(operator.getitem, results, index) for index in range(len(match.outputs))]

@@ -208,7 +208,7 @@ def _of_halves(halves: Sequence[Any], is_interleaved: bool, result: fx.Node, las
 def _sums(node: Any) -> Iterator[Sequence[tuple[Any, ...]]]:
     """Each way to read it as a sum of two terms, each of which is a tensor, its weight and a sign."""
     for name, sign in _SIGNS.items():
-        if terms := _operands(node, name):
+        if (terms := _operands(node, name)) and not example(node).is_complex():
             for first, second in product(*(permutations(_operands(term, "mul"), 2) for term in terms)):
                 yield from permutations([(*first, 1), (*second, sign)])
 

@@ -66,6 +66,9 @@ def siblings(first: Match, second: Match, slot: fx.Node) -> Siblings | None:
             differing += [name] if _view(port) != _view(other) else []
     if len(first.inputs) + len(first.outputs) + len(differing) >= _MAX_NAMES or low.args[0] not in program.holder:
         return None
+    # A formula's input may be a copy of the slice, whereas the call reads the whole.
+    if program.writers(low.args[0]):
+        return None
     return Siblings(first, second, axis, program.holder[low.args[0]], (dim, start, stop), tuple(differing))
 
 

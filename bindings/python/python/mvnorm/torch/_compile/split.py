@@ -119,7 +119,11 @@ def _show_casts(product: fx.Node) -> list[fx.Node]:
         return is_computed and dtype in _HALVES and example(arg).dtype == torch.float32
 
     with torch.set_grad_enabled(example(product).requires_grad):
-        product.args = tuple(build.cast(arg, dtype) if is_cast(arg) else arg for arg in product.args)
+        # Attention's fourth argument, its mask, may be f32 with no autocast.
+        product.args = (
+            *(build.cast(arg, dtype) if is_cast(arg) else arg for arg in product.args[:3]),
+            *product.args[3:],
+        )
     return build.nodes
 
 
@@ -237,7 +241,10 @@ def _asks_for_a_type(node: fx.Node) -> bool:
 def _is_a_question(node: fx.Node) -> bool:
     name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
     asks = name in ("size", "numel", "dim", "getattr") or name.lstrip("_").startswith(("is_", "are_"))
-    return asks and not isinstance(example(node), Tensor)
+    module = getattr(node.target, "__module__", None) or ""
+    # Anyone's operator can have such a name, and effects.
+    is_builtin = node.op == "call_method" or module in ("torch", "builtins") or module.startswith("torch._C")
+    return asks and is_builtin and not isinstance(example(node), Tensor)
 
 
 def _replace(node: fx.Node, value: fx.Node | int) -> None:

@@ -15,9 +15,10 @@ import torch
 from torch import fx
 
 from mvnorm.torch._match.algebra import Expression
-from mvnorm.torch._match.calls import example
+from mvnorm.torch._match.calls import arguments, example
 from mvnorm.torch._match.frame import Frame, Port
 from mvnorm.torch._match.program import Program, Step
+from mvnorm.torch._match.recorder import tensors_in
 from mvnorm.torch._match.region import Region, grow
 from mvnorm.torch._match.terms import STATISTICS, Shape, Term, Unfit
 from mvnorm.torch._match.text import Text, express
@@ -92,6 +93,8 @@ class Matcher:
 
     def _check(self, region: Region) -> None:
         frame = Frame(region)
+        if _has_gradient(frame) and any(_hides_a_stop(region, step) for step in region.members):
+            raise Unfit("uses a value whose gradient PyTorch stops")
         # Whether a formula's cast can stand for the program's depends on the values that reach it.
         if any(term.dtype == torch.int8 for term in region.terms()):
             express(region, frame.outputs, _has_gradient(frame), self._rounds_all)
@@ -124,6 +127,15 @@ class Matcher:
 
 def _has_gradient(frame: Frame) -> bool:
     return any(example(port.node).requires_grad for port in frame.outputs.values())
+
+
+def _hides_a_stop(region: Region, step: Step) -> bool:
+    """PyTorch takes no gradient through a fused norm's statistics, say. A formula stops only at a comparison."""
+    stopped = [
+        node for node, term in step.results.items() if term.dtype != torch.bool and not example(node).requires_grad
+    ]
+    reads_tracked = any(tensor.requires_grad for tensor in tensors_in(arguments(step.nodes[0])))
+    return reads_tracked and any(region.has(user) for node in stopped for user in node.users)
 
 
 class _Exposed(Unfit):

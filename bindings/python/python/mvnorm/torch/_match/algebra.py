@@ -80,7 +80,7 @@ class Algebra:
                 raise Unfit("may give -128, which a formula's int8 lacks")
             cast = Expression(op, (_unclamped(first),), detail, first.is_per_set, first.is_parameter)
             return self._made.setdefault((op, args, detail), cast)
-        if op == first.op == "+" and last.is_parameter and first.args[1].is_parameter and not first.is_parameter:
+        if op == first.op == "+" and _is_bias(last) and _is_bias(first.args[1]) and not first.is_parameter:
             # Two biases then take one addition for each element.
             return self.make("+", first.args[0], self.make("+", first.args[1], last))
         if op in ("mean_square", "amax") and first.op == "abs":
@@ -114,6 +114,11 @@ class Algebra:
                 if spread.op == "var" and spread.args == (_uncentred(value),):
                     return self.make("norm", *spread.args, epsilon)
         return None
+
+
+def _is_bias(value: Expression) -> bool:
+    """A number is none, since a program may add and subtract a large one in order to round."""
+    return value.is_parameter and value.has("input")
 
 
 def _is_exact(value: Expression, dtype: torch.dtype) -> bool:

@@ -103,6 +103,10 @@ def changes_state(node: fx.Node) -> bool:
     return is_call and not is_pytorchs_own(node) and not any(True for _ in tensors_in(example(node)))
 
 
+def switches_autograd(node: fx.Node) -> bool:
+    return _name(node) == "_set_grad_enabled"
+
+
 def transforms_begun(node: fx.Node) -> int:
     """1 where one of `torch.func`'s transforms or forward-mode AD begins, and -1 where it ends."""
     name = _name(node)

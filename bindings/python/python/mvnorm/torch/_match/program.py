@@ -27,6 +27,8 @@ class Step:
     position: int
     setting: object
     """Steps with different settings run under different modes, and stay apart."""
+    has_autograd: bool
+    """Whether gradients are enabled for it."""
     results: dict[fx.Node, Term] = field(default_factory=dict)
     terms: list[Term] = field(default_factory=list)
     """Those that it computes, each after its arguments. There are none if no formula can hold it."""
@@ -57,12 +59,14 @@ class Program:
         self._rewritten: dict[tuple[fx.Node, Step], Term] = {}
 
         changes = self._transforms = 0
+        has_autograd = torch.is_grad_enabled()
         with torch.no_grad(), calls.following_autocast() as follow:
             for node in graph.nodes:
                 follow(node)
                 changes += calls.changes_state(node)
                 self._transforms += calls.transforms_begun(node)
-                self._add(node, (changes, repr(node.meta.get("custom"))))
+                has_autograd = node.args[0] if calls.switches_autograd(node) else has_autograd
+                self._add(node, (changes, repr(node.meta.get("custom"))), has_autograd)
         altered = calls.altered(graph)
         for step in self.steps:
             if altered & storages([example(each) for each in _with_inputs(step.nodes)]):
@@ -76,13 +80,13 @@ class Program:
         everyone = [step for storage in storages(example(self.holder[term])) for step in self._writers[storage]]
         return [step for step in everyone if step.position > self.maker[term].position]
 
-    def _add(self, node: fx.Node, setting: object) -> None:
+    def _add(self, node: fx.Node, setting: object, has_autograd: bool) -> None:
         if calls.is_item(node):
             step = self.step_of[node.args[0]]
             step.nodes.append(node)
             value = self._values[node.args[0]][node.args[1]]
         else:
-            step = Step([node], self._positions[node], setting)
+            step = Step([node], self._positions[node], setting, has_autograd)
             self.steps.append(step)
             value = self._run(node, step)
         self.step_of[node], self._values[node] = step, value
