@@ -43,6 +43,15 @@ impl Graph {
         self.chosen(&choices, result)
     }
 
+    /// Takes the choices that hold for whole sets off `g`, and gives a function that puts them back on a value.
+    pub(super) fn within_set(&mut self, g: Id) -> (Id, impl Fn(&mut Self, Id) -> Id + use<>) {
+        let (choices, value) = self.choices(g);
+        let is_for_set = |choice: &Choice| choice.sides.iter().all(|&side| self.scope(side) <= Scope::Set);
+        let (of_sets, of_elements): (Vec<_>, Vec<_>) = choices.into_iter().partition(is_for_set);
+        let within = if of_sets.is_empty() { g } else { self.chosen(&of_elements, value) };
+        (within, move |graph: &mut Self, value| graph.chosen(&of_sets, value))
+    }
+
     pub(super) fn plus(&mut self, total: Option<Id>, share: Id) -> Id {
         let Some(total) = total else { return share };
         let [(own, a), (other, b)] = [total, share].map(|g| self.choices(g));

@@ -38,8 +38,11 @@ impl Lowering<'_> {
                 self.deliver(input, gradients[term]);
             }
             let Some(g) = gradients[term] else { continue };
+            // Rules that mix a set's elements would lose the choices, and let a NaN out of a branch that is not taken.
+            let (g, chosen) = self.graph.within_set(g);
             for (argument, share) in terms[term].arguments().into_iter().zip(self.shares(term, g).map_err(refuse)?) {
                 if let Some(share) = share {
+                    let share = chosen(&mut self.graph, share);
                     gradients[argument] = Some(self.graph.plus(gradients[argument], share));
                 }
             }

@@ -119,6 +119,8 @@ fn kinks_ties_and_casts_have_the_manuals_slopes() {
         ("max(x, a)", [[0.0, 0.5, 0.0, 0.5], [1.0, 0.5, 1.0, 0.5]]),
         ("(if x < a { 2 * x } else { 3 * a })", [[2.0, 0.0, 2.0, 0.0], [0.0, 3.0, 0.0, 3.0]]),
         ("(if amax(a) > 0 { x } else { 0 })", [[1.0; 4], [0.0; 4]]),
+        ("(if amax(a) > 9 { rms(ln(x * a)) * norm(ln(x)) } else { x })", [[1.0; 4], [0.0; 4]]),
+        ("(if amax(a) > 9 { var(ln(x)) + mean(sqrt(x * a)) + rotate(sqrt(x), 1) } else { a })", [[0.0; 4], [1.0; 4]]),
         ("(x * 1e6) as f16 as bf16", [[1e6; 4], [0.0; 4]]),
     ];
     on_every_device(|device| {
