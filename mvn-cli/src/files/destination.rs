@@ -73,8 +73,9 @@ impl Destination {
 
     /// An empty file that is deleted unless it is renamed, and the path to rename it to.
     fn draft(&self) -> Result<(NamedTempFile, PathBuf)> {
-        // A link stays, and the file behind it is replaced.
-        let target = fs::canonicalize(&self.path).or_else(|_| std::path::absolute(&self.path))?;
+        // A link stays, and the file behind it is replaced or made.
+        let behind = fs::read_link(&self.path).map_or(self.path.clone(), |link| self.path.with_file_name(link));
+        let target = fs::canonicalize(&behind).or_else(|_| std::path::absolute(&behind))?;
         let existing = fs::metadata(&target).ok();
         ensure!(existing.as_ref().is_none_or(fs::Metadata::is_file), "it is not a regular file");
         let folder = target.parent().context("it is in no folder")?;

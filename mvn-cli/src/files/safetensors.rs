@@ -72,6 +72,7 @@ pub fn write(mut file: impl Write, mut tensors: Vec<(&str, &Tensor)>) -> Result<
     tensors.sort_by_key(|(_, tensor)| Reverse(tensor.form.dtype().bytes()));
     let (mut infos, mut end) = (Vec::new(), 0);
     for (name, Tensor { form, .. }) in &tensors {
+        ensure!(*name != "__metadata__", "safetensors reserves the name {name}; rename that output");
         let dtype = DTYPES.iter().find(|(_, ours)| *ours == form.dtype()).map_or(Dtype::U8, |&(theirs, _)| theirs);
         let data_offsets = (end, end + form.bytes());
         infos.push(((*name).to_owned(), TensorInfo { dtype, shape: form.shape().to_vec(), data_offsets }));

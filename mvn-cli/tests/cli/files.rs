@@ -160,6 +160,17 @@ fn an_output_keeps_its_link_and_permissions() {
     symlink("real", folder.path("link.npy")).unwrap();
     folder.ok("run --random 4 -o link.npy");
     assert_eq!((folder.read("real"), mode("real")), (folder.read("new.npy"), 0o640));
+
+    symlink("later", folder.path("dangling.npy")).unwrap();
+    folder.ok("run --random 4 -o dangling.npy");
+    assert_eq!(folder.read("later"), folder.read("new.npy"));
+}
+
+#[test]
+fn the_name_that_safetensors_reserves_is_refused() {
+    let folder = Folder::new();
+    folder.fails("run --random 4 --formula __metadata__=rms(x) -o y.safetensors", "reserves the name __metadata__");
+    assert!(folder.names().is_empty());
 }
 
 #[cfg(target_os = "linux")]
