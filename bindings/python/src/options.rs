@@ -21,25 +21,24 @@ pub struct Options {
 impl Options {
     /// Fields are read by position, which costs a call far less than by name.
     pub fn read(fields: &Bound<'_, PyTuple>, step: Step) -> PyResult<Self> {
-        let field = |position| fields.get_borrowed_item(position);
-        let (axes, groups): (Option<Vec<isize>>, Option<isize>) = (field(0)?.extract()?, field(1)?.extract()?);
+        let (axes, groups): (Option<Vec<isize>>, Option<isize>) = (field(fields, 0)?, field(fields, 1)?);
         let groups = groups.map(usize::try_from).transpose().map_err(|_| error("groups is negative; use 1 or more"))?;
-        let channel_axis = Some(field(2)?.extract()?).filter(|&axis| groups.is_some() || axis != 1);
-        let activation: Option<PyBackedStr> = field(9)?.extract()?;
-        let mean = field(3)?.extract()?;
+        let channel_axis = Some(field(fields, 2)?).filter(|&axis| groups.is_some() || axis != 1);
+        let activation: Option<PyBackedStr> = field(fields, 9)?;
+        let mean = field(fields, 3)?;
         let norm = channel_axis
             .into_iter()
             .fold(over_sets(axes.as_deref(), groups)?, Norm::channel_axis)
             .mean(mean)
-            .variance(field(4)?.extract()?)
-            .epsilon_outside(field(6)?.extract()?)
-            .scale_offset(field(7)?.extract()?)
-            .round_before_scale(field(8)?.extract()?)
+            .variance(field(fields, 4)?)
+            .epsilon_outside(field(fields, 6)?)
+            .scale_offset(field(fields, 7)?)
+            .round_before_scale(field(fields, 8)?)
             .activation(parse_activation(activation.as_deref())?)
-            .nan_to_zero(field(11)?.extract()?)
-            .batch_invariant(field(12)?.extract()?)
+            .nan_to_zero(field(fields, 11)?)
+            .batch_invariant(field(fields, 12)?)
             .step(step);
-        Ok(Self { norm, formula: None, axes, mean, step, epsilon: field(5)?.extract()?, alpha: field(10)?.extract()? })
+        Ok(Self { norm, formula: None, axes, mean, step, epsilon: field(fields, 5)?, alpha: field(fields, 10)? })
     }
 
     pub fn with_formula(self, formula: &Formula) -> Self {
@@ -64,6 +63,15 @@ impl Options {
         let from_front = |&axis: &isize| if axis < 0 { rank.saturating_add_signed(axis) } else { axis as usize };
         self.axes.as_ref().map_or(1, |axes| axes.iter().map(from_front).min().unwrap_or(0)).min(rank)
     }
+}
+
+/// An error names the keyword.
+fn field<'py, T: FromPyObjectOwned<'py>>(fields: &Bound<'py, PyTuple>, position: usize) -> PyResult<T> {
+    fields.get_borrowed_item(position)?.extract::<T>().or_else(|cause| {
+        let (python, cause) = (fields.py(), Into::<PyErr>::into(cause));
+        let name = fields.getattr("_fields")?.get_item(position)?;
+        Err(PyErr::from_type(cause.get_type(python), format!("{name}: {}", cause.value(python))))
+    })
 }
 
 pub fn over_sets(axes: Option<&[isize]>, groups: Option<usize>) -> PyResult<Norm> {

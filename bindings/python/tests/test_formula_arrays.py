@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,41 @@ def test_views_of_a_packed_buffer_are_written_in_place(name: str) -> None:
     assert results["q2"] is q and results["k2"] is k
     assert_right(packed, np.stack([rms(host[:, 0]), rms(host[:, 1]) + host[:, 0], host[:, 2]], 1))
     assert packed[:, 2].tolist() == host[:, 2].tolist()
+
+
+@pytest.mark.parametrize("axes", [-1, 0, (0, 1)])
+def test_columns_lie_apart_whatever_the_sets_and_broadcasts(axes: Any) -> None:
+    packed, table = random(2, 5, 3, 16), random(5, 1)
+    inputs, text = {"x": packed[:, :, 0], "t": table}, "y = rms(x) * t"
+    wanted = packed.copy()
+    wanted[:, :, 1] = mvnorm.evaluate(text, inputs, axes=axes)["y"]
+    mvnorm.evaluate(text, inputs, axes=axes, out={"y": packed[:, :, 1]})
+    assert packed.tolist() == wanted.tolist()
+    with pytest.raises(mvnorm.Error, match="y overlaps x"):
+        mvnorm.evaluate(text, inputs, axes=axes, out={"y": packed.reshape(2, 5, 48)[..., 15:31]})
+
+
+def test_an_accepted_output_shares_no_element_with_an_input() -> None:
+    rng, memory, accepted = np.random.default_rng(0), random(400), 0
+    for _ in range(3000):
+        x, y = (
+            np.lib.stride_tricks.as_strided(
+                memory[rng.integers(30) :], (2, 3, 2), 4 * rng.choice([1, 2, 4, 8, 12, 24], 3)
+            )
+            for _ in range(2)
+        )
+        with suppress(mvnorm.Error):
+            mvnorm.evaluate("y = rms(x)", {"x": x}, out={"y": y})
+            assert x.__array_interface__["data"] == y.__array_interface__["data"] or not np.shares_memory(x, y)
+            accepted += np.may_share_memory(x, y)
+    assert accepted > 100
+
+
+def test_pytorchs_tensors_do_not_mix_with_other_arrays() -> None:
+    with pytest.raises(mvnorm.Error, match="y is PyTorch's"):
+        mvnorm.evaluate("y = rms(x)", {"x": random(2, 8)}, out={"y": torch.ones(2, 8)})
+    with pytest.raises(mvnorm.Error, match="one library"):
+        mvnorm.normalize(random(2, 8), scale=torch.ones(8, requires_grad=True))
 
 
 def test_numpys_scalars_and_awkward_arrays_are_inputs() -> None:

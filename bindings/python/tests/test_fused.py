@@ -135,6 +135,17 @@ def test_the_moments_of_eight_axes_merge() -> None:
     assert_near(merge_moments(torch.stack([moments(half) for half in x.chunk(2, -1)])), moments(x), 1e-5)
 
 
+def test_the_sum_beside_a_quantized_y_has_a_gradient(device: str) -> None:
+    x, residual = leaf(*SHAPE, device=device), leaf(*SHAPE, device=device)
+    (normalize(x, residual=residual, out_dtype=torch.int8)[1] * 3).sum().backward()
+    assert (x.grad == 3).all() and (residual.grad == 3).all()
+
+
+def test_an_option_of_the_wrong_type_is_named() -> None:
+    with pytest.raises(TypeError, match=r"^mean: .*bool"):
+        normalize(torch.randn(SHAPE), mean=0)
+
+
 def test_what_has_no_gradient_says_so() -> None:
     x = leaf(*SHAPE, device="cpu")
     for y in (normalize(x, moments=moments(x)), normalize(x, out_dtype=torch.float8_e4m3fn)[0]):

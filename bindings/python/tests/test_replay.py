@@ -214,3 +214,13 @@ def test_a_recording_keeps_no_tensor_alive() -> None:
     del x, weight, results, gradients
     gc.collect()
     assert not any(reference() is not None for reference in references)
+
+
+def test_an_option_that_is_a_tensor_is_read_at_each_call(device: str) -> None:
+    x = torch.randn(SHAPE, device=device)
+    for groups, eps, axes in zip(
+        torch.tensor([2, 4]), torch.tensor([0.25, 1.0]), torch.tensor([[1, 2], [2, 3]]), strict=True
+    ):
+        assert_close(ours.group_norm(x, groups), functional.group_norm(x, int(groups)))
+        assert_close(ours.layer_norm(x, (8,), eps=eps), functional.layer_norm(x, (8,), eps=float(eps)))
+        assert_close(*(ours.evaluate("y = rms(x)", {"x": x}, axes=each)["y"] for each in (axes, axes.tolist())))

@@ -97,13 +97,17 @@ impl Problem {
         if tensors.iter().any(|&(operand, _)| is_dense(operand)) {
             return false;
         }
-        let [(pitch, first), (other_pitch, second)] = tensors.map(|(operand, _)| {
-            let (bytes, row) =
-                (self.spec.dtype(operand).bytes() as u64, self.span(operand, Sizes { count: 1, ..sizes }));
-            (self.geometry.outer[operand].at(sizes.len).saturating_mul(bytes), row * bytes)
-        });
-        let distance = (i128::from(tensors[1].1) - i128::from(tensors[0].1)).checked_rem_euclid(pitch.into());
-        pitch == other_pitch
-            && distance.is_some_and(|it| i128::from(first) <= it && it + i128::from(second) <= pitch.into())
+        let bytes = |operand| self.spec.dtype(operand).bytes() as u64;
+        let dims = |operand| self.own_dims(operand, sizes).map(move |it| (it.0, it.1.saturating_mul(bytes(operand))));
+        // Cut memory into rows of some stride's length. Whole rows aside, each tensor must keep to its own columns.
+        dims(tensors[0].0).chain(dims(tensors[1].0)).any(|(_, pitch)| {
+            let [first, second] = tensors.map(|(operand, _)| {
+                let in_row = dims(operand).filter(|&(_, stride)| !stride.is_multiple_of(pitch));
+                let steps = in_row.map(|(size, stride)| size.saturating_sub(1).saturating_mul(stride));
+                i128::from(steps.fold(bytes(operand), u64::saturating_add))
+            });
+            let distance = (i128::from(tensors[1].1) - i128::from(tensors[0].1)).checked_rem_euclid(pitch.into());
+            distance.is_some_and(|it| first <= it && it + second <= pitch.into())
+        })
     }
 }

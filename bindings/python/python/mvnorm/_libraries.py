@@ -110,6 +110,10 @@ class NumPy(Strided):
         try:
             return super().export(array)
         except BufferError as refusal:
+            if not isinstance(array, numpy.ndarray):
+                raise _native.Error(
+                    f"cannot read a {type(array).__name__}: {refusal}; pass arrays of one library"
+                ) from None
             message = f"NumPy {numpy.__version__} cannot export an array of {array.dtype}: {refusal}"
             raise _native.Error(f"{message}; use f16 or f32, and NumPy 2.1 or later") from None
 
@@ -155,6 +159,8 @@ def check_array(name: str, array: Any) -> None:
 def check_output(name: str, array: Any) -> None:
     """Refuses what DLPack would let be written, though it must not be or is only a copy."""
     check_array(name, array)
+    if is_instance(array, "torch", "Tensor"):  # Autograd would not learn of the write.
+        raise _native.Error(f"{name} is PyTorch's, and the inputs are not; pass arrays of one library")
     is_numpy = is_instance(array, "numpy", "ndarray")
     if is_instance(array, "jax", "Array") or (is_numpy and not array.flags.writeable):
         raise _native.Error(f"{name} is read-only; pass an array that can be written, or leave it out")

@@ -37,7 +37,11 @@ impl Recording {
             }
             places.push((place, number));
         }
-        let outputs = &tensors[key.tensors.len()..];
+        let (arguments, outputs) = tensors.split_at(key.tensors.len());
+        let mut unlaunched = (0..arguments.len()).filter(|&number| places.iter().all(|place| place.1 != number));
+        if unlaunched.any(|number| may_be_an_option(&arguments[number]).unwrap_or(true)) {
+            return None;
+        }
         let requires_gradient =
             |output: &Bound<PyAny>| output.getattr(intern!(python, "requires_grad")).and_then(|it| it.is_truthy());
         places.first().filter(|&&(_, number)| number < key.tensors.len())?;
@@ -87,6 +91,13 @@ impl Recording {
         }
         self.result.filled(python, tensors)
     }
+}
+
+/// Python reads such a tensor where it wants a number or a list of axes, and a key does not have its values.
+fn may_be_an_option(tensor: &Bound<PyAny>) -> PyResult<bool> {
+    let python = tensor.py();
+    let is_float = tensor.call_method0(intern!(python, "is_floating_point"))?.is_truthy()?;
+    Ok(!is_float || tensor.call_method0(intern!(python, "numel"))?.extract::<u64>()? == 1)
 }
 
 fn blank_of(tensor: &Bound<PyAny>) -> PyResult<Py<PyTuple>> {

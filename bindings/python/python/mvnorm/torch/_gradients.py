@@ -48,7 +48,7 @@ def from_kept(
     finds_statistics: bool = False,
 ) -> Gradients:
     """Of x, the residual, the scale and the bias. `backward` takes what `_steps.backward` takes after `run`."""
-    if saved[-1] is None and not finds_statistics:
+    if saved[-1] is None and dy is not None and not finds_statistics:
         raise Error("a call with given moments or a quantized y has no gradient; run it under torch.no_grad()")
     (for_x, for_residual, for_scale, for_bias, *_), (options, dx_dtype, residual_shape) = needs, facts
     wanted = (for_x or for_residual, for_scale, for_bias)
