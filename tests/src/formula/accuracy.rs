@@ -32,8 +32,8 @@ pub const ACCURACY: [(Function, f64, &str); 14] = [
     (Function::Erf, 8.0, ""),
     (Function::Softplus, 16.0, ""),
     (Function::Tanh, 8.0, "2⁻²¹ where abs(v) ≥ 1/8"),
-    (Function::Sigmoid, 10.0, "−2v ulps where v < 0, and 2⁻¹¹⁹"),
-    (Function::Silu, 11.0, "−2v ulps where v < 0, and 2⁻¹¹⁹"),
+    (Function::Sigmoid, 10.0, "2 · abs(v) ulps and an absolute 2⁻¹¹⁹, where v < 0"),
+    (Function::Silu, 11.0, "2 · abs(v) ulps and an absolute 2⁻¹¹⁹, where v < 0"),
     (Function::Gelu, 1.0, "2⁻²⁰ · min(abs(v), 8)"),
     (Function::GeluTanh, 11.0, "2⁻²³ · min(abs(v), 8)"),
 ];

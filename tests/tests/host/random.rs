@@ -31,11 +31,6 @@ proptest! {
     fn on_sm_90(case in forward_call(SMALL)) {
         holds(&Simulated::sm_90(), &case)?;
     }
-
-    #[test]
-    fn on_other_architectures(case in forward_call(SMALL), device in select(Simulated::others())) {
-        holds(&device, &case)?;
-    }
 }
 
 proptest! {
@@ -54,6 +49,15 @@ proptest! {
     #[test]
     fn backward_on_sm_90(case in backward_call(SMALL)) {
         holds(&Simulated::sm_90(), &case)?;
+    }
+}
+
+proptest! {
+    #![proptest_config(random::config(75))]
+
+    #[test]
+    fn on_other_architectures(case in forward_call(SMALL), device in select(Simulated::others())) {
+        holds(&device, &case)?;
     }
 
     #[test]
