@@ -76,7 +76,7 @@ def test_group_norm_is_laid_out_as_this_version_does_on_a_gpu() -> None:
     wanted = "contiguous" if norm(x).is_contiguous() else "suggested"
     ours.patch(norm, exact_layouts=True)
     # PyTorch's build for the CPU cannot copy a GPU's tensor, even a fake one.
-    with mock.patch("mvnorm.torch._modules.replayed") as replayed:
+    with mock.patch.multiple("mvnorm.torch._modules", replayed=(replayed := mock.Mock()), is_plain=lambda _: True):
         norm(x)
     assert replayed.call_args.args[-1] == wanted
 
