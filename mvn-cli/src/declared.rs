@@ -59,22 +59,22 @@ pub struct Declared {
     #[arg(long = "input", value_name = "NAME[:TYPE][:SHAPE]", value_parser = input)]
     inputs: Vec<Input>,
     /// There is a scale; by default one for each channel, or else for each element of a set
-    #[arg(long, value_name = "SHAPE", require_equals = true)]
+    #[arg(long, value_name = "SHAPE")]
     scale: Option<Option<Shape>>,
     /// There is a bias, shaped by default like the default scale
-    #[arg(long, value_name = "SHAPE", require_equals = true)]
+    #[arg(long, value_name = "SHAPE")]
     bias: Option<Option<Shape>>,
     /// The type of scale and bias [default: x's]
     #[arg(long, value_name = "TYPE", value_parser = one_of(INPUT_TYPES))]
     scale_dtype: Option<DType>,
     /// There is a residual, shaped by default like x
-    #[arg(long, value_name = "SHAPE", require_equals = true)]
+    #[arg(long, value_name = "SHAPE")]
     residual: Option<Option<Shape>>,
     /// A quantized y has a given scale, not one computed for each set
     #[arg(long)]
     out_scale: bool,
     /// There is a dy, shaped by default like x, and with --residual a dsum, or a gradient of each of a formula's outputs; emit and bench then take the backward step
-    #[arg(long, value_name = "SHAPE", require_equals = true)]
+    #[arg(long, value_name = "SHAPE")]
     backward: Option<Option<Shape>>,
     /// The number of shards for --step merge [default: 2]
     #[arg(long, value_name = "N")]

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
+use std::iter::successors;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -10,6 +11,9 @@ use tempfile::NamedTempFile;
 use super::{npy, safetensors};
 use crate::names::list;
 use crate::tensor::{Form, Tensor};
+
+/// As many as Linux follows in a row.
+const MOST_LINKS: usize = 40;
 
 pub struct Destination {
     path: PathBuf,
@@ -74,7 +78,9 @@ impl Destination {
     /// An empty file that is deleted unless it is renamed, and the path to rename it to.
     fn draft(&self) -> Result<(NamedTempFile, PathBuf)> {
         // A link stays, and the file behind it is replaced or made.
-        let behind = fs::read_link(&self.path).map_or(self.path.clone(), |link| self.path.with_file_name(link));
+        let follow = |path: &PathBuf| fs::read_link(path).ok().map(|link| path.with_file_name(link));
+        let behind = successors(Some(self.path.clone()), follow).take(MOST_LINKS).find(|path| !path.is_symlink());
+        let behind = behind.context("its links lead to no file")?;
         let target = fs::canonicalize(&behind).or_else(|_| std::path::absolute(&behind))?;
         let existing = fs::metadata(&target).ok();
         ensure!(existing.as_ref().is_none_or(fs::Metadata::is_file), "it is not a regular file");

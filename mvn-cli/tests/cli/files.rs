@@ -161,9 +161,13 @@ fn an_output_keeps_its_link_and_permissions() {
     folder.ok("run --random 4 -o link.npy");
     assert_eq!((folder.read("real"), mode("real")), (folder.read("new.npy"), 0o640));
 
-    symlink("later", folder.path("dangling.npy")).unwrap();
+    symlink("later", folder.path("between")).unwrap();
+    symlink("between", folder.path("dangling.npy")).unwrap();
     folder.ok("run --random 4 -o dangling.npy");
     assert_eq!(folder.read("later"), folder.read("new.npy"));
+
+    symlink("circle.npy", folder.path("circle.npy")).unwrap();
+    folder.fails("run --random 4 -o circle.npy", "its links lead to no file");
 }
 
 #[test]

@@ -26,6 +26,7 @@ fn in_the_options() {
         ("--residual --sum-dtype half", "choose one of f16, bf16, f32\n"),
         ("--out-dtype u8", "choose one of f16, bf16, f32, f8e4m3, f8e5m2, i8\n"),
         ("--scale=5", "scale of shape [5] does not broadcast"),
+        ("--scale 5", "scale of shape [5] does not broadcast"),
         ("--scale-offset 1", "scale_offset needs a scale"),
         ("--scale-dtype f32", "--scale-dtype needs --scale or --bias"),
         ("--sum-dtype f32", "--sum-dtype needs a residual"),
@@ -36,6 +37,7 @@ fn in_the_options() {
         ("--backward --out-dtype i8", "a quantized y has no gradients; leave out --out-dtype i8"),
         ("--backward --step merge", "there are no gradients in steps"),
         ("--backward=5", "dy of shape [5] does not broadcast"),
+        ("--backward 5", "dy of shape [5] does not broadcast"),
         ("--step moments --stats", "--stats needs a step that normalizes"),
     ] {
         for command in ["run -o y.safetensors --random", "emit --shape", "bench --shape"] {
