@@ -51,7 +51,7 @@ def _rewrite(module: fx.GraphModule, compiler: Any, takes_all: bool, rewriter: R
     with calls.following_autocast() as follow:
         for node in graph.nodes:
             follow(node)
-            if getattr(node.target, "__name__", None) == "tag_activation_checkpoint":
+            if calls.name_of(node) == "tag_activation_checkpoint":
                 body = module.get_submodule(node.args[0].target)
                 yield from _rewrite(body, compiler, takes_all, Rewriter(may_keep_layouts=False))
 

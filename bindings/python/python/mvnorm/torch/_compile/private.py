@@ -28,7 +28,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from mvnorm._formulas import dense_strides, memory_order
 from mvnorm.torch import _formula_ops, _signature
 from mvnorm.torch._compile import launch
-from mvnorm.torch._match.calls import example
+from mvnorm.torch._match.calls import example, name_of
 from mvnorm.torch._match.recorder import tensors_in
 from mvnorm.torch._match.terms import size_of
 from mvnorm.torch._signature import usual
@@ -147,7 +147,7 @@ def _is_observed(node: fx.Node) -> bool:
     if node in V.graph.user_visible_output_strides:
         return True
     views = (user for user in node.users if getattr(user.target, "is_view", False) or user.target is operator.getitem)
-    reads_strides = any(getattr(user.target, "__name__", "").startswith("as_strided") for user in node.users)
+    reads_strides = any(name_of(user).startswith("as_strided") for user in node.users)
     return reads_strides or any(map(_is_observed, views))
 
 

@@ -225,8 +225,7 @@ def _is_tensor(node: Any) -> bool:
 
 
 def _name(node: fx.Node) -> str | None:
-    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", None)
-    return name if node.op.startswith("call") and calls.is_pytorchs_own(node) else None
+    return calls.name_of(node) if calls.is_pytorchs_own(node) else None
 
 
 def _source(half: fx.Node) -> fx.Node | None:

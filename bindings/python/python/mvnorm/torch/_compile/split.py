@@ -15,7 +15,15 @@ from torch.nn import functional
 
 from mvnorm.torch._compile.builder import Builder, aten
 from mvnorm.torch._compile.rotary import Respeller, Rotation
-from mvnorm.torch._match.calls import altered, changes_state, example, is_item, is_plain, is_pytorchs_own, storages
+from mvnorm.torch._match.calls import (
+    alteration_test,
+    changes_state,
+    example,
+    is_item,
+    is_plain,
+    is_pytorchs_own,
+    name_of,
+)
 from mvnorm.torch._match.terms import shape_of, size_of
 
 Rule = Callable[..., fx.Node | None]
@@ -134,10 +142,10 @@ def split_calls(graph: fx.Graph, may_draw: bool) -> Iterator[None]:
     With `may_draw`, dropout is split too, and so draws other numbers than eager PyTorch does.
     """
     rules, respeller = _RULES | ({functional.dropout: _dropout} if may_draw else {}), Respeller(graph)
-    splits, casts, unreliable = [], [], altered(graph)
+    splits, casts, is_altered = [], [], alteration_test(graph)
 
     def can_split(node: fx.Node) -> bool:
-        return _has_plain_examples(node) and not unreliable & storages([*map(example, (node, *node.all_input_nodes))])
+        return _has_plain_examples(node) and not is_altered(node)
 
     for node in list(graph.nodes):
         if node.target in _PRODUCTS and can_split(node):
@@ -239,7 +247,7 @@ def _asks_for_a_type(node: fx.Node) -> bool:
 
 
 def _is_a_question(node: fx.Node) -> bool:
-    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+    name = name_of(node)
     asks = name in ("size", "numel", "dim", "getattr") or name.lstrip("_").startswith(("is_", "are_"))
     module = getattr(node.target, "__module__", None) or ""
     # Anyone's operator can have such a name, and effects.

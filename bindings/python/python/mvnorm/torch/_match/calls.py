@@ -1,7 +1,7 @@
 """What kind of call a node of a traced graph is, and the fake tensors that the tracer left on it."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
@@ -12,11 +12,8 @@ from torch import Tensor, fx
 from mvnorm.torch._match.recorder import tensors_in, written_by
 
 # These change what autograd does, and call no operator that would show it.
-_AUTOGRAD_METHODS = frozenset({"backward", "detach_", "register_hook", "requires_grad_", "retain_grad"})
-_ALTERATIONS = frozenset({
-    *_AUTOGRAD_METHODS, "as_strided_", "resize_", "resize_as_", "set_", "squeeze_", "swapaxes_", "swapdims_", "t_",
-    "transpose_", "unsqueeze_",
-}) - {"backward"}  # fmt: skip
+_NEW_ROLES = frozenset({"detach_", "register_hook", "requires_grad_", "retain_grad"})
+_AUTOGRAD_METHODS = _NEW_ROLES | {"backward"}
 _WITHOUT_EFFECT = ("_log_api_usage_once", "_check", "_assert")
 _MODULES = ("_operator", "math", "torch._ops.aten", "torch._C._nn", "torch.nn.functional")
 
@@ -24,6 +21,11 @@ _MODULES = ("_operator", "math", "torch._ops.aten", "torch._C._nn", "torch.nn.fu
 def example(node: fx.Node) -> Any:
     """Dynamo and `make_fx` keep it under different keys."""
     return node.meta.get("example_value", node.meta.get("val"))
+
+
+def name_of(node: fx.Node) -> str:
+    """That of the method or the function that it calls, if any."""
+    return node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
 
 
 def arguments(node: fx.Node) -> tuple[Any, Any]:
@@ -88,34 +90,37 @@ def may_write(node: fx.Node) -> list[Tensor]:
     return [] if only_measures or node.op == "output" else list(tensors_in(arguments(node)))
 
 
-def altered(graph: fx.Graph) -> set[object]:
-    """The memory of the tensors that get another shape, or another role in autograd, after they were made.
+def alteration_test(graph: fx.Graph) -> Callable[[fx.Node], bool]:
+    """Tells whether a call has a tensor that gets another shape, or another role in autograd, after it was made.
 
     An example shows only how its tensor ended up. A hook must also see the gradient of the uses that came before it.
     """
-    names = {node: node.target if node.op == "call_method" else _name(node).partition(".")[0] for node in graph.nodes}
-    return storages([arguments(node)[0][:1] for node, name in names.items() if name in _ALTERATIONS])
+    altered = storages([arguments(node)[0][:1] for node in graph.nodes if _alters(name_of(node).partition(".")[0])])
+    return lambda node: not altered.isdisjoint(storages([*map(example, (node, *node.all_input_nodes))]))
+
+
+@cache
+def _alters(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") and not name.endswith("__") else None
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return name in _NEW_ROLES or any(torch.Tag.inplace_view in overload.tags for overload in overloads)
 
 
 def changes_state(node: fx.Node) -> bool:
     """Whether later calls may run otherwise because of it: without gradients, say, or on another stream."""
-    is_call = node.op in ("call_function", "call_method") and _name(node) not in _WITHOUT_EFFECT
+    is_call = node.op in ("call_function", "call_method") and name_of(node) not in _WITHOUT_EFFECT
     return is_call and not is_pytorchs_own(node) and not any(True for _ in tensors_in(example(node)))
 
 
 def switches_autograd(node: fx.Node) -> bool:
-    return _name(node) == "_set_grad_enabled"
+    return name_of(node) == "_set_grad_enabled"
 
 
 def transforms_begun(node: fx.Node) -> int:
     """1 where one of `torch.func`'s transforms or forward-mode AD begins, and -1 where it ends."""
-    name = _name(node)
+    name = name_of(node)
     begins = name.endswith("_increment_nesting") or name == "_enter_dual_level"
     return begins - (name.endswith("_decrement_nesting") or name == "_exit_dual_level")
-
-
-def _name(node: fx.Node) -> str:
-    return getattr(node.target, "__name__", "")
 
 
 @contextmanager
@@ -136,11 +141,11 @@ def following_autocast() -> Iterator[Any]:
                 torch.set_autocast_enabled(device, is_enabled)
 
         def follow(node: fx.Node) -> None:
-            if _name(node) == "_enter_autocast":
+            if name_of(node) == "_enter_autocast":
                 device = node.args[0]
                 before[node] = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
                 switch(*node.args)
-            elif _name(node) == "_exit_autocast" and node.args[0] in before:
+            elif name_of(node) == "_exit_autocast" and node.args[0] in before:
                 switch(*before[node.args[0]])
 
         yield follow

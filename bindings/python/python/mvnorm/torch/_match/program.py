@@ -67,9 +67,9 @@ class Program:
                 self._transforms += calls.transforms_begun(node)
                 has_autograd = node.args[0] if calls.switches_autograd(node) else has_autograd
                 self._add(node, (changes, repr(node.meta.get("custom"))), has_autograd)
-        altered = calls.altered(graph)
+        is_altered = calls.alteration_test(graph)
         for step in self.steps:
-            if altered & storages([example(each) for each in _with_inputs(step.nodes)]):
+            if any(map(is_altered, step.nodes)):
                 step.terms, step.obstacle = [], "has a tensor that gets a hook, or is reshaped or detached in place"
 
     def users(self, step: Step) -> set[Step]:
@@ -195,10 +195,6 @@ class Program:
             if term not in ends:
                 yield from [self.maker[term]] if term in self.maker else []
                 yield from self._makers(term.args, ends)
-
-
-def _with_inputs(nodes: list[fx.Node]) -> list[fx.Node]:
-    return [each for node in nodes for each in (node, *node.all_input_nodes)]
 
 
 def _for_tensors(function: Any, value: Any) -> Any:
