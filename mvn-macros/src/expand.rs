@@ -255,7 +255,7 @@ impl Items<'_> {
         let sizes = quote!(::core::option::Option::#batch, ::core::option::Option::#len);
         let (bytes, owned) = (result(size), result(quote!(#owner)));
         quote! {
-            /// The bytes of workspace that a call needs, which is mostly 0. They also serve every smaller batch.
+            /// The bytes of workspace that a call needs, which is mostly 0. They also serve smaller sizes.
             pub fn workspace_bytes(&self, #(#parameters)*) -> #bytes {
                 self.prepared.workspace_bytes(#sizes)
             }

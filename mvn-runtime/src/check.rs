@@ -152,18 +152,23 @@ pub(crate) fn sizes(
     };
     let batch = match (batch, problem.batch) {
         (Some(_), None) => return Err(Error::NotTaken { name: "batch", reason: "axis 0 is reduced" }),
+        (Some(2..), Some(1)) if problem.has_unclear_batch() => {
+            let reason = "a layout with a batch of 1, unlike one with ANY, does not say which inputs grow with it";
+            return Err(Error::NotTaken { name: "batch", reason });
+        }
         (None, Some(ANY)) => infer_batch(problem, len, lens.ok_or(Error::Open { name: "batch" })?)?,
         (given, declared) => given.or(declared).unwrap_or(1),
     };
     Ok(problem.sizes(batch, len))
 }
 
-/// The lead input tells the batch, unless it is broadcast or made of empty sets: then an output does.
+/// The lead input tells the batch, unless it is broadcast or made of empty sets: then an output does. A formula's
+/// backward step may have neither, so there any other tensor will do.
 fn infer_batch(problem: &Problem, len: usize, lens: &dyn Fn(Operand) -> u64) -> Result<usize, Error> {
     let (spec, lead) = (&problem.spec, problem.spec.lead());
     let input = Some(lead).filter(|&lead| spec.tensor(lead).scope == Scope::Element);
-    for operand in input.into_iter().chain(spec.outputs().filter(|&output| spec.tensor(output).usage == Usage::Stored))
-    {
+    let stored = spec.outputs().filter(|&output| spec.tensor(output).usage == Usage::Stored);
+    for operand in input.into_iter().chain(stored).chain(spec.tensors().filter(|_| problem.formula.is_some())) {
         let (given, first) = (lens(operand), problem.span(operand, problem.sizes(1, len)));
         return match problem.span(operand, problem.sizes(2, len)) - first {
             _ if given > 0 && first > MAX_SPAN => Err(problem.blame(operand, Flaw::TooLarge).into()),
@@ -176,7 +181,7 @@ fn infer_batch(problem: &Problem, len: usize, lens: &dyn Fn(Operand) -> u64) -> 
             each => Ok((given.saturating_sub(first) / each + 1) as usize),
         };
     }
-    if input.is_none_or(|input| lens(input) == 0) { Ok(0) } else { Err(Error::Open { name: "batch" }) }
+    if lens(lead) == 0 || problem.sets(problem.sizes(1, len)) == 0 { Ok(0) } else { Err(Error::Open { name: "batch" }) }
 }
 
 fn check_in_place(problem: &Problem, input: Operand, output: Operand, sizes: Sizes) -> Result<(), Error> {

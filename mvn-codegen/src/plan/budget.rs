@@ -49,8 +49,18 @@ impl Budget {
     /// It never falls as the count grows.
     #[inline]
     pub fn bytes(&self, sizes: Sizes) -> u64 {
-        let of_x = self.x_bytes.at(sizes.len).saturating_mul(sizes.count) / PARTS_OF_X;
-        self.least_bytes(sizes).saturating_add(of_x.min(MOST_SUBTOTAL_BYTES.saturating_sub(self.free_bytes)))
+        let of_x = self.part_of_x(sizes).min(MOST_SUBTOTAL_BYTES.saturating_sub(self.free_bytes));
+        self.least_bytes(sizes).saturating_add(of_x)
+    }
+
+    /// The same for the partials.
+    pub fn partial_bytes(&self, sizes: Sizes) -> u64 {
+        FREE_PARTIAL_BYTES + self.part_of_x(sizes)
+    }
+
+    #[inline]
+    fn part_of_x(&self, sizes: Sizes) -> u64 {
+        self.x_bytes.at(sizes.len).saturating_mul(sizes.count) / PARTS_OF_X
     }
 
     /// Without the part of x: the free bytes, and twice the gradients as f32.

@@ -119,6 +119,23 @@ impl Plan {
         if most > 0 { most + PARTIAL_BYTES } else { 0 }
     }
 
+    /// The bytes that also serve any smaller `len`. Such a call may take other kernels, so these are the bounds that
+    /// all kernels keep, unless calls can go without.
+    pub fn workspace_bytes_for_any_len(&self, sizes: Sizes) -> u64 {
+        let is_reached = |route: &&Route| {
+            route.len.min <= sizes.len
+                && *route.calls.lengths.start() <= self.measures.length(sizes.len)
+                && *route.calls.samples.start() <= self.measures.samples(sizes)
+        };
+        let bound = |route: &Route| {
+            let partials = route.sizings().any(|it| it.leaves_partials).then(|| self.budget.partial_bytes(sizes));
+            let subtotals = route.sizings().any(|it| it.subtotals.is_some()).then(|| self.budget.bytes(sizes));
+            route.bytes_for_sets(sizes) + partials.unwrap_or(0) + subtotals.unwrap_or(0) + PARTIAL_BYTES
+        };
+        let routes = self.routes.iter().filter(|route| route.has_workspace && self.needs_workspace());
+        routes.filter(is_reached).map(bound).fold(self.workspace_bytes(sizes), u64::max)
+    }
+
     /// The most that the route takes in a call of these sizes, or with a smaller count.
     fn bytes_of(&self, route: &Route, sizes: Sizes) -> u64 {
         let partials = route.sizings().map(|sizing| sizing.most_partials(sizes)).max().unwrap_or(0);

@@ -160,6 +160,13 @@ impl Problem {
         shape
     }
 
+    /// Whether a formula has an input of size 1 on the batch's axis, which might be for all samples or for each.
+    pub fn has_unclear_batch(&self) -> bool {
+        let whole = &self.domain.shape;
+        let is_unclear = |shape: &Vec<usize>| shape.len() == whole.len() && shape != whole;
+        self.formula.is_some() && self.declared.iter().filter_map(|it| it.shape.as_ref()).any(is_unclear)
+    }
+
     /// Whether the sets are groups of channels.
     pub fn is_grouped(&self) -> bool {
         self.domain.groups.is_some()

@@ -104,7 +104,8 @@ impl Problem {
             let [first, second] = tensors.map(|(operand, _)| {
                 let in_row = dims(operand).filter(|&(_, stride)| !stride.is_multiple_of(pitch));
                 let steps = in_row.map(|(size, stride)| size.saturating_sub(1).saturating_mul(stride));
-                i128::from(steps.fold(bytes(operand), u64::saturating_add))
+                let at_each_position = bytes(operand) * u64::from(self.spec.tensor(operand).fields);
+                i128::from(steps.fold(at_each_position, u64::saturating_add))
             });
             let distance = (i128::from(tensors[1].1) - i128::from(tensors[0].1)).checked_rem_euclid(pitch.into());
             distance.is_some_and(|it| first <= it && it + second <= pitch.into())

@@ -102,11 +102,12 @@ impl Prepared {
 
     /// The bytes of workspace that a call needs: mostly 0, and going forward at most 1% of x plus 1 MB.
     ///
-    /// `batch` and `len` are as in [`Args`]. The answer also serves every smaller batch.
+    /// `batch` and `len` are as in [`Args`]. The answer also serves every smaller batch and len.
     pub fn workspace_bytes(&self, batch: Option<usize>, len: Option<usize>) -> Result<usize, Error> {
         let sizes = sizes(&self.problem, batch, len, None)?;
         self.problem.spans(sizes)?;
-        Ok(self.plan.workspace_bytes(sizes) as usize)
+        let bytes = if self.problem.open_len { Plan::workspace_bytes_for_any_len } else { Plan::workspace_bytes };
+        Ok(bytes(&self.plan, sizes) as usize)
     }
 
     /// Allocates a workspace for the layout's sizes, and keeps it with the operation.

@@ -43,3 +43,17 @@ fn columns_of_one_buffer_may_lie_side_by_side_and_must_not_meet() {
         assert_eq!(launch([(0, 192), (256, 192), (4098, 192)]), refused("k", misaligned));
     });
 }
+
+#[test]
+fn no_output_may_lie_among_the_saved_values_of_a_set() {
+    with_stand_in(&[], || {
+        let formula: Formula = "y = norm(x); m = mean(x)".parse().unwrap();
+        let layout = Layout::default().input("x", F32, &[4, 64]).strides_of("m", &[4, 1]).saved();
+        let prepared = Norm::layer().formula(&formula).prepare(&cuda::open(0).unwrap(), &layout).unwrap();
+        let at = |bytes| Raw::<f32>::new(START + bytes, 256);
+        let args = Args::of(&formula).input("x", at(0)).output("y", at(1024)).output("saved", at(2048));
+        // SAFETY: the stand-in runs no kernel.
+        let outcome = unsafe { prepared.launch_raw(std::ptr::null_mut(), args.output("m", at(2052))) };
+        assert!(matches!(outcome, Err(Error::Argument { flaw: Flaw::Overlap { .. }, .. })), "{outcome:?}");
+    });
+}

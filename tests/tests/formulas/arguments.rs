@@ -2,7 +2,7 @@
 
 use mvn_runtime::DType::{F16, F32, F64, U8};
 use mvn_runtime::half::f16;
-use mvn_runtime::{ANY, Args, Cpu, Error, Flaw, Formula, HostBuffer, Layout, Norm, Simulator, SpecError};
+use mvn_runtime::{ANY, Args, Cpu, Error, Flaw, Formula, HostBuffer, Layout, Norm, Simulator, SpecError, Step};
 
 fn formula() -> Formula {
     "y = norm(x) * w * gain; centre = mean(x)".parse().unwrap()
@@ -155,4 +155,39 @@ fn a_value_per_set_may_be_updated_in_place_unless_elements_read_it() {
             assert_eq!((outcomes, running), ([outcome.clone(), outcome], wanted));
         }
     }
+}
+
+#[test]
+fn a_batch_of_one_grows_only_if_that_is_clear_of_every_input() {
+    let formula: Formula = "y = rms(x) * gate".parse().unwrap();
+    let run = |x: &[usize], gate: &[usize]| {
+        let (layout, mut y) = (Layout::default().input("x", F32, x).input("gate", F32, gate), [0f32; 8]);
+        let args = Args::of(&formula).x(&[2f32; 8]).input("gate", &[1f32, 1.0, 5.0, 5.0]).y(&mut y);
+        Norm::layer().formula(&formula).prepare(&Cpu, &layout)?.run(args.batch(2).epsilon(0.0)).map(|()| y)
+    };
+    assert!(matches!(run(&[1, 2, 2], &[1, 1, 2]), Err(Error::NotTaken { name: "batch", .. })));
+    assert_eq!(run(&[ANY, 2, 2], &[ANY, 1, 2]), Ok([1.0, 1.0, 1.0, 1.0, 5.0, 5.0, 5.0, 5.0]));
+    assert_eq!(run(&[ANY, 2, 2], &[1, 1, 2]), Ok([1.0; 8]));
+    assert_eq!(run(&[1, 2, 2], &[2]), Ok([1.0; 8]));
+}
+
+#[test]
+fn any_tensor_that_grows_can_tell_an_open_batch() {
+    let gradient_of_w = |text: &str, layout: Layout, inputs: &[(&str, &[f32])]| {
+        let (formula, mut dw): (Formula, _) = (text.parse().unwrap(), [0f32]);
+        let layout = layout.input("w", F32, &[1]).gradient("y", F32).gradient("w", F32);
+        let args = inputs.iter().fold(Args::of(&formula), |args, &(name, values)| args.input(name, values));
+        let prepared = Norm::layer().formula(&formula).step(Step::Backward).prepare(&Cpu, &layout)?;
+        prepared.run(args.output("dw", &mut dw)).map(|()| dw)
+    };
+    let rows = || Layout::default().input("x", F32, &[ANY, 2]);
+    let x: &[f32] = &[1.0, 3.0, 5.0, 7.0];
+    assert_eq!(gradient_of_w("y = mean(x) + w", rows(), &[("dy", &[1.0, 2.0])]), Ok([3.0]));
+    let one_row = rows().strides_of("x", &[0, 1]).input("h", F32, &[ANY, 2]);
+    assert_eq!(
+        gradient_of_w("y = mean(x + h) * w", one_row, &[("x", &x[..2]), ("h", x), ("dy", &[1.0; 2])]),
+        Ok([12.0])
+    );
+    let repeated = rows().strides_of("dy", &[0, 1]);
+    assert_eq!(gradient_of_w("y = mean(x) + w", repeated, &[("dy", &[1.0])]), Err(Error::Open { name: "batch" }));
 }

@@ -1,6 +1,7 @@
 //! What holds of the plans that serve sizes which change, with nothing run.
 
 use std::collections::HashSet;
+use std::iter::successors;
 
 use mvn_codegen::{Gpu, LenRange, Plan, Sink, Variant};
 use mvn_runtime::DType::BF16;
@@ -103,6 +104,37 @@ fn rows_of_an_open_len_use_a_workspace_only_if_they_have_one() {
         };
         assert_eq!((uses_it(0), uses_it(256), plan.needs_workspace()), (Some(false), Some(true), false));
     }
+}
+
+#[test]
+fn a_workspace_for_an_open_len_serves_every_smaller_call() {
+    let cases = [
+        Case::planar("planes", BF16, &[1, 128, 4096], 32).declaring(2, ANY),
+        Case::interleaved("pixels", BF16, &[1, 4096, 704], 32).declaring(1, ANY),
+        Case::layer("tokens", BF16, &[1, 4096, 1152]).declaring(1, ANY),
+    ];
+    let lens: Vec<_> = successors(Some(1), |len| Some(len + 1 + len / 8)).take_while(|&len| len < 1 << 21).collect();
+    each(&both_ways(cases.map(Case::affine).into()), |case| {
+        let problem = case.problem().unwrap();
+        gpus().try_for_each(|gpu| {
+            let (plan, mut needed) = (Plan::new(&problem, &gpu).unwrap(), vec![0; lens.len()]);
+            for batch in [1, 2, 8, 60] {
+                let mut most = 0;
+                for (&len, needed) in lens.iter().zip(&mut needed) {
+                    let sizes = problem.sizes(batch, len);
+                    most = most.max(*needed).max(plan.workspace_bytes(sizes) * u64::from(plan.needs_workspace()));
+                    let (given, x) = (plan.workspace_bytes_for_any_len(sizes), problem.span(Role::X, sizes) * 2);
+                    let for_sums = x / 100 + u64::from(gpu.multiprocessors) * (64 << 10) + 16 * 1152;
+                    let bound = x / 100 + 1_000_000 + for_sums * u64::from(problem.spec.is_backward());
+                    if !(most..=bound).contains(&given) {
+                        return Err(format!("sm_{}, {sizes:?}: {given} bytes are not in {most}..={bound}", gpu.sm));
+                    }
+                    *needed = most;
+                }
+            }
+            Ok(())
+        })
+    });
 }
 
 #[test]
