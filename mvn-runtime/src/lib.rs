@@ -78,7 +78,7 @@ pub use {cudarc, float8, half};
 /// For the code that [`mvn_kernel!`] writes.
 #[doc(hidden)]
 pub mod __private {
-    pub use mvn_codegen::{Embedded, Operand};
+    pub use mvn_codegen::{Embedded, MAX_OPERANDS, Operand};
 
     pub use crate::args::Argument;
     pub use crate::kept::Kept;

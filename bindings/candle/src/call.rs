@@ -1,6 +1,6 @@
 //! All that a device needs to know of one call.
 
-use candle_core::{Error, Result, StorageRef, Tensor};
+use candle_core::{Error, Result, Storage, Tensor};
 use mvn_runtime::__private::Argument;
 use mvn_runtime::{Args, Buffer, DType};
 
@@ -31,19 +31,18 @@ impl Call<'_> {
     }
 }
 
-/// An input's storage, locked for reading.
+/// Where an input lies.
 pub(crate) struct Input<'a> {
     pub name: &'a str,
     pub dtype: DType,
-    pub storage: StorageRef<'a>,
+    pub storage: &'a Storage,
     /// In bytes. That of an empty tensor may lie beyond the storage.
     pub offset: usize,
 }
 
 impl<'a> Input<'a> {
-    pub fn of(name: &'a str, tensor: &'a Tensor) -> Result<Self> {
+    pub fn of(name: &'a str, tensor: &Tensor, storage: &'a Storage) -> Result<Self> {
         let dtype = from_candle(tensor.dtype()).ok_or_else(|| Error::UnsupportedDTypeForOp(tensor.dtype(), "mvn"))?;
-        let (storage, layout) = tensor.storage_and_layout();
-        Ok(Self { name, dtype, storage, offset: layout.start_offset() * dtype.bytes() })
+        Ok(Self { name, dtype, storage, offset: tensor.layout().start_offset() * dtype.bytes() })
     }
 }

@@ -38,7 +38,7 @@ fn allocate(output: &Output, call: &Call) -> Computed {
 }
 
 fn bytes<'a>(input: &'a Input) -> Result<&'a [u8]> {
-    let all: &[u8] = match &*input.storage {
+    let all: &[u8] = match input.storage {
         Storage::Cpu(CpuStorage::U8(values)) => values,
         Storage::Cpu(CpuStorage::F16(values)) => cast_slice(values),
         Storage::Cpu(CpuStorage::BF16(values)) => cast_slice(values),

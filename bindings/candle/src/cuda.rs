@@ -63,7 +63,7 @@ fn bytes<'a>(input: &'a Input) -> Result<CudaView<'a, u8>> {
         // SAFETY: floats are plain bytes.
         unsafe { values.transmute(values.num_bytes()) }
     }
-    let all = match &*input.storage {
+    let all = match input.storage {
         Storage::Cuda(CudaStorage { slice: Slice::U8(values), .. }) => all(values),
         Storage::Cuda(CudaStorage { slice: Slice::F16(values), .. }) => all(values),
         Storage::Cuda(CudaStorage { slice: Slice::BF16(values), .. }) => all(values),

@@ -1,11 +1,14 @@
 //! A formula's two steps on candle's tensors.
 
+use arrayvec::ArrayVec;
 use candle_core::{DType, Device, Error, Result, Tensor, bail};
+use mvn_runtime::__private::MAX_OPERANDS;
 
 use crate::call::{Call, Input};
 use crate::dtype::{from_candle, is_float};
 use crate::form::{Batch, Form};
 use crate::graph::{self, Computed, constant};
+use crate::locks::Locks;
 use crate::portable::is_portable;
 use crate::sets::Sets;
 use crate::signature::Signature;
@@ -40,7 +43,19 @@ impl Operation {
         let saved = results.drain(self.text.outputs().count()..).next().map(constant);
         let inputs = inputs.iter().map(|input| input.cloned()).collect();
         let forward = Forward { operation: self.clone(), signature, batch, inputs, saved };
-        graph::record(results, &parents, move |outputs, gradients| forward.backward(outputs, gradients))
+        let results = graph::record(results, &parents, move |outputs, gradients| forward.backward(outputs, gradients))?;
+        let reads = self.reads();
+        let is_tracked = |output| named().any(|(name, input)| needs_gradient(input) && reads(output, name));
+        let outputs = self.text.outputs().zip(results);
+        Ok(outputs.map(|(name, result)| if is_tracked(name) { result } else { result.detach() }).collect())
+    }
+
+    /// Tells whether an output is computed from an input.
+    fn reads(&self) -> impl Fn(&str, &str) -> bool {
+        let (sources, operand) = (self.text.sources(), |name: &str| self.text.operand(name));
+        move |output, input| {
+            operand(output).zip(operand(input)).is_some_and(|(output, input)| sources[output].has(input))
+        }
     }
 
     fn run<'a>(
@@ -49,14 +64,16 @@ impl Operation {
         batch: &Batch,
         tensors: impl Iterator<Item = (&'a str, &'a Tensor)>,
     ) -> Result<Vec<Computed>> {
+        let tensors: ArrayVec<_, MAX_OPERANDS> = tensors.collect();
+        let locks = Locks::<MAX_OPERANDS>::of(tensors.iter().map(|&(_, tensor)| tensor));
         let (mut device, mut inputs) = (None, Vec::with_capacity(signature.inputs.len()));
-        for (name, tensor) in tensors {
+        for ((name, tensor), storage) in tensors.into_iter().zip(locks.storages()) {
             let first = *device.get_or_insert(tensor.device());
             if !tensor.device().same_device(first) {
                 let (lhs, rhs) = (first.location(), tensor.device().location());
                 return Err(Error::DeviceMismatchBinaryOp { lhs, rhs, op: "mvn" }.bt());
             }
-            inputs.push(Input::of(name, tensor)?);
+            inputs.push(Input::of(name, tensor, storage)?);
         }
         let call = Call { signature, batch, epsilon: self.epsilon, scalars: &self.scalars, inputs: &inputs };
         match device {
@@ -86,8 +103,10 @@ struct Forward {
 }
 
 impl Forward {
-    /// From the gradients of some `outputs`, those of the inputs that need one.
-    fn backward(&self, outputs: &[Tensor], given: Vec<Option<Tensor>>) -> Result<Vec<Computed>> {
+    /// From the gradients of some `outputs`, that of each tracked input.
+    ///
+    /// A `Var` that those outputs do not read gets none. Any other such input gets zeros, since candle would panic.
+    fn backward(&self, outputs: &[Tensor], given: Vec<Option<Tensor>>) -> Result<Vec<Option<Computed>>> {
         let text = &self.operation.text;
         // The runtime reads no fp8. In f32, such a gradient gets as far as the rule that says why there is none.
         // candle casts fp8 only on the CPU.
@@ -99,8 +118,15 @@ impl Forward {
         };
         let given = given.into_iter().map(|given| given.map(readable).transpose()).collect::<Result<Vec<_>>>()?;
 
-        let wanted = self.inputs.iter().map(|input| input.as_ref().filter(|input| needs_gradient(input)));
-        let gradients = wanted.chain(given.iter().map(Option::as_ref)).map(|tensor| from_candle(tensor?.dtype()));
+        let seeded = || text.outputs().zip(&given).filter_map(|(name, given)| given.as_ref().map(|_| name));
+        let reads = self.operation.reads();
+        let is_reached = |input| seeded().any(|output| reads(output, input));
+        let tracked = || self.inputs.iter().map(|input| input.as_ref().filter(|input| needs_gradient(input)));
+        let wanted: Vec<_> = (text.inputs().zip(tracked()))
+            .map(|(name, input)| input.filter(|input| !input.is_variable() || is_reached(name)))
+            .collect();
+        let gradients =
+            wanted.iter().copied().chain(given.iter().map(Option::as_ref)).map(|tensor| from_candle(tensor?.dtype()));
         let signature =
             Signature { gradients: gradients.collect(), is_portable: is_portable(), ..self.signature.clone() };
 
@@ -110,7 +136,10 @@ impl Forward {
             .chain(text.outputs().zip(outputs.iter().map(|output| Some(output).filter(|it| has_float_type(it)))))
             .chain(gradient_names.iter().map(String::as_str).zip(given.iter().map(Option::as_ref)))
             .chain([("saved", self.saved.as_ref())]);
-        self.operation.run(&signature, &self.batch, tensors.filter_map(|(name, tensor)| Some((name, tensor?))))
+        let tensors = tensors.filter_map(|(name, tensor)| Some((name, tensor?)));
+        let mut computed = self.operation.run(&signature, &self.batch, tensors)?.into_iter();
+        let of_tracked = tracked().zip(&wanted).filter(|(input, _)| input.is_some());
+        Ok(of_tracked.map(|(_, wanted)| wanted.and_then(|_| computed.next())).collect())
     }
 }
 

@@ -47,7 +47,7 @@ impl Fused {
         if x.rank() == 0 {
             bail!("x is a scalar, and needs an axis to be normalized")
         }
-        let residual = residual.map(|residual| expanded(residual, x)).transpose()?;
+        let residual = residual.map(|residual| aligned(residual, x)).transpose()?;
         let operands = Operands {
             x: float_type("x", x)?,
             residual: residual.as_ref().map(|residual| float_type("residual", residual)).transpose()?,
@@ -84,9 +84,12 @@ impl Fused {
     }
 }
 
-/// A view with x's shape. With groups, a formula would lay a residual with one axis along the channels.
-fn expanded(residual: &Tensor, x: &Tensor) -> Result<Tensor> {
-    if residual.shape() == x.shape() { Ok(residual.clone()) } else { residual.broadcast_as(x.shape()) }
+/// A view with x's rank. With groups, a formula would lay a residual with one axis along the channels.
+///
+/// It is not broadcast, since candle would then sum its gradient in its own type.
+fn aligned(residual: &Tensor, x: &Tensor) -> Result<Tensor> {
+    residual.layout().broadcast_as(x.shape())?;
+    (residual.rank()..x.rank()).try_fold(residual.clone(), |residual, _| residual.unsqueeze(0))
 }
 
 fn float_type(name: &str, tensor: &Tensor) -> Result<DType> {

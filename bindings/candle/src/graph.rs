@@ -22,8 +22,11 @@ use crate::relay::Relay;
 /// The contents of a dense tensor.
 pub(crate) type Computed = (Storage, Shape);
 
-/// From a node and its gradient, the gradient of each of its parents.
-type Backward = Box<dyn Fn(&Tensor, &Tensor) -> Result<Vec<Tensor>> + Send + Sync>;
+/// From a node and its gradient, those of its parents.
+type Backward = Box<dyn Fn(&Tensor, &Tensor) -> Result<Gradients> + Send + Sync>;
+
+/// One for each parent. Only a `Var` may go without.
+type Gradients = Vec<Option<Tensor>>;
 
 /// A tensor that has no gradient.
 pub(crate) fn constant((storage, shape): Computed) -> Tensor {
@@ -34,7 +37,7 @@ pub(crate) fn constant((storage, shape): Computed) -> Tensor {
 pub(crate) fn record(
     results: Vec<Computed>,
     parents: &[&Tensor],
-    backward: impl Fn(&[Tensor], Vec<Option<Tensor>>) -> Result<Vec<Computed>> + Send + Sync + 'static,
+    backward: impl Fn(&[Tensor], Vec<Option<Tensor>>) -> Result<Vec<Option<Computed>>> + Send + Sync + 'static,
 ) -> Result<Vec<Tensor>> {
     // Detached, since a result that its own node held would never be freed.
     let detached = Arc::new(OnceLock::<Vec<Tensor>>::new());
@@ -42,7 +45,8 @@ pub(crate) fn record(
     let step = move |own: &Tensor, gradients| {
         // As a constant, a gradient would make a second derivative silently wrong.
         let refuse = |_: &Tensor, _: &Tensor| bail!("mvn-candle's operations have no second derivative");
-        backward(held.wait(), gradients)?.into_iter().map(|gradient| node(gradient, &[own], Box::new(refuse))).collect()
+        let refusing = |gradient: Option<_>| gradient.map(|it| node(it, &[own], Box::new(refuse))).transpose();
+        backward(held.wait(), gradients)?.into_iter().map(refusing).collect()
     };
     let tensors = match <[Computed; 1]>::try_from(results) {
         Ok([only]) => {
@@ -58,13 +62,15 @@ pub(crate) fn record(
 fn joined(
     results: Vec<Computed>,
     parents: &[&Tensor],
-    step: impl Fn(&Tensor, Vec<Option<Tensor>>) -> Result<Vec<Tensor>> + Send + Sync + 'static,
+    step: impl Fn(&Tensor, Vec<Option<Tensor>>) -> Result<Gradients> + Send + Sync + 'static,
 ) -> Result<Vec<Tensor>> {
     let relay = Relay::new(results.len());
     let link = link(&relay, parents, step)?;
     let result_node = |(slot, result)| {
         let (relay, parent) = (relay.clone(), link.clone());
-        node(result, &[&link], Box::new(move |_, gradient| Ok(vec![send(&relay, &parent, slot, gradient.clone())?])))
+        let pass_on =
+            move |_: &Tensor, gradient: &Tensor| Ok(vec![Some(send(&relay, &parent, slot, gradient.clone())?)]);
+        node(result, &[&link], Box::new(pass_on))
     };
     results.into_iter().enumerate().map(result_node).collect()
 }
@@ -73,7 +79,7 @@ fn joined(
 fn link<T: Clone + Send + Sync + 'static>(
     relay: &Relay<T>,
     parents: &[&Tensor],
-    backward: impl Fn(&Tensor, Vec<Option<T>>) -> Result<Vec<Tensor>> + Send + Sync + 'static,
+    backward: impl Fn(&Tensor, Vec<Option<T>>) -> Result<Gradients> + Send + Sync + 'static,
 ) -> Result<Tensor> {
     let (blank, relay) = (relay.blank(parents[0].device())?, relay.clone());
     node(blank, parents, Box::new(move |own, tickets| backward(own, relay.receive(tickets)?)))
@@ -94,13 +100,13 @@ fn node((storage, shape): Computed, parents: &[&Tensor], backward: Backward) -> 
     if let [first, second, rest @ ..] = parents
         && rest.len() > 1
     {
-        let relay = Relay::<Vec<Tensor>>::new(1);
+        let relay = Relay::<Gradients>::new(1);
         let third = link(&relay, rest, |_, sent| Ok(sent.into_iter().flatten().flatten().collect()))?;
         let held = third.clone();
         let pass_on = move |own: &Tensor, gradient: &Tensor| {
             let mut gradients = backward(own, gradient)?;
             let rest = gradients.split_off(2);
-            gradients.push(send(&relay, &held, 0, rest)?);
+            gradients.push(Some(send(&relay, &held, 0, rest)?));
             Ok(gradients)
         };
         return node((storage, shape), &[first, second, &third], Box::new(pass_on));
@@ -161,6 +167,7 @@ impl CustomOp3 for Node {
         gradient: &Tensor,
     ) -> Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
         let mut gradients = (self.backward)(own, gradient)?.into_iter();
-        Ok((gradients.next(), gradients.next(), gradients.next()))
+        let mut next = || gradients.next().flatten();
+        Ok((next(), next(), next()))
     }
 }

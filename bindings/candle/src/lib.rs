@@ -1,8 +1,8 @@
 //! Normalization for candle that is one fused operation each way, on the CPU and on CUDA.
 //!
 //! A [`Formula`] is any normalization with the work around it. The layers stand in for candle-nn's, and have their
-//! constructors. Both take f16, bf16 and f32 with any strides, and give gradients. Metal tensors and second derivatives
-//! are errors.
+//! constructors. Both take f16, bf16 and f32 with any strides, and give gradients. Metal tensors are errors, and
+//! there are no second derivatives.
 //!
 //! ```
 //! use candle_core::{Device, Module, Tensor};
@@ -30,6 +30,7 @@ mod formula;
 mod fused;
 mod graph;
 mod layers;
+mod locks;
 mod options;
 mod portable;
 mod relay;

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use bytemuck::zeroed_vec;
-use candle_core::{DType, Error, Storage, StorageRef, Tensor, WithDType};
+use candle_core::{DType, Error, Storage, Tensor, WithDType};
 use mvn_runtime::cpu::Prepared;
 use mvn_runtime::half::{bf16, f16};
 use mvn_runtime::{ANY, Args, Cpu, Element, Layout, Norm};
@@ -12,6 +12,7 @@ use crate::cache::Cache;
 use crate::dtype::from_candle;
 use crate::form::MAX_RANK;
 use crate::graph::constant;
+use crate::locks::Locks;
 use crate::options::Options;
 
 /// Up to these bytes, a copy is the quickest new vector: glibc's cache for each thread does not serve zeroed memory.
@@ -79,30 +80,23 @@ fn run<T: Element + WithDType>(
     weight: &Tensor,
     bias: Option<&Tensor>,
 ) -> Option<Tensor> {
-    let locks = (Locked::of(x), Locked::of(weight), bias.map(Locked::of));
-    let (values, scale) = (locks.0.get::<T>()?.get(..x.elem_count())?, locks.1.get::<T>()?);
+    let locks = Locks::<3>::of([x, weight].into_iter().chain(bias));
+    let mut storages = locks.storages();
+    let mut elements_of = |tensor| elements::<T>(tensor, storages.next()?);
+    let (values, scale) = (elements_of(x)?, elements_of(weight)?);
     let mut y = if size_of_val(values) <= SMALL { values.to_vec() } else { zeroed_vec(values.len()) };
     // `Args` is large, and is built in place only if no branch comes between its setters.
     let args = || Args::new().batch(rows).epsilon(epsilon as f32).x(values).scale(scale);
-    let outcome = match &locks.2 {
-        Some(bias) => bias.get::<T>().map(|bias| prepared.run(args().bias(bias).y(&mut y)))?,
+    let outcome = match bias {
+        Some(bias) => elements_of(bias).map(|bias| prepared.run(args().bias(bias).y(&mut y)))?,
         None => prepared.run(args().y(&mut y)),
     };
     outcome.ok()?;
     Some(constant((Storage::Cpu(T::to_cpu_storage_owned(y)), x.shape().clone())))
 }
 
-/// A tensor's storage, and where the tensor starts in it.
-struct Locked<'a>(StorageRef<'a>, usize);
-
-impl<'a> Locked<'a> {
-    fn of(tensor: &'a Tensor) -> Self {
-        let (storage, layout) = tensor.storage_and_layout();
-        Self(storage, layout.start_offset())
-    }
-
-    fn get<T: WithDType>(&self) -> Option<&[T]> {
-        let Storage::Cpu(storage) = &*self.0 else { return None };
-        storage.as_slice().ok()?.get(self.1..)
-    }
+/// Those of a dense tensor on the CPU.
+fn elements<'a, T: WithDType>(tensor: &Tensor, storage: &'a Storage) -> Option<&'a [T]> {
+    let Storage::Cpu(storage) = storage else { return None };
+    storage.as_slice().ok()?.get(tensor.layout().start_offset()..)?.get(..tensor.elem_count())
 }

@@ -22,7 +22,7 @@ use mistake::Mistake;
 pub(crate) use options::spell;
 pub use term::{Aggregate, Normalization, Term, TermId};
 
-use crate::{Operand, SpecError};
+use crate::{Operand, Operands, PerOperand, SpecError};
 
 /// A normalization with what surrounds it, parsed from a text such as `y = rms(x) * weight * silu(gate)`.
 ///
@@ -107,6 +107,21 @@ impl Formula {
     #[doc(hidden)]
     pub fn terms(&self) -> &[Term] {
         &self.0.terms
+    }
+
+    /// For each output, the inputs from which it is computed.
+    #[doc(hidden)]
+    pub fn sources(&self) -> PerOperand<Operands> {
+        let (mut of_terms, mut of_outputs) = (Vec::<Operands>::new(), PerOperand::default());
+        for term in &self.0.terms {
+            let own = if let &Term::Input(input) = term { input.into() } else { Operands::default() };
+            let all = term.arguments().iter().fold(own, |all, &argument| all | of_terms[argument]);
+            if let &Term::Output(output, _) = term {
+                of_outputs[output] = all;
+            }
+            of_terms.push(all);
+        }
+        of_outputs
     }
 
     /// Each operand with its name, and whether it is an output.

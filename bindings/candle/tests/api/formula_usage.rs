@@ -1,9 +1,11 @@
 //! Formulas: the types of results, unusual backward passes, and mistakes.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
 
-use candle_core::{CpuStorage, CustomOp1, DType, Device, Layout, Result, Shape, Tensor, Var};
-use mvn_candle::Formula;
+use candle_core::{CpuStorage, CustomOp1, DType, Device, Layout, Module, Result, Shape, Tensor, Var};
+use mvn_candle::{Formula, LayerNorm};
 
 use crate::common::{assert_refused, on_each_device, values};
 
@@ -98,14 +100,32 @@ fn the_graph_ends_with_the_results() -> Result<()> {
 }
 
 #[test]
-fn an_input_that_the_loss_does_not_depend_on_gets_zeros() -> Result<()> {
+fn an_input_that_the_loss_does_not_depend_on_gets_nothing_or_zeros() -> Result<()> {
     let formula = Formula::new("a = rms(x); b = rms(z)")?;
     on_each_device(|device| {
-        let z = Var::from_tensor(&values(&[4], 0, device)?)?;
-        let [a, _] = formula.evaluate(&[("x", &values(&[4], 1, device)?), ("z", &z.tanh()?)])?;
+        let (x, z) = (Var::from_tensor(&values(&[4], 1, device)?)?, Var::from_tensor(&values(&[4], 0, device)?)?);
+        let [a, _] = formula.evaluate(&[("x", &x), ("z", &z.tanh()?)])?;
         assert_eq!(gradient(&a, &z)?, [0.0; 4]);
+        let [a, _] = formula.evaluate(&[("x", &x), ("z", &z)])?;
+        assert!(a.backward()?.get(&z).is_none());
+        let [a, b] = formula.evaluate(&[("x", &x.as_detached_tensor()), ("z", &z)])?;
+        assert_eq!((a.track_op(), b.track_op()), (false, true));
         Ok(())
     })
+}
+
+#[test]
+fn a_storage_that_is_read_twice_may_be_set_by_another_thread() -> Result<()> {
+    let (formula, start) = (Formula::new("y = rms(a) * b")?, values(&[2, 8], 0, &Device::Cpu)?);
+    let (packed, (done, finished)) = (Var::from_tensor(&start)?, mpsc::channel());
+    let (a, b) = (packed.as_detached_tensor().get(0)?, packed.as_detached_tensor().get(1)?);
+    let layer = LayerNorm::new(a.clone(), b.clone(), 0.0);
+    let reader = thread::spawn(move || {
+        let call = |_| formula.evaluate::<1>(&[("a", &a), ("b", &b)]).and(layer.forward(&a)).map(drop);
+        done.send((0..1000).try_for_each(call))
+    });
+    thread::spawn(move || while !reader.is_finished() && packed.set(&start).is_ok() {});
+    finished.recv_timeout(Duration::from_secs(60)).expect("the threads are deadlocked")
 }
 
 #[test]

@@ -72,6 +72,19 @@ fn only_tracked_inputs_get_gradients() -> Result<()> {
 }
 
 #[test]
+fn a_loss_on_the_sum_reaches_only_its_terms_and_is_summed_in_f32() -> Result<()> {
+    on_each_device(|device| {
+        let variable = |shape: &[usize]| Var::from_tensor(&values(shape, 0, device)?.to_dtype(DType::BF16)?);
+        let (x, residual, weight, bias) = (variable(&[4096, 8])?, variable(&[8])?, variable(&[8])?, variable(&[8])?);
+        let layer = LayerNorm::new(weight.as_tensor().clone(), bias.as_tensor().clone(), EPS);
+        let store = layer.forward_residual(&x, &residual)?.1.backward()?;
+        assert_eq!(store.get(&residual).unwrap().to_dtype(DType::F32)?.to_vec1::<f32>()?, [4096.0; 8]);
+        assert_eq!([&x, &weight, &bias].map(|input| store.get(input).is_some()), [true, false, false]);
+        Ok(())
+    })
+}
+
+#[test]
 fn an_empty_batch_gives_an_empty_result() -> Result<()> {
     on_each_device(|device| {
         let x = values(&[2, 4, 8], 0, device)?;
