@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import exact
@@ -150,11 +151,38 @@ def compiled_strips() -> None:
     ours = compiled(lambda **call: distributed.normalize(**call), work := Work(), dynamic=dist.get_rank() == 0)
     assert_follows_the_whole(image(), STRIPS, -2, {"groups": 3, "activation": "silu"}, ours)
     work.assert_is_mvns("normalize_shard", "evaluate_backward")
+    # The graphs hold every collective: the check's, the moments' and the sums'.
+    assert len(work.sent) == 3
 
 
 @on_both
 def test_compiled(run: Run) -> None:
     run(compiled_strips)
+
+
+def with_inductor(cache: str) -> None:
+    """Inductor orders independent calls by the sizes of their buffers, and drops those whose results are empty.
+
+    Products of matrices need no C++ compiler.
+    """
+    group, rank = dist.new_group(PAIR), dist.get_rank()
+    if rank not in PAIR:
+        return
+
+    def calls(q: Tensor, k: Tensor, v: Tensor, weights: list[Tensor]) -> list[Tensor]:
+        q, k, v = (distributed.normalize(x, process_group=group) for x in (q, k, v))
+        return [q @ weights[0], k @ weights[1], weights[2] @ v]
+
+    widths = (33, 32, 8) if rank == PAIR[0] else (32, 32, 0)
+    shards = [random(64, width) * (index + 1) + rank for index, width in enumerate(widths)]
+    weights = [random(widths[0], 8), random(widths[1], 8), random(8, 64)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", cache)
+        assert_close(torch.compile(calls, fullgraph=True)(*shards, weights), calls(*shards, weights))
+
+
+def test_inductor_keeps_ranks_with_uneven_and_empty_shards_in_step(tmp_path: Path) -> None:
+    on_gloo(with_inductor, str(tmp_path))
 
 
 def pair() -> None:
@@ -183,12 +211,21 @@ def disagreements() -> None:
         ({"groups": 3}, {"x": x[:, :3]}, "rank 2 has 2 samples of 3 channels"),
         ({"groups": 3}, {"groups": 4}, "rank 2 has a mistake"),
         ({}, {"x": x.double()}, "rank 2 has a mistake"),
+        ({}, {"activation": "none"}, r"rank 2 has a mistake \(there is no activation"),
+        ({}, {"scale": x[0, 0, :3]}, r"rank 2 has a mistake \(scale .* x of shape \[2, 6, 4\]"),
+        ({}, {"out_dtype": torch.int8}, "rank 2 has a mistake .* needs an out_scale"),
+        ({}, {"residual": x, "sum_dtype": torch.float16}, "rank 2 has a mistake .* drop sum_dtype"),
+        ({}, {"bias": 1.0}, r"rank 2 has a mistake \(expected a tensor"),
         ({}, {"mean": False}, "rank 2 has .* mean=False"),
         ({}, {"eps": 0.5}, "rank 2 has .* eps=0.5"),
         ({}, {"x": x.clone().requires_grad_()}, "rank 2 has .* a gradient of x"),
     ]:
         with pytest.raises(mvnorm.Error, match=message):
             distributed.normalize(**{"x": x} | usual | (odd if dist.get_rank() == 2 else {}))
+    # A graph finds the runtime's mistakes when it runs. With any other, the call is not compiled.
+    for odd in {"activation": "none"}, {"sum_dtype": torch.float16}:
+        with pytest.raises(mvnorm.Error, match="rank 2 has a mistake"):
+            torch.compile(distributed.normalize, backend="eager")(x, **odd if dist.get_rank() == 2 else {})
     # They are still in step, and may spell the same sets differently.
     assert_close(distributed.normalize(x, axes=2 if dist.get_rank() else -1), F.layer_norm(x, [4]))
 
@@ -201,6 +238,8 @@ def refusals() -> None:
     x = random(2, 4).requires_grad_()
     with pytest.raises(mvnorm.Error, match="drop sum_dtype"):
         distributed.normalize(x, residual=x, sum_dtype=torch.bfloat16)
+    with pytest.raises(mvnorm.Error, match="there is no activation"):
+        distributed.normalize(x, activation="none")
     with pytest.raises(mvnorm.Error, match="no second derivative"):
         torch.autograd.grad(distributed.normalize(x).sum(), x, create_graph=True)
     with pytest.raises(mvnorm.Error, match="quantized y has no gradient"):

@@ -88,6 +88,44 @@ def test_whole_sets_need_no_collective(run: Run) -> None:
     run(whole_sets)
 
 
+def with_residual(x: Tensor, residual: Tensor) -> Any:
+    return mvn.normalize(x, residual=residual)
+
+
+def unusual_shards() -> None:
+    """An axis of one element, and the strided shards that a view makes."""
+    norm, weight = layer_norms(mvn.layer_norm), placed(random(8), R)
+    added = formula("sum = (x + h) as f32; y = rms(sum)", "x h")
+    x = placed(random(1, 4, 8), Shard(0))
+    placements, work = compare(norm, layer_norms(F.layer_norm), x, weight, placed(random(8), R))
+    assert placements[:3] == of_one(Shard(0), Shard(0), P) and not work.sent
+    assert compare(GATED, GATED, x, *[placed(random(1, 1, 8), R) for _ in range(2)], weight)[0][0] == (Shard(0),)
+    compare(with_residual, with_residual, placed(random(4, 1, 8), Shard(1)), placed(random(1, 8), R))
+    # In the whole call h has all the elements, and on a rank that has none it is broadcast.
+    compare(added, added, placed(random(1, 8, dtype=torch.float16), Shard(0)), placed(random(8), R))
+
+    whole, residual, dy = random(3, 16, 8)
+    try:
+        x = placed(whole.view(2, 8, 8), Shard(1)).flatten(0, 1).requires_grad_()
+    except RuntimeError:
+        # Older versions of PyTorch have no such view.
+        return
+    want = F.layer_norm(whole.requires_grad_() + residual, [8])
+    wanted = want, *torch.autograd.grad(want, whole, dy)
+    for call in with_residual, formula("y = norm(x + h)", "x h"):
+        with watched() as work:
+            y = listed(call(x, placed(residual, R)))[0]
+            got = y, *torch.autograd.grad(y, x, placed(dy, R))
+        assert not work.sent and all(result.placements == x.placements for result in got)
+        assert (x + y).placements == (x + x).placements
+        assert_close([result.full_tensor() for result in got], wanted)
+
+
+@on_both
+def test_unusual_shards_stay_where_they_are(run: Run) -> None:
+    run(unusual_shards)
+
+
 def cut_sets() -> None:
     x, weight = placed(random(3, UNEVEN), Shard(1)), random(UNEVEN)
     inputs = x, placed(weight, Shard(0)), placed(weight + 1, R)
@@ -161,11 +199,19 @@ def test_fused_forms(run: Run) -> None:
 
 
 def second_derivatives() -> None:
-    def penalty(x: Tensor, weight: Tensor) -> Tensor:
-        return torch.autograd.grad(mvn.rms_norm(x, [8], weight).sin().sum(), x, create_graph=True)[0]
+    def penalty(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda x, weight: torch.autograd.grad(function(x, weight).sin().sum(), x, create_graph=True)[0]
 
-    for axis in 0, 1:
-        compare(penalty, penalty, placed(random(4, 8), Shard(axis)), placed(random(8), R))
+    rows, grouped = penalty(lambda x, w: mvn.rms_norm(x, [8], w)), penalty(lambda x, w: mvn.group_norm(x, 4, w))
+    rotated = penalty(lambda *inputs: formula("let n = rms(x) * w; y = n + rotate(n, 2)", "x w")(*inputs)["y"])
+    for call, shape, axis in [
+        (rows, (UNEVEN, 8), 0),
+        (rows, (4, 8), 1),
+        (rotated, (UNEVEN, 8), 1),
+        (grouped, (2, 8, UNEVEN, 3), 1),
+        (grouped, (2, 8, UNEVEN, 3), 2),
+    ]:
+        compare(call, call, placed(random(*shape), Shard(axis)), placed(random(8), R))
 
 
 def test_second_derivatives() -> None:
@@ -208,10 +254,35 @@ def formulas() -> None:
     m = mvn.evaluate("y = norm(x); m = mean(x)", {"x": x}, out={"y": x})["m"]
     assert_close([x.full_tensor(), m.full_tensor()], [exact.normalize(whole).float(), whole.mean(1, True)])
 
+    text = "let n = rms(x); scales = amax(n) / 127; q = (n / scales) as i8"
+    for given in P, Shard(1):
+        got = mvn.evaluate(text, {"x": placed(whole, given)}, out={"scales": placed(random(UNEVEN, 1), Shard(0))})
+        assert got["q"].placements == (R,)
+        assert_close([tensor.full_tensor() for tensor in got.values()], listed(mvn.evaluate(text, {"x": whole})))
+    with pytest.raises(Error, match="scales is Partial"):
+        mvn.evaluate(text, {"x": x}, out={"scales": placed(random(UNEVEN, 1), P)})
+
 
 @on_both
 def test_formulas(run: Run) -> None:
     run(formulas)
+
+
+def refused_gradients() -> None:
+    """One rank has a seed that is not zero, and another has an empty one."""
+    x, seed = placed(random(UNEVEN, 8), Shard(0)).requires_grad_(), torch.eye(UNEVEN, 1, device=device())
+    call = formula("y = rms(x); a = amax(y)", "x")
+    with pytest.raises(Error, match="`amax` has no gradient"):
+        call(x)["a"].backward(placed(seed, Shard(0)))
+    # As a compiler passes it for an output that the loss does not use.
+    dy = placed(random(UNEVEN, 8), Shard(0))
+    with_zeros = torch.autograd.grad(listed(call(x)), x, [dy, placed(seed * 0, Shard(0))])
+    assert_close(with_zeros[0].full_tensor(), torch.autograd.grad(call(x)["y"], x, dy)[0].full_tensor())
+
+
+@on_both
+def test_all_ranks_refuse_a_gradient_or_none_does(run: Run) -> None:
+    run(refused_gradients)
 
 
 def compiled_calls() -> None:
@@ -308,6 +379,13 @@ def oddities() -> None:
         mvn.layer_norm(x, [4], weight)
     with implicit_replication():
         assert_close(mvn.layer_norm(x, [4], weight).full_tensor(), F.layer_norm(whole, [4], weight))
+        for channels, cut in (4, Shard(0)), (1, Shard(1)):
+            ours, theirs, batch = mvn.BatchNorm1d(channels), nn.BatchNorm1d(channels), random(8, channels, 3)
+            assert_close(ours(placed(batch, cut)).full_tensor(), theirs(batch))
+            assert_close(ours.state_dict(), theirs.state_dict())
+    for step in mvn.normalize, mvn.moments:
+        with pytest.raises(Error, match="4 groups do not divide 10 channels"):
+            step(placed(random(2, 10, 3), Shard(1)), groups=4)
     with pytest.raises(Error, match="two meshes"):
         mvn.layer_norm(x, [4], placed(weight, R, R))
     with pytest.raises(Error, match=r"shape \[7, 4\] does not broadcast"):

@@ -66,12 +66,13 @@ def _evaluate(
         return {name: out.get(name, output) for name, output in zip(output_names, outputs, strict=True)}
 
     call = (formula, " ".join([*tensors, *scalars]), list(tensors.values()), [*scalars.values()])
-    if not out:
+    if not out or any([type(tensor) in _dispatch.SHARDED_STEPS for tensor in every]):
         if stand_ins.is_compiled():
             stand_ins.use_direct_launches()
         # `torch.jit.trace` checks that it gets the same graph with gradients off.
         outputs = torch.ops.mvnorm.evaluate(*call, *sets, is_recorded and not torch.jit.is_tracing())
-        return dict(zip(output_names, outputs, strict=False))
+        results = dict(zip(output_names, outputs, strict=False))
+        return results | _copied(results, out) if out else results
     if torch.jit.is_tracing():
         raise Error("torch.jit.trace would lose the writes to out; leave it out, or use torch.export")
     missing = [name for name in output_names if name not in out]
@@ -80,6 +81,19 @@ def _evaluate(
     written = {name: out[name] if name in out else results[name] for name in output_names}
     torch.ops.mvnorm.evaluate_into(*call, list(written.values()), *sets)
     return written
+
+
+def _copied(results: dict[str, Tensor], out: Mapping[str, Any]) -> dict[str, Tensor]:
+    """For DTensors, which may be sharded otherwise than the results are."""
+    for name, output in out.items():
+        result = results[name]
+        if type(output) not in _dispatch.SHARDED_STEPS or type(result) not in _dispatch.SHARDED_STEPS:
+            raise Error(f"{name} and the inputs are not all DTensors; convert them with DTensor.from_local")
+        if (output.dtype, output.shape) != (result.dtype, result.shape):
+            raise Error(f"{name} is {output.dtype} {list(output.shape)}; pass {result.dtype} {list(result.shape)}")
+        if any([placement.is_partial() for placement in output.placements]):
+            raise Error(f"{name} is Partial, and an output is not a sum over ranks; replicate or shard it")
+    return {name: output.copy_(results[name]) for name, output in out.items()}
 
 
 def split(inputs: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, float]]:

@@ -6,13 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from mvnorm import _formulas
-from mvnorm._native import Error
-from mvnorm.torch import _formula_ops, _signature
+from mvnorm.torch import _formula_ops, _interpreter, _signature
 from mvnorm.torch._sharding import Along, Frame, Sharding
-from mvnorm.torch._signature import Blank, Signature
+from mvnorm.torch._signature import Blank, Signature, usual
 
 
 class _FormulaSharding(Sharding):
@@ -30,6 +28,7 @@ class _FormulaSharding(Sharding):
         leads = sorted(leads, key=lambda lead: -len([axis for axis in lead[1] if axis is not None]))
         super().__init__(frame, leads, frame.reduced)
         # Where an axis has one element left, an input that is broadcast along it can pass for one with the whole shape.
+        # If the axis has only one, it passes in the whole call, and not on the ranks that have none.
         thin = {axis for axis in self.cuts if axis is not None and self.leaves_one(axis)}
         cases = [axes for count in range(len(thin)) for axes in combinations(thin, count + 1)]
         if any([traits(_thinned(frame, signature, axes)) != traits(signature) for axes in cases]):
@@ -43,15 +42,32 @@ class _FormulaSharding(Sharding):
         return self.joined(local, blank.shape, along, order, is_sum=is_sum)
 
 
+def _resized(frame: Frame, signature: Signature, sizes: Mapping[int | None, int]) -> dict[str, tuple[int, ...]]:
+    """The inputs' shapes, with other `sizes` for some axes."""
+    return {name: tuple(map(sizes.get, frame.broadcast(shape), shape)) for name, shape in signature.shapes.items()}
+
+
+def _with_shapes(signature: Signature, shapes: Mapping[str, Sequence[int]], groups: int | None) -> Signature:
+    inputs = [(name, getattr(torch, dtype), shapes[name], strides or ()) for name, dtype, _, strides in signature.forms]
+    sets = (signature.sets[0], groups, *signature.sets[2:])
+    is_concrete = all([isinstance(size, int) for shape in shapes.values() for size in shape])
+    return _signature.of_inputs(signature.text, sets, tuple(inputs), is_concrete)
+
+
 def _thinned(frame: Frame, signature: Signature, axes: Sequence[int]) -> Signature:
-    """The call with one element along each of the axes."""
-    inputs = []
-    for name, dtype, shape, strides in signature.forms:
-        along = frame.broadcast(signature.shapes[name])
-        shape = tuple([1 if axis in axes else size for axis, size in zip(along, shape, strict=True)])
-        inputs.append((name, getattr(torch, dtype), shape, strides or ()))
-    groups = 1 if frame.channel_axis in axes else signature.sets[1]
-    return _signature.of_inputs(signature.text, (signature.sets[0], groups, *signature.sets[2:]), tuple(inputs), True)
+    """The call with one element along each of the axes, or with none if it had one."""
+    sizes: dict[int | None, int] = {axis: 0 if frame.whole[axis] == 1 else 1 for axis in axes}
+    shapes = {name: tuple(map(usual, shape)) for name, shape in _resized(frame, signature, sizes).items()}
+    return _with_shapes(signature, shapes, 1 if frame.channel_axis in axes else signature.sets[1])
+
+
+def _own_shapes(frame: Frame, sharding: Sharding, signature: Signature, seed: Tensor) -> dict[str, tuple[int, ...]]:
+    """Of this rank's parts of the inputs, from its part of any output's gradient."""
+    # Every output runs along each axis that is cut, though along the channels it may have a value for each group.
+    sizes: dict[int | None, int] = dict(zip(frame.output(seed.dim()), seed.shape, strict=True))
+    if frame.channel_axis is not None:
+        sizes[frame.channel_axis] = frame.whole[frame.channel_axis] // sharding.parts(frame.channel_axis)
+    return _resized(frame, signature, {cut: sizes[cut] for cut in sharding.cuts if cut is not None})
 
 
 def _along(frame: Frame, signature: Signature, tensors: Mapping[str, Tensor]) -> list[tuple[Tensor, Along]]:
@@ -79,20 +95,6 @@ def evaluate(text: str, names: str, tensors: Sequence[Tensor], scalars: Sequence
     return [sharding.filled(blank, local, along) for (blank, along), local in zip(outputs, found, strict=True)]
 
 
-def evaluate_into(
-    text: str, names: str, tensors: list[Tensor], scalars: list[float], outputs: list[Tensor], *sets: Any
-) -> None:
-    """An output may be sharded otherwise than its inputs are, so it is copied."""
-    signature = _formula_ops.of_forward(text, names, tensors, scalars, *sets)[0]
-    for (name, blank), output in zip(signature.outputs.items(), outputs, strict=True):
-        if not isinstance(output, DTensor) or not any([isinstance(tensor, DTensor) for tensor in tensors]):
-            raise Error(f"{name} and the inputs are not all DTensors; convert them with DTensor.from_local")
-        if (output.dtype, output.shape) != (blank.dtype, blank.shape):
-            raise Error(f"{name} is {output.dtype} {list(output.shape)}; pass {blank.dtype} {list(blank.shape)}")
-    for output, result in zip(outputs, evaluate(text, names, tensors, scalars, *sets), strict=True):
-        output.copy_(result)
-
-
 def evaluate_backward(text: str, forms: str, sizes: list[int], names: str, *rest: Any) -> list[Tensor]:
     tensors, scalars, seeded, given, saved, wanted, *sets = rest
     signature = _formula_ops.of_backward(text, forms, sizes, tuple(sets))
@@ -107,22 +109,68 @@ def evaluate_backward(text: str, forms: str, sizes: list[int], names: str, *rest
 
     sharding = _FormulaSharding(frame, [*read, statistics, *seeds], signature, operands)
     local_read, local_seeds = ([sharding.local(*tensor) for tensor in some] for some in (read, seeds))
+    local_sizes = [size for shape in _own_shapes(frame, sharding, signature, local_seeds[0]).values() for size in shape]
 
-    # Every output runs along each axis that is cut, though along the channels it may have a value for each group.
-    part: dict[int | None, int] = dict(zip(seeds[0][1], local_seeds[0].shape, strict=True))
-    if frame.channel_axis is not None:
-        part[frame.channel_axis] = frame.whole[frame.channel_axis] // sharding.parts(frame.channel_axis)
-    inputs = {name: frame.broadcast(shape) for name, shape in signature.shapes.items()}
-    local_sizes = [
-        part[axis] if axis is not None and axis in sharding.cuts else size
-        for name, shape in signature.shapes.items()
-        for axis, size in zip(inputs[name], shape, strict=True)
-    ]
+    # The operator refuses some seeds unless they are zero, and reads no more of them. All ranks must decide alike.
+    refused = signature.derivation.step(tuple(seeded.split()), tuple(wanted.split()), saved is not None).refusals
+    for index in map(seeded.split().index, refused):
+        local_seeds[index] = local_seeds[index].float().any().float()
+        for group in sharding.groups_along(frame.sets):
+            local_seeds[index] = group.gather(local_seeds[index])
+
     found = torch.ops.mvnorm.evaluate_backward(
         text, forms, local_sizes, names, local_read, scalars, seeded, local_seeds, sharding.local(*statistics), wanted,
         *sharding.sets(signature),
     )  # fmt: skip
     return [
-        sharding.filled(signature.gradients[name], gradient, inputs[name], is_sum=True)
+        sharding.filled(signature.gradients[name], gradient, frame.broadcast(signature.shapes[name]), is_sum=True)
         for name, gradient in zip(wanted.split(), found, strict=True)
     ]
+
+
+def interpret(
+    signature: Signature,
+    tensors: dict[str, Tensor],
+    scalars: dict[str, float],
+    seeds: dict[str, Tensor],
+    wanted: Sequence[str],
+) -> dict[str, Tensor]:
+    """`_interpreter.backward`, on this rank's whole sets."""
+    frame = Frame(signature.whole, signature.options)
+    read, given = _along(frame, signature, tensors), _along(frame, signature, seeds)
+    sharding = Sharding(frame, [*read, *given], frame.reduced)
+    own_tensors, own_seeds = (
+        {name: _Local.apply(tensor, along, sharding) for name, (tensor, along) in zip(names, some, strict=True)}
+        for names, some in ((tensors, read), (seeds, given))
+    )
+    shapes = _own_shapes(frame, sharding, signature, next(iter(own_seeds.values())))
+    part = _with_shapes(signature, shapes, sharding.options.groups)
+    found = _interpreter.of_part(signature, part, own_tensors, scalars, own_seeds, wanted)
+    return {
+        name: _Summed.apply(own, frame.broadcast(signature.shapes[name]), sharding, signature.shapes[name])
+        for name, own in found.items()
+    }
+
+
+class _Local(torch.autograd.Function):
+    """`Sharding.local`. This and `_Summed` are each other's gradients, so derivatives of every order pass through."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, along: Along, sharding: Sharding) -> Any:
+        ctx.call = along, sharding, tensor.shape
+        return sharding.local(tensor, along).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return _Summed.apply(gradient, *ctx.call), None, None
+
+
+class _Summed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, along: Along, sharding: Sharding, shape: Sequence[int]) -> Tensor:
+        ctx.call = along, sharding
+        return sharding.joined(local.detach(), shape, along, is_sum=True)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return _Local.apply(gradient, *ctx.call), None, None, None

@@ -72,4 +72,7 @@ def gradients(ctx: Any, *rest: Any) -> Gradients:
 def _summed_to(dx: Tensor, shape: torch.Size, options: Options) -> Tensor:
     if options.groups is not None and len(shape) == 1:
         dx = dx.movedim(options.channel_axis, -1)
+    if dx.dim() > len(shape) and hasattr(dx, "placements"):
+        # `sum_to_size` drops these axes with a view, which a DTensor refuses beside a sharded axis of one element.
+        dx = dx.sum(tuple(range(dx.dim() - len(shape))))
     return dx.sum_to_size(shape)

@@ -74,6 +74,9 @@ _STATISTICS: dict[str, Callable[[Tensor, Sequence[int]], Tensor]] = {
     "Sum": lambda v, axes: v.sum(axes, True),
 }
 
+SHARDED: dict[type, Callable[..., dict[str, Tensor]]] = {}
+"""`_sharding_rules` adds the step for DTensors, whose views cannot cross a cut."""
+
 
 def backward(
     signature: Signature,
@@ -84,7 +87,21 @@ def backward(
     wanted: Sequence[str],
 ) -> dict[str, Tensor]:
     """Like `_formula_steps.backward`. It measures the sets again, so that its results depend on `tensors` alone."""
-    derivation, sets = signature.derivation, _Sets(signature)
+    if step := SHARDED.get(type(next(iter(seeds.values())))):
+        return step(signature, tensors, scalars, seeds, wanted)
+    return of_part(signature, signature, tensors, scalars, seeds, wanted)
+
+
+def of_part(
+    signature: Signature,
+    part: Signature,
+    tensors: dict[str, Tensor],
+    scalars: dict[str, float],
+    seeds: dict[str, Tensor],
+    wanted: Sequence[str],
+) -> dict[str, Tensor]:
+    """The step for a `part` of the call that has whole sets. All parts take the same graph, even an empty one."""
+    derivation, sets = signature.derivation, _Sets(signature, part)
     step = derivation.step(tuple(seeds), tuple(wanted), False).allowed()
     number = partial(torch.full, (), dtype=torch.float32, device=next(iter(seeds.values())).device)
     inputs = derivation.respelled({name: sets.aligned(tensor.float()) for name, tensor in tensors.items()})
@@ -98,8 +115,8 @@ def backward(
         "Apply": lambda function, *arguments: _FUNCTIONS[function](*arguments),
         "Round": _rounded,
         "Reduce": sets.reduce,
-        "BlockMax": lambda size, v: _block_max(size, v.expand(signature.whole)),
-        "Rotate": lambda distance, v: _rotated(distance, v.expand(signature.whole)),
+        "BlockMax": lambda size, v: _block_max(size, v.expand(part.whole)),
+        "Rotate": lambda distance, v: _rotated(distance, v.expand(part.whole)),
     }
     values: list[Tensor] = []
     for kind, detail, arguments in step.nodes():
@@ -107,19 +124,19 @@ def backward(
 
     results, gradients = {name: (values[node], is_summed) for name, node, is_summed in step.results()}, {}
     for name in wanted:
-        (value, is_summed), (shape, _, dtype) = results[f"d{derivation.spelling[name]}"], signature.gradients[name]
-        gradients[name] = (sets.summed_to if is_summed or not sets.count else _shaped)(value, shape).to(dtype)
+        (value, is_summed), (shape, _, dtype) = results[f"d{derivation.spelling[name]}"], part.gradients[name]
+        gradients[name] = (sets.summed_to if is_summed or 0 in part.whole else _shaped)(value, shape).to(dtype)
     return gradients
 
 
 class _Sets:
     """With groups, a value of a set is repeated for each of its channels."""
 
-    def __init__(self, signature: Signature) -> None:
-        self._whole, options = signature.whole, signature.options
+    def __init__(self, signature: Signature, part: Signature) -> None:
+        self._whole, options = part.whole, part.options
         self._axes: Any = options.axes
         self._groups, self._channel_axis = options.groups, options.channel_axis % len(self._whole)
-        self.count = math.prod(self._whole) // max(math.prod(options.sets(self._whole)), 1)
+        self.count = math.prod(signature.whole) // max(math.prod(signature.options.sets(signature.whole)), 1)
 
     def aligned(self, tensor: Tensor) -> Tensor:
         """An input."""

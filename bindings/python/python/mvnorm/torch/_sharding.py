@@ -21,6 +21,8 @@ from mvnorm.torch._exchange import Group
 
 # For each axis of a tensor, the axis of the whole shape that it runs along.
 Along = tuple[int | None, ...]
+# Newer versions of PyTorch clear this field for a view's strided shards, and gather operands that differ in it.
+_STRIDES_ARE_AN_ORDER = "use_strided_shard_as_shard_order"
 
 
 class Frame:
@@ -40,10 +42,9 @@ class Frame:
         """The axes of an input. A shard could hide a size that does not fit, so that is refused here."""
         rank = len(self.whole)
         axes = [self.channel_axis] if self.channel_axis and len(shape) == 1 else range(rank - len(shape), rank)
-        along = tuple([None if size == 1 else axis for axis, size in zip(axes, shape, strict=True)])
-        if len(shape) > rank or any([a is not None and n != self.whole[a] for a, n in zip(along, shape, strict=True)]):
+        if len(shape) > rank or any([n != 1 and n != self.whole[a] for a, n in zip(axes, shape, strict=True)]):
             raise Error(f"a tensor of shape {list(shape)} does not broadcast to x's, {list(self.whole)}; reshape it")
-        return along
+        return tuple([axis if size == self.whole[axis] else None for axis, size in zip(axes, shape, strict=True)])
 
     def output(self, rank: int) -> Along:
         """The axes of an output that keeps the reduced ones, unless it has a value for each group."""
@@ -58,15 +59,31 @@ class Sharding:
         self.mesh = sharded[0][0].device_mesh
         self._is_member = self.mesh.get_coordinate() is not None
         self.cuts: list[int | None] = []
+        # The placement that each cut follows. PyTorch's views make shards that are strided.
+        self._models: list[Any] = []
+        strided = {d: tensor for tensor, _ in sharded for d, p in enumerate(tensor.placements) if _is_strided(p)}
+        self._is_viewed = any([not getattr(tensor._spec, _STRIDES_ARE_AN_ORDER, True) for tensor in strided.values()])
         for dimension in range(self.mesh.ndim):
             placed = [(self._on_mesh(tensor).placements[dimension], along) for tensor, along in sharded]
-            axes = [along[placement.dim] for placement, along in placed if type(placement) is Shard]
-            allowed = [a for a in axes if a is not None and a not in uncut and self._keeps_groups(a, dimension)]
-            self.cuts.append(allowed[0] if allowed and self._is_member else None)
+            # PyTorch's redistribution can misplace elements if several dimensions are strided.
+            offers = [
+                (along[p.dim], p) for p, along in placed if type(p) is Shard or (_is_strided(p) and len(strided) == 1)
+            ]
+            allowed = [(a, p) for a, p in offers if a is not None and a not in uncut and self._can_cut(a, p, dimension)]
+            cut, model = allowed[0] if allowed and self._is_member else (None, None)
+            self.cuts.append(cut)
+            self._models.append(model)
 
-    def _keeps_groups(self, axis: int, dimension: int) -> bool:
-        groups = self._frame.options.groups or 1
-        return axis != self._frame.channel_axis or groups % (self.parts(axis) * self.mesh.size(dimension)) == 0
+    def _can_cut(self, axis: int, placement: Any, dimension: int) -> bool:
+        frame, parts = self._frame, self.parts(axis) * self.mesh.size(dimension)
+        if axis == frame.channel_axis:
+            # The runtime refuses groups that do not divide the channels, but a shard could hide that from it.
+            groups = frame.options.groups or 1
+            return type(placement) is Shard and groups % parts == 0 and frame.whole[axis] % groups == 0
+        # PyTorch reads uneven strided shards in two ways.
+        return type(placement) is Shard or (
+            axis in frame.sets and frame.whole[axis] % (parts * placement.split_factor) == 0
+        )
 
     def _dimensions(self, axes: Collection[int | None]) -> list[int]:
         return [dimension for dimension, cut in enumerate(self.cuts) if cut is not None and cut in axes]
@@ -93,8 +110,10 @@ class Sharding:
     @property
     def groups(self) -> list[Group]:
         """Those among whose ranks each set is divided."""
-        dimensions = self._dimensions(self._frame.reduced)
-        return [Group(self.mesh.get_group(d).group_name, self.mesh.size(d)) for d in dimensions]
+        return self.groups_along(self._frame.reduced)
+
+    def groups_along(self, axes: Collection[int | None]) -> list[Group]:
+        return [Group(self.mesh.get_group(d).group_name, self.mesh.size(d)) for d in self._dimensions(axes)]
 
     def local(self, tensor: Tensor | None, along: Along | None = None) -> Any:
         """This rank's part of a tensor, which by default is an input."""
@@ -122,13 +141,17 @@ class Sharding:
             local = local.permute(order).contiguous().movedim(tuple(range(len(order))), tuple(order))
         placements = self._placements(along, Partial() if is_sum else Replicate())
         # `from_local` takes longer than all the rest of a call. A tracer's sizes may be symbols, which cannot be kept.
-        describe = _remembered_spec if type(local) is Tensor else _spec
-        spec = describe(self.mesh, id(self.mesh), placements, tuple(shape), tuple(order), local.dtype)
+        form = (self.mesh, id(self.mesh), placements, tuple(shape), tuple(order), local.dtype)
+        # Dynamo cannot rebuild a spec that is marked as a view's.
+        spec = _remembered_spec(*form, self._is_viewed) if type(local) is Tensor else _spec(*form, False)
         return DTensor(local, spec, requires_grad=False)
 
     def _placements(self, along: Along, other: Placement) -> tuple[Placement, ...]:
         return tuple(
-            [Replicate() if cut is None else Shard(along.index(cut)) if cut in along else other for cut in self.cuts]
+            [
+                Replicate() if cut is None else _moved(model, along.index(cut)) if cut in along else other
+                for cut, model in zip(self.cuts, self._models, strict=True)
+            ]
         )
 
     def _on_mesh(self, tensor: Tensor) -> DTensor:
@@ -145,12 +168,29 @@ class Sharding:
         return DTensor.from_local(tensor.detach(), self.mesh)
 
 
+def _is_strided(placement: Placement) -> bool:
+    """PyTorch keeps the class private."""
+    return hasattr(placement, "split_factor")
+
+
+def _moved(shard: Any, axis: int) -> Any:
+    """The same placement, for another axis of a tensor."""
+    return Shard(axis) if type(shard) is Shard else type(shard)(axis, split_factor=shard.split_factor)
+
+
 def _spec(
-    mesh: Any, _identity: int, placements: Any, shape: Sequence[int], order: Sequence[int], dtype: torch.dtype
+    mesh: Any,
+    _identity: int,
+    placements: Any,
+    shape: Sequence[int],
+    order: Sequence[int],
+    dtype: torch.dtype,
+    is_viewed: bool,
 ) -> DTensorSpec:
     """Meshes of the same ranks are equal even if their process groups differ, so the key has the mesh's identity."""
     strides = _formulas.dense_strides(shape, order or range(len(shape)))
-    return DTensorSpec(mesh, placements, TensorMeta(torch.Size(shape), strides, dtype))
+    marks: dict[str, Any] = {_STRIDES_ARE_AN_ORDER: False} if is_viewed else {}
+    return DTensorSpec(mesh, placements, TensorMeta(torch.Size(shape), strides, dtype), **marks)
 
 
 _remembered_spec = lru_cache(maxsize=1024)(_spec)

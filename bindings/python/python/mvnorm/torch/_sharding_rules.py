@@ -14,9 +14,8 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 
 from mvnorm import _formulas
-from mvnorm._native import Error
 from mvnorm._options import Options
-from mvnorm.torch import _dispatch, _exchange, _formula_sharding, _layouts, _ops, _steps
+from mvnorm.torch import _dispatch, _exchange, _formula_sharding, _interpreter, _layouts, _ops, _steps
 from mvnorm.torch._gradients import Gradients
 from mvnorm.torch._sharding import Frame, Sharding
 
@@ -142,11 +141,6 @@ def merge_moments(shards: Tensor) -> Tensor:
     )
 
 
-@_rule
-def normalize_shard(*_: Any) -> None:
-    raise Error("distributed.normalize takes a rank's own shard; pass a DTensor to mvnorm.torch.normalize")
-
-
 _rule(_formula_sharding.evaluate)
-_rule(_formula_sharding.evaluate_into)
 _rule(_formula_sharding.evaluate_backward)
+_interpreter.SHARDED[DTensor] = _formula_sharding.interpret
