@@ -12,15 +12,18 @@ pub const PARTS: [&str; 3] = ["rust", "python", "candle"];
 /// Runs all of `parts`, even if one fails, and ends with a line for each.
 pub fn test(root: &Path, parts: &[&str]) -> Result<()> {
     let wants = |part| parts.contains(&part);
-    let rust = wants("rust").then(|| workspace::test(root));
-
-    // Python's tests keep about one core busy, which leaves the others to build candle.
-    let python = || wants("python").then(|| run(&mut command("bash", root, &["bindings/python/test.sh"])));
-    let (candle, python) = if wants("candle") {
-        let (candle, python) = run_beside(&mut cargo(&root.join("bindings/candle"), &["test", "--locked"]), python);
-        (Some(candle), python)
-    } else {
-        (None, python())
+    let in_cargo = || {
+        let candle = || run(&mut cargo(&root.join("bindings/candle"), &["test", "--locked"]));
+        (wants("rust").then(|| workspace::test(root)), wants("candle").then(candle))
+    };
+    // Python's tests take long on about one core, which leaves the others to the rest.
+    let mut python = command("bash", root, &["bindings/python/test.sh"]);
+    let (python, (rust, candle)) = match (wants("python"), wants("rust") || wants("candle")) {
+        (true, true) => {
+            let (python, others) = run_beside(&mut python, in_cargo);
+            (Some(python), others)
+        }
+        (has_python, _) => (has_python.then(|| run(&mut python)), in_cargo()),
     };
 
     let outcomes = [rust, python, candle];
