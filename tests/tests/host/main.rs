@@ -38,7 +38,8 @@ macro_rules! devices {
 }
 
 devices! {
-    cpu: mvn_runtime::Cpu, planned for mvn_runtime::Gpu::H100;
+    // The planner's thresholds mean nothing to the CPU, so it takes those with the smaller cases.
+    cpu: mvn_runtime::Cpu, planned for Simulated::sm_75().0;
     sm_75: Simulated::sm_75(), planned for Simulated::sm_75().0;
     sm_90: Simulated::sm_90(), planned for Simulated::sm_90().0;
 }

@@ -88,7 +88,8 @@ fn the_table_has_every_kind_of_strategy_that_the_planner_chooses() {
         let cases = [table::thresholds(&gpu), specimen::in_every_type(), backward.concat()].concat();
         let tested: BTreeSet<_> = cases.iter().map(kind).collect();
         each(&both_ways(sweep()), |case| {
-            tested.contains(&kind(case)).then_some(()).ok_or(format!("untested: {:?}", kind(case)))
+            let kind = kind(case);
+            tested.contains(&kind).then_some(()).ok_or(format!("untested: {kind:?}"))
         });
     }
 }
