@@ -77,7 +77,8 @@ def try_batch_norm(
     # An operator that writes its arguments can have no gradient, and the runtime writes no misaligned tensor.
     y, level, spread = _evaluate.evaluate(_WITH_STATISTICS, inputs, axes=axes, eps=eps).values()
     for running, own, weighting in (running_mean, level, momentum), (running_var, spread, unbiased_momentum):
-        updated: Any = running.float() * (1 - momentum) + own.detach().flatten() * weighting
+        # Unlike a view, a sum tells a DTensor which axis is left, even if there is a single channel.
+        updated: Any = running.float() * (1 - momentum) + own.detach().sum(axes) * weighting
         # Under `implicit_replication`, a DTensor's statistics may go to an ordinary buffer.
         is_mixed = type(updated) in _dispatch.SHARDED_STEPS and type(running) not in _dispatch.SHARDED_STEPS
         running.copy_(updated.full_tensor() if is_mixed else updated)
@@ -95,8 +96,6 @@ def _is_covered(
         takes(x, weight, bias, (channels,))
         and takes(x, mean, var, (channels,))
         and x.numel() > channels > 0
-        # A DTensor cannot tell which axis a view of a single, sharded channel keeps.
-        and (channels > 1 or type(x) not in _dispatch.SHARDED_STEPS)
         and all([t.device == x.device and t.dtype == others[0].dtype in (x.dtype, torch.float32) for t in others])
         and (var is None if mean is None else var is not None and not (mean.requires_grad or var.requires_grad))
     )

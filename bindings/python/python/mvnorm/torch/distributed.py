@@ -130,8 +130,8 @@ def _rehearse(
 
 def _encoded(claim: str, x: Tensor) -> Tensor:
     """Claims have one size, since a collective whose ranks bring different sizes may hang or corrupt memory."""
-    padded = bytearray(claim.encode()[:_CLAIM_BYTES].ljust(_CLAIM_BYTES, b"\0"))
-    return torch.frombuffer(padded, dtype=torch.uint8).to(x.device, copy=True)
+    padded = claim.encode()[:_CLAIM_BYTES].ljust(_CLAIM_BYTES, b"\0")
+    return torch.tensor(list(padded), dtype=torch.uint8, device=x.device)
 
 
 def _agreed(gathered: Tensor) -> str:
