@@ -80,7 +80,7 @@ def try_batch_norm(
         # Unlike a view, a sum tells a DTensor which axis is left, even if there is a single channel.
         updated: Any = running.float() * (1 - momentum) + own.detach().sum(axes) * weighting
         # Under `implicit_replication`, a DTensor's statistics may go to an ordinary buffer.
-        is_mixed = type(updated) in _dispatch.SHARDED_STEPS and type(running) not in _dispatch.SHARDED_STEPS
+        is_mixed = _dispatch.is_sharded(updated) and not _dispatch.is_sharded(running)
         running.copy_(updated.full_tensor() if is_mixed else updated)
     return y
 

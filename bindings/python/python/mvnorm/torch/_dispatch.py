@@ -21,6 +21,10 @@ SHARDED_STEPS: dict[type, tuple[Callable[..., Any], Callable[..., Any]]] = {}
 _backward = partial(_steps.backward, _steps.launch)
 
 
+def is_sharded(tensor: object) -> bool:
+    return type(tensor) in SHARDED_STEPS
+
+
 def is_direct(*tensors: Tensor | None) -> bool:
     """Whether the tensors' memory holds their values, and nothing needs to see the call."""
     if is_watched():

@@ -6,7 +6,7 @@ from torch.jit import is_tracing
 
 from mvnorm._options import Layout, Options
 from mvnorm.torch._compile import stand_ins
-from mvnorm.torch._dispatch import OPERAND_TYPES, SHARDED_STEPS, forward
+from mvnorm.torch._dispatch import OPERAND_TYPES, forward, is_sharded
 from mvnorm.torch._gpus import has_kernels
 from mvnorm.torch._modes import is_transformed
 
@@ -49,14 +49,14 @@ def over_groups(
         # The fast kernels need x and y laid out alike, so x is copied as PyTorch copies it.
         x = x.contiguous()
     # A formula would gather the sets that a DTensor cuts.
-    if stand_ins.is_compiled() and type(x) not in SHARDED_STEPS:
+    if stand_ins.is_compiled() and not is_sharded(x):
         return stand_ins.group_norm(x, groups, weight, bias, eps, dtype, layout)
     return forward(x, None, weight, bias, None, None, dtype, None, Options(groups=groups, eps=eps, layout=layout))[0]
 
 
 def steps_aside(x: Tensor) -> bool:
     """Whether a module leaves its norm to the compiler. Not that of a DTensor, which no backend would give back."""
-    return type(x) not in SHARDED_STEPS and stand_ins.steps_aside(x)
+    return not is_sharded(x) and stand_ins.steps_aside(x)
 
 
 def is_plain(x: Tensor) -> bool:

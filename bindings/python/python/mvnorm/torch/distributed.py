@@ -75,7 +75,7 @@ def _check_arguments(tensors: Sequence[Tensor | None], out_dtype: object, sum_dt
     """The mistakes that the runtime cannot see."""
     _, residual, _, _, out_scale = tensors
     _fused._check_tensors(*tensors)
-    if any([type(tensor) in _dispatch.SHARDED_STEPS for tensor in tensors]):
+    if any([_dispatch.is_sharded(tensor) for tensor in tensors]):
         raise Error("distributed.normalize takes a rank's own shard; pass a DTensor to mvnorm.torch.normalize")
     for keyword, dtype in ("out_dtype", out_dtype), ("sum_dtype", sum_dtype):
         if dtype is not None and not isinstance(dtype, torch.dtype):
