@@ -149,7 +149,10 @@ impl Items<'_> {
     fn definition(&self) -> TokenStream {
         let Kernel { operation, layout, targets, .. } = self.kernel;
         let (norm, layout, loaded) = (operation.spell(), &layout.calls, result(quote!(Self)));
-        let texts = targets.iter().map(|Embedded { sm, ptx, .. }| quote!((#sm, #ptx)));
+        let texts = targets.iter().map(|Embedded { sm, ptx, .. }| {
+            let ptx = raw_string(ptx);
+            quote!((#sm, #ptx))
+        });
         let targets = targets.iter().enumerate().map(|(position, Embedded { sm, shared_bytes, .. })| {
             quote!(::mvn_runtime::__private::Embedded {
                 sm: #sm,
@@ -288,4 +291,10 @@ impl Items<'_> {
             }
         }
     }
+}
+
+/// To escape megabytes of PTX, and for the compiler to undo that, would take a quarter of the macro's time.
+fn raw_string(ptx: &str) -> TokenStream {
+    let literal: proc_macro::TokenStream = format!("r\"{ptx}\"").parse().expect("PTX has no quotation mark");
+    literal.into()
 }
