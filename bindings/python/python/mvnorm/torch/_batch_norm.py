@@ -10,6 +10,7 @@ from mvnorm.torch import _dispatch, _evaluate, _layouts
 from mvnorm.torch._modes import is_transformed
 from mvnorm.torch._plain import MAX_EPS, is_plain, takes
 from mvnorm.torch._replay import replayed
+from mvnorm.torch._sharded import is_sharded
 
 APPLIES_STATISTICS = "applies its running statistics, and so reduces nothing"
 
@@ -80,7 +81,7 @@ def try_batch_norm(
         # Unlike a view, a sum tells a DTensor which axis is left, even if there is a single channel.
         updated: Any = running.float() * (1 - momentum) + own.detach().sum(axes) * weighting
         # Under `implicit_replication`, a DTensor's statistics may go to an ordinary buffer.
-        is_mixed = _dispatch.is_sharded(updated) and not _dispatch.is_sharded(running)
+        is_mixed = is_sharded(updated) and not is_sharded(running)
         running.copy_(updated.full_tensor() if is_mixed else updated)
     return y
 

@@ -8,21 +8,15 @@ import torch
 from torch import Tensor
 
 from mvnorm._options import Options
-from mvnorm.torch import _gradients, _ops, _steps
+from mvnorm.torch import _gradients, _ops, _sharded, _steps
 from mvnorm.torch._modes import is_recording, is_watched
 from mvnorm.torch._replay import Joined, replayed
 from mvnorm.torch._steps import PLAIN_TYPES
 
 OPERAND_TYPES: list[type] = [*PLAIN_TYPES]
 """The types that the operators are known to work on. `_sharding_rules` adds those of `torch.distributed`."""
-SHARDED_STEPS: dict[type, tuple[Callable[..., Any], Callable[..., Any]]] = {}
-"""It also adds DTensor's forward and backward steps, which eager calls take in place of the operators."""
 
 _backward = partial(_steps.backward, _steps.launch)
-
-
-def is_sharded(tensor: object) -> bool:
-    return type(tensor) in SHARDED_STEPS
 
 
 def is_direct(*tensors: Tensor | None) -> bool:
@@ -54,8 +48,8 @@ def _differentiate(
     if not is_recording() and has_memory(dy) and has_memory(dsum):
         if is_direct(dy, dsum):
             step = _backward
-        elif not is_watched() and type(dy) in SHARDED_STEPS:
-            step = SHARDED_STEPS[type(dy)][1]
+        elif not is_watched() and _sharded.is_sharded(dy):
+            step = _sharded.STEPS[type(dy)].backward
     return (*_gradients.from_kept(saved, facts, needs, step, dy, dsum), None)
 
 
@@ -81,8 +75,8 @@ def forward(
     saves_statistics = is_recorded and _gradients.exist(moments, out_dtype)
     if is_direct(x, residual, scale, bias, out_scale, moments):
         outputs = _steps.forward(_steps.launch, *inputs, saves_statistics, options)
-    elif not is_watched() and type(x) in SHARDED_STEPS:
-        outputs = SHARDED_STEPS[type(x)][0](*inputs, saves_statistics, options)
+    elif not is_watched() and _sharded.is_sharded(x):
+        outputs = _sharded.STEPS[type(x)].forward(*inputs, saves_statistics, options)
     else:
         # `torch.jit.trace` checks that it gets the same graph with gradients off.
         return torch.ops.mvnorm.normalize(*inputs, saves_statistics and not torch.jit.is_tracing(), *options)

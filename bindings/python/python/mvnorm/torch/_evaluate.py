@@ -14,6 +14,7 @@ from mvnorm.torch import _dispatch, _formula_gradients, _formula_ops, _formula_s
 from mvnorm.torch._compile import stand_ins
 from mvnorm.torch._modes import is_recording, is_transformed
 from mvnorm.torch._replay import Joined, replayed
+from mvnorm.torch._sharded import is_sharded
 
 
 def evaluate(
@@ -66,7 +67,7 @@ def _evaluate(
         return {name: out.get(name, output) for name, output in zip(output_names, outputs, strict=True)}
 
     call = (formula, " ".join([*tensors, *scalars]), list(tensors.values()), [*scalars.values()])
-    if not out or any([_dispatch.is_sharded(tensor) for tensor in every]):
+    if not out or any([is_sharded(tensor) for tensor in every]):
         if stand_ins.is_compiled():
             stand_ins.use_direct_launches()
         # `torch.jit.trace` checks that it gets the same graph with gradients off.
@@ -87,7 +88,7 @@ def _copied(results: dict[str, Tensor], out: Mapping[str, Any]) -> dict[str, Ten
     """For DTensors, which may be sharded otherwise than the results are."""
     for name, output in out.items():
         result = results[name]
-        if not _dispatch.is_sharded(output) or not _dispatch.is_sharded(result):
+        if not is_sharded(output) or not is_sharded(result):
             raise Error(f"{name} and the inputs are not all DTensors; convert them with DTensor.from_local")
         if (output.dtype, output.shape) != (result.dtype, result.shape):
             raise Error(f"{name} is {output.dtype} {list(output.shape)}; pass {result.dtype} {list(result.shape)}")

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mvnorm._formulas import OUTPUT_TYPES
+from mvnorm.torch import _sharded
 from mvnorm.torch._signature import Signature
 
 
@@ -74,9 +75,6 @@ _STATISTICS: dict[str, Callable[[Tensor, Sequence[int]], Tensor]] = {
     "Sum": lambda v, axes: v.sum(axes, True),
 }
 
-SHARDED: dict[type, Callable[..., dict[str, Tensor]]] = {}
-"""`_sharding_rules` adds the step for DTensors, whose views cannot cross a cut."""
-
 
 def backward(
     signature: Signature,
@@ -87,8 +85,8 @@ def backward(
     wanted: Sequence[str],
 ) -> dict[str, Tensor]:
     """Like `_formula_steps.backward`. It measures the sets again, so that its results depend on `tensors` alone."""
-    if step := SHARDED.get(type(next(iter(seeds.values())))):
-        return step(signature, tensors, scalars, seeds, wanted)
+    if steps := _sharded.STEPS.get(type(next(iter(seeds.values())))):
+        return steps.interpret(signature, tensors, scalars, seeds, wanted)
     return of_part(signature, signature, tensors, scalars, seeds, wanted)
 
 

@@ -6,9 +6,10 @@ from torch.jit import is_tracing
 
 from mvnorm._options import Layout, Options
 from mvnorm.torch._compile import stand_ins
-from mvnorm.torch._dispatch import OPERAND_TYPES, forward, is_sharded
+from mvnorm.torch._dispatch import OPERAND_TYPES, forward
 from mvnorm.torch._gpus import has_kernels
 from mvnorm.torch._modes import is_transformed
+from mvnorm.torch._sharded import is_sharded
 
 MAX_RANK = 8
 _DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32})

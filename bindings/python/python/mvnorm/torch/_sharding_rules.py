@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from mvnorm import _formulas
 from mvnorm._options import Options
-from mvnorm.torch import _dispatch, _exchange, _formula_sharding, _interpreter, _layouts, _ops, _steps
+from mvnorm.torch import _dispatch, _exchange, _formula_sharding, _layouts, _ops, _sharded, _steps
 from mvnorm.torch._gradients import Gradients
 from mvnorm.torch._sharding import Frame, Sharding
 
@@ -102,7 +102,7 @@ def _backward(dy: Tensor, dsum: Tensor | None, x: Tensor, *rest: Any) -> Gradien
     ]
 
 
-_dispatch.SHARDED_STEPS[DTensor] = torch.no_grad()(_forward), _backward
+_sharded.STEPS[DTensor] = _sharded.Steps(torch.no_grad()(_forward), _backward, _formula_sharding.interpret)
 
 
 def _as_operator(step: Callable[..., Any], leading: int, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
@@ -143,4 +143,3 @@ def merge_moments(shards: Tensor) -> Tensor:
 
 _rule(_formula_sharding.evaluate)
 _rule(_formula_sharding.evaluate_backward)
-_interpreter.SHARDED[DTensor] = _formula_sharding.interpret

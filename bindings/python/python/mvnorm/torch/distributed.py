@@ -11,6 +11,7 @@ from mvnorm._native import Error
 from mvnorm._options import Axes, Options, check_fused, chosen_axes, wrong_dtype
 from mvnorm.torch import _dispatch, _exchange, _fused, _gradients, _imports, _ops, _steps
 from mvnorm.torch._modes import is_recording
+from mvnorm.torch._sharded import is_sharded
 
 __all__ = ["normalize"]
 
@@ -75,7 +76,7 @@ def _check_arguments(tensors: Sequence[Tensor | None], out_dtype: object, sum_dt
     """The mistakes that the runtime cannot see."""
     _, residual, _, _, out_scale = tensors
     _fused._check_tensors(*tensors)
-    if any([_dispatch.is_sharded(tensor) for tensor in tensors]):
+    if any([is_sharded(tensor) for tensor in tensors]):
         raise Error("distributed.normalize takes a rank's own shard; pass a DTensor to mvnorm.torch.normalize")
     for keyword, dtype in ("out_dtype", out_dtype), ("sum_dtype", sum_dtype):
         if dtype is not None and not isinstance(dtype, torch.dtype):
