@@ -69,6 +69,7 @@ pub fn planned() -> Vec<Case> {
         Case::rows("transposed", BF16, &[ANY, 3000, 512])
             .layout(|layout| layout.strides(Role::X, &[1_536_000, 1, 3000])),
         rows("batch-invariant", F16, 5119).norm(|norm| norm.batch_invariant(true)),
+        rows("long and odd", F16, 45_061),
         rows("block 32", F16, 2048).norm(|norm| norm.block(32)),
         rows("block 1024", F32, 16384).norm(|norm| norm.block(1024)),
         rows("moments", BF16, 1 << 20).norm(|norm| norm.step(Step::Moments)),

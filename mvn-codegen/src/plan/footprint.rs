@@ -108,12 +108,19 @@ impl<'a> Footprint<'a> {
         let parts = [
             (true, 0.8 + 0.03 * f64::from(schedule.vectors.min(8))),
             (is_left_alone, if spec.is_backward() { 0.7 } else { 0.86 }),
+            (self.shifts_much() && schedule.hints.early_inputs && spec.element_bytes() < 4, 1.1),
+            (self.shifts_much() && !schedule.hints.early_inputs && schedule.vectors <= 4, 0.87),
             (*sink == Sink::Partials || self.variant.gathers(), 0.73),
             (self.variant.finest_summed().is_some(), 1.28),
             (volume(&geometry.reduced).constant().is_none(), 1.13),
         ];
         let applying = parts.into_iter().filter(|&(applies, _)| applies);
         (applying.fold(self.registers() as f64, |registers, (_, part)| registers * part) as u64).max(BASE_REGISTERS)
+    }
+
+    /// Whether shifting takes most of its registers, as it does for a scale and a bias beside rows of an odd length.
+    pub fn shifts_much(&self) -> bool {
+        !self.variant.spec.is_backward() && self.accesses.iter().filter(|it| it.1 == Access::Shifted).count() > 1
     }
 
     /// Whether registers hold all of a block's piece.

@@ -114,7 +114,7 @@ impl Problem {
             block,
             portable: operation.portable == Some(true),
             may_cooperate: !open_len || operation.portable == Some(false),
-            keeps_last_axis: domain.reduced.last() == Some(&false),
+            keeps_last_axis: domain.keeps_last_axis(),
             has_rows: domain.has_rows(),
             batch,
             open_len,

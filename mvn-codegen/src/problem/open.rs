@@ -40,7 +40,9 @@ impl Domain {
         let is_row = is_alone && (axis > 0 || self.shape.len() == 1);
         // A weight of a batch of 1 can look like a stream, and batch-invariant bits must not depend on that.
         let is_width = is_row && (looks_like_a_width(self.shape[axis]) || spec.batch_invariant);
-        !self.reduced[axis] || !(is_width || declared.iter().any(runs_along))
+        // Batch-invariant sets that may alternate go by vectors only at a known length.
+        let sets_the_order = spec.batch_invariant && self.keeps_last_axis();
+        !self.reduced[axis] || !(is_width || sets_the_order || declared.iter().any(runs_along))
     }
 }
 

@@ -56,6 +56,10 @@ impl Domain {
         !self.reduced[0]
     }
 
+    pub fn keeps_last_axis(&self) -> bool {
+        self.reduced.last() == Some(&false)
+    }
+
     /// Whether each set is one run of a dense tensor, however many others there are.
     pub fn has_rows(&self) -> bool {
         self.groups.map_or(self.reduced.is_sorted(), |(axis, _)| axis == 1)

@@ -5,7 +5,7 @@ use mvn_runtime::DType::{BF16, F16};
 use mvn_runtime::Role;
 use mvn_tests::formula::{self, FormulaCase};
 use mvn_tests::random::config;
-use mvn_tests::{Bend, Case, Simulated, check_all, launches};
+use mvn_tests::{Bend, Case, Sets, Simulated, check_all, launches};
 
 use crate::plans::both_ways;
 
@@ -72,6 +72,22 @@ fn the_planner_chooses_what_is_known_to_be_quick() {
     assert!(row.meets_in_workspace(), "{row:?}");
     let image = first(Case::interleaved("a large image", BF16, &[1, 1 << 20, 128], 32));
     assert!(matches!(image.tiling, Tiling::Interleaved { columns: 8.., .. }), "{image:?} cuts cache lines");
+}
+
+/// With both weights in registers, few blocks are resident, and those of a large cluster then mostly wait.
+#[test]
+fn long_odd_rows_with_a_scale_and_a_bias_take_trips_of_two_vectors() {
+    for len in [22_531, 45_061, 65_535, 90_121, 131_073] {
+        let schedule = trial(&Case::layer("odd", F16, &[256, len]).affine()).planned().unwrap().schedule;
+        assert!(schedule.vectors == 2 && schedule.stash > 0, "{len}: {schedule:?}");
+    }
+}
+
+#[test]
+fn a_thread_has_the_three_channels_of_a_planar_pixel_to_itself() {
+    let case = Case::new("colours", BF16, &[38, 3, 65_536], Sets::Axes(vec![1]));
+    let tiling = trial(&case).planned().unwrap().schedule.tiling;
+    assert!(matches!(tiling, Tiling::Rows { team: 1, .. }), "{tiling:?}");
 }
 
 /// Peeled planes would leave a subtotal for each pixel, and one block would add them all up.

@@ -208,9 +208,9 @@ fn batch_invariant_sets_are_shared_out_alike_at_any_alignment() {
 #[test]
 fn batch_invariant_sets_that_alternate_go_by_vectors() {
     for opened in [false, true] {
-        let case =
-            Case { batch_invariant: true, opened, ..Case::new("frames", F32, &[64, 3000, 80], Sets::Axes(vec![1])) };
-        for case in both_ways(vec![case]) {
+        let frames = Case::new("frames", F32, &[64, 3000, 80], Sets::Axes(vec![1]));
+        let pixels = Case::new("pixels", F32, &[64, 50, 60, 80], Sets::Axes(vec![1, 2]));
+        for case in both_ways([frames, pixels].map(|case| Case { batch_invariant: true, opened, ..case }).into()) {
             let schedule = case.strategy(&Gpu::H100).unwrap().unwrap().schedule;
             assert!(matches!(schedule.tiling, Tiling::Interleaved { .. }) && schedule.width == 4, "{schedule:?}");
         }
@@ -309,6 +309,19 @@ fn sets_that_a_cluster_can_keep_need_no_workspace() {
     });
     let huge = Case::layer("a huge row", F16, &[1, 1 << 25]).plan(&Gpu::H100).unwrap().1;
     assert!(huge.needs_workspace());
+}
+
+/// Neither did these, whose blocks keep little of a set on chip.
+#[test]
+fn many_sets_and_a_fixed_block_need_no_workspace() {
+    let channels = Case::new("channels", F16, &[256, 2016, 1024], Sets::Axes(vec![0, 2])).backward();
+    let groups = Case { block: Some(1024), ..Case::interleaved("groups", F16, &[2, 1024, 64], 32).affine() };
+    let open = Case { block: Some(32), ..Case::interleaved("open", F16, &[1, 196, 1536], 32).declaring(1, ANY) };
+    for gpu in gpus() {
+        for case in [&channels, &groups, &open] {
+            assert!(!case.plan(&gpu).unwrap().1.needs_workspace(), "{} on sm_{}", case.name, gpu.sm);
+        }
+    }
 }
 
 #[test]

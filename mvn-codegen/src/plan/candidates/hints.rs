@@ -99,7 +99,9 @@ impl Request<'_> {
                 <= available_registers(&given, blocks)
         };
         // It is high for a plain norm, and would cost that resident blocks.
-        let is_plain = demand.is_light && if is_backward { !given.is_peeled() } else { !demand.has_wide_weights };
+        let holds_shifted = kernel.shifts_much() && !given.is_cooperative();
+        let is_demanding = if is_backward { given.is_peeled() } else { demand.has_wide_weights || holds_shifted };
+        let is_plain = demand.is_light && !is_demanding;
         let is_deep_strip = matches!(given.tiling, Tiling::Interleaved { .. }) && given.vectors > MOST_LEAN_VECTORS;
         if is_plain && given.threads() != CROWDED_THREADS && !(is_deep_strip && demand.is_costly) {
             return fits(kernel.registers(), if is_uncertain { 8 } else { 7 }, promised).then_some(given);

@@ -56,14 +56,21 @@ const SPREAD: &[Recipe] = &[
     (256, 2, Split(4, 4)), (512, 4, Split(2, 2)),
 ];
 
+/// Beside shifted weights, deeper threads that take trips leave room for too few blocks.
+const SHIFTING_MUCH: &[Recipe] = &[(128, 2, Stashed(13)), (256, 2, Stashed(26)), (512, 2, Stashed(104))];
+
 const SPARSE: &[Recipe] =
     &[(128, 2, Held), (256, 2, Held), (512, 2, Held), (256, 2, Stashed(56)), (256, 2, Split(4, 4))];
 
 const LEAN: &[Recipe] = &[(128, 1, Held), (256, 1, Held), (256, 1, Stashed(56)), (256, 1, Split(4, 4))];
 
 impl Menu {
-    pub fn recipes(self, has_open_sets: bool) -> Vec<Recipe> {
+    pub fn recipes(self, has_open_sets: bool, shifts_much: bool) -> Vec<Recipe> {
         match self {
+            Self::Usual if shifts_much => {
+                let others = Self::Usual.recipes(has_open_sets, false).into_iter();
+                others.filter(|it| !matches!(it.2, Stashed(_))).chain(SHIFTING_MUCH.iter().copied()).collect()
+            }
             Self::Usual => [if has_open_sets { OF_OPEN_LENGTH } else { OF_KNOWN_LENGTH }, SPREAD].concat(),
             Self::Sparse => SPARSE.to_vec(),
             Self::Lean => LEAN.to_vec(),
@@ -72,7 +79,7 @@ impl Menu {
                 let ways = ways.into_iter().chain([Cooperative(1), Cooperative(2), Split(2, 2), Split(4, 16)]);
                 let blocks = [128, 192, 256, 384, 512].map(|threads| [2, 4, 6, 8].map(|vectors| (threads, vectors)));
                 let others = ways.flat_map(|way| blocks.concat().into_iter().map(move |it| (it.0, it.1, way)));
-                Self::Usual.recipes(has_open_sets).into_iter().chain(others).collect()
+                Self::Usual.recipes(has_open_sets, shifts_much).into_iter().chain(others).collect()
             }
         }
     }

@@ -33,6 +33,9 @@ const LEAN_THREADS: u32 = 256;
 /// A group that has this many adjacent bytes in each pixel may be as quick as a row.
 const WIDE_GROUP_BYTES: u64 = 256;
 
+/// A thread can have a set of this many elements to itself, which spares a strip its trips through shared memory.
+const TINY_SET: u64 = 8;
+
 /// The threads of a block that reads no elements.
 const THREADS_FOR_SETS: u32 = 128;
 
@@ -58,7 +61,8 @@ impl<'a> Request<'a> {
         let sets = self.interleave();
         let mut schedules = sets.map_or_else(Vec::new, |sets| self.fitting(menu, Some(sets)));
         let is_wide = sets.is_none_or(|sets| sets.group_len() * self.spec().element_bytes() >= WIDE_GROUP_BYTES);
-        if (is_wide && !self.spec().batch_invariant) || !schedules.iter().any(|it| self.takes_all(it)) {
+        let is_tiny = self.set_len().constant().is_some_and(|len| len <= TINY_SET);
+        if ((is_wide || is_tiny) && !self.spec().batch_invariant) || !schedules.iter().any(|it| self.takes_all(it)) {
             schedules.extend(self.fitting(menu, None));
         }
         // Asking the driver for its largest cluster costs a compilation, which rare calls do not repay.
@@ -99,8 +103,9 @@ impl<'a> Request<'a> {
             });
             strips.chain(along.into_iter().flatten().flatten().map(|vectors| Breadth::rows(self, vectors))).collect()
         };
+        let shifts_much = along.is_some_and(|[first, _]| first.is_some_and(|it| self.shifts_much(it)));
         let mut schedules = Vec::new();
-        for recipe in menu.recipes(self.has_open_sets()) {
+        for recipe in menu.recipes(self.has_open_sets(), shifts_much) {
             let mut breadths = breadths(recipe.2);
             breadths.dedup();
             for schedule in breadths.into_iter().flat_map(|breadth| breadth.follow(recipe)) {

@@ -101,6 +101,13 @@ impl Request<'_> {
         self.task.whole_kernel(schedule).accesses.iter().all(is_quick)
     }
 
+    /// Whether rows of this `width` and `path` [shift much](crate::plan::footprint::Footprint::shifts_much).
+    /// That depends on strides, which may have no say in the order of batch-invariant sets.
+    pub(super) fn shifts_much(self, (width, path): (u64, Path)) -> bool {
+        let trial = self.schedule(Tiling::Rows { team: 1, teams: 1, path }, width, 1);
+        path == Path::Peeled && !self.spec().batch_invariant && self.task.whole_kernel(trial).shifts_much()
+    }
+
     /// Those to try, widest first.
     pub(super) fn widths(self) -> impl Iterator<Item = u64> {
         (1..=self.widest().ilog2()).rev().map(|power| 1 << power)

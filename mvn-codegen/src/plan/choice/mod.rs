@@ -19,12 +19,16 @@ use super::{Calls, Strategy};
 use crate::geometry::volume;
 use crate::{LenRange, Problem, Role, Schedule, Step, Symbols, Tiling};
 
-/// What a kernel must gain on average to be worth compiling, as a part of the time: for sets of a known length, for
-/// those of an open one, whose calls may each wait for a compilation, for lengths that seldom repeat, and for rare
-/// calls.
+/// What a kernel must gain on average to be worth compiling, as a part of the time.
 const PRICE: f64 = 0.003;
+
+/// The same for sets of an open length: if a call waits for each kernel that it is the first to need, if all are
+/// compiled beforehand, and if lengths seldom repeat.
 const OPEN_PRICE: f64 = 0.005;
+const PREPARED_PRICE: f64 = 0.02;
 const STRAY_PRICE: f64 = 0.04;
+
+/// The same for rare calls.
 const RARE_PRICE: f64 = 1.0;
 
 /// The microseconds that the host takes for a call. No CUDA graph replays a length that seldom repeats, so a quicker
@@ -131,13 +135,16 @@ impl<'a> Request<'a> {
 
     /// Whether calls must be able to go without a workspace, as the manual promises.
     fn workspace_is_optional(self, contest: &Contest) -> bool {
-        let (spec, mut candidates) = (self.spec(), contest.candidates.iter().filter(|it| !it.leaves_partials()));
-        let has_row_scale = spec.roles().any(|(role, _)| role == Role::RowScale);
+        let (problem, mut candidates) =
+            (&self.task.problem, contest.candidates.iter().filter(|it| !it.leaves_partials()));
+        let has_row_scale = self.spec().roles().any(|(role, _)| role == Role::RowScale);
+        // The order of a batch-invariant set may depend on the groups, but on no other sets.
+        let may_count = problem.is_grouped() || !self.spec().batch_invariant;
+        let has_many_sets = may_count && volume(&problem.geometry.kept).factor >= self.task.gpu.multiprocessors.into();
         match self.has_open_sets() {
-            true => {
-                self.task.problem.open_len && candidates.any(|it| matches!(it.schedule.tiling, Tiling::Rows { .. }))
-            }
-            false => has_row_scale || candidates.any(|it| it.kept_on_chip() >= KEPT_WITHOUT_WORKSPACE),
+            _ if problem.block.is_some() => true,
+            true => problem.open_len && candidates.any(|it| matches!(it.schedule.tiling, Tiling::Rows { .. })),
+            false => has_row_scale || has_many_sets || candidates.any(|it| it.kept_on_chip() >= KEPT_WITHOUT_WORKSPACE),
         }
     }
 }
@@ -152,6 +159,7 @@ impl<'a> Class<'a> {
         match self.request.has_open_sets() {
             _ if self.is_rare => RARE_PRICE,
             true if self.request.task.problem.has_stray_lengths => STRAY_PRICE,
+            true if self.request.task.problem.open_len => PREPARED_PRICE,
             true => OPEN_PRICE,
             false => PRICE,
         }
@@ -172,12 +180,12 @@ impl<'a> Class<'a> {
 
     fn strategies(self, contest: &Contest, cells: &[Cell], orders: Option<&[Order]>) -> Vec<(Calls, Strategy)> {
         let lengths: Vec<_> = cells.chunk_by(|a, b| a.lengths == b.lengths).collect();
-        let own_orders: Vec<_> = contest.candidates.iter().map(|it| Order::of(&it.schedule, self.request)).collect();
         let losses = |at: usize, cell| {
             let Some(orders) = orders else { return portfolio::losses(&self.times(contest, cell)) };
             let time = contest.timer(cell);
-            let in_order = |(it, &order)| if order == orders[at] { time(it) } else { f64::INFINITY };
-            let times: Vec<_> = contest.candidates.iter().zip(&own_orders).map(in_order).collect();
+            let is_in_order = |it: &Candidate| Order::of(&it.schedule, self.request) == orders[at];
+            let times: Vec<_> =
+                contest.candidates.iter().map(|it| if is_in_order(it) { time(it) } else { f64::INFINITY }).collect();
             let is_left_over = self.takes_every_call && times.iter().all(|time| time.is_infinite());
             portfolio::losses(&if is_left_over { self.times(contest, cell) } else { times })
         };

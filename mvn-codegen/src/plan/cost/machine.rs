@@ -59,6 +59,8 @@ machine! {
     exposed_by_vector,
     /// What it adds that a block has several rows, and stays until the slowest is done.
     exposed_by_teams,
+    /// What it adds that the blocks of a cluster shift several tensors. A block of many trips hides most of that.
+    exposed_by_shifts,
     /// What a block adds to them that takes trips, and does not ask L2 for its next chunk.
     exposed_in_trips,
 

@@ -131,6 +131,7 @@ impl Machine {
         let unhidden = as_one * (self.exposed_alone / block.occupancy as f64 + block.warps * self.exposed_by_warp)
             + block.vectors * self.exposed_by_vector
             + f64::from(block.has_teams) * self.exposed_by_teams
+            + f64::from(block.shifts_much && block.is_clustered) * self.exposed_by_shifts / load.trips
             + f64::from(load.trips > 1.0 && !block.prefetches) * self.exposed_in_trips;
         let wave = |count: u64, exposed: f64| {
             let (memory, on_one) = (memory * count as f64, (count * block.occupancy).div_ceil(resident) as f64);

@@ -47,6 +47,7 @@ pub(super) struct Block {
     pub prefetches: bool,
     /// Whether it asks for some input only after a reduction.
     pub reads_late: bool,
+    pub shifts_much: bool,
     pub is_staged: bool,
     pub is_backward: bool,
     /// Those of the lead input in one pixel.
@@ -130,6 +131,7 @@ impl Block {
             looks_ahead: schedule.hints.blocks_ahead > 0,
             prefetches: schedule.hints.trips_ahead > 0,
             reads_late: kernel.changing().any(|(it, _)| !(spec.phases.load.inputs | spec.outputs() | early).has(it)),
+            shifts_much: kernel.shifts_much(),
             is_staged: schedule.is_staged(),
             strip_bytes: frame.grid.groups.each * frame.group_len * spec.element_bytes(),
             is_backward: spec.is_backward(),
