@@ -169,7 +169,7 @@ class Activated(nn.BatchNorm2d):
 def test_patch_takes_one_with_code_of_its_own(device: str) -> None:
     original, x = Activated(6).to(device), torch.randn(SHAPE, device=device, requires_grad=True)
     patched = copy.deepcopy(original)
-    assert "only with batch_norm=True" in ours.patch(patched).left[""]
+    assert "keeps running statistics" in ours.patch(patched).left[""]
     report = ours.patch(patched, batch_norm=True)
     for _ in range(2):
         assert_same_function(lambda: patched(x), lambda: original(x), [x])

@@ -159,7 +159,8 @@ def test_a_subclass_keeps_its_own_meaning(kind: type[nn.Module]) -> None:
         (lambda: Unbiased(8), "unbiased variance"),
         (AdaptiveNorm, "layers of its own"),
         (lambda: nn.SyncBatchNorm(8), "shares its statistics between ranks"),
-        (lambda: nn.BatchNorm1d(8), "only with batch_norm=True"),
+        (lambda: nn.BatchNorm1d(8), "running statistics"),
+        (lambda: nn.BatchNorm1d(8, track_running_stats=False), "only with batch_norm=True"),
         (lambda: nn.InstanceNorm1d(8, track_running_stats=True), "running statistics"),
         (lambda: with_attribute("forward", torch.tanh), "replaced on the instance"),
         (lambda: with_attribute("weight", Marked(torch.ones(8))), "weight of type Marked"),
@@ -191,7 +192,7 @@ def test_the_report_reads_well() -> None:
     assert str(patch(model)).splitlines() == [
         "swapped 2, left 2",
         "  swapped 0 and 1 more: LayerNorm",
-        "  left 1: BatchNorm1d is swapped only with batch_norm=True",
+        "  left 1: BatchNorm1d keeps running statistics",
         "  left 3: RMSNorm is already mvn's",
     ]
 

@@ -85,8 +85,7 @@ def patch(
 
     for name, module in _selected("patch", model, is_a_norm, select, report):
         kind, ours = _class_name(module), _stand_in(module)
-        is_unwanted = isinstance(module, _BatchNorm) and not batch_norm
-        obstacle = _obstacle(module) or ("is swapped only with batch_norm=True" if is_unwanted else None)
+        obstacle = _obstacle(module) or (None if batch_norm else _obstacle_by_default(module))
         if obstacle := obstacle or (trials.obstacle(module) if ours is Traced else None):
             report.left[name] = f"{kind} {obstacle}"
         else:
@@ -222,6 +221,12 @@ def _obstacle(module: nn.Module) -> str | None:
         if type(parameter) not in _dispatch.OPERAND_TYPES:
             return f"has a {name} of type {type(parameter).__name__}"
     return None
+
+
+def _obstacle_by_default(module: nn.Module) -> str | None:
+    if not isinstance(module, _BatchNorm):
+        return None
+    return "keeps running statistics" if module.track_running_stats else "is swapped only with batch_norm=True"
 
 
 def _leads_to_its_class(module: nn.Module, name: str) -> bool:
