@@ -66,6 +66,8 @@ struct Case {
     trial: Trial,
     /// The time of what the planner chose when it was recorded.
     planned: f64,
+    /// Whether that is no longer a candidate. The times of today's candidates are then mostly missing.
+    is_outdated: bool,
     /// Fastest first.
     strategies: Vec<Timed>,
 }
@@ -84,8 +86,13 @@ pub fn fit(options: &Options) -> Result<()> {
     let gpu = records.iter().map(|record| record.gpu).all_equal_value();
     let gpu = gpu.map_err(|_| anyhow::anyhow!("the files must have records, all of one model of GPU"))?;
     let mut cases = records.into_par_iter().map(Case::of).collect::<Result<Vec<_>>>()?;
-    cases.retain(|case| case.strategies.iter().any(|it| it.is_candidate));
-    ensure!(!cases.is_empty(), "none of the recorded strategies is still a candidate; record them again");
+    let recorded = cases.len();
+    cases.retain(|case| !case.is_outdated);
+    ensure!(!cases.is_empty(), "none of the recorded choices is still a candidate; record them again");
+    println!(
+        "{} of {recorded} cases are left out, since their choice is no longer a candidate.",
+        recorded - cases.len()
+    );
 
     let present = Machine::of(&gpu);
     println!("Time over the best that the search found, on {} cases:", cases.len());
@@ -188,8 +195,10 @@ impl Case {
         let may_spill =
             |it: &Strategy| candidates.iter().map(hints).any(|own| own.0 == hints(it).0 && own.1 < hints(it).1);
         let kept = timings.iter().enumerate().filter(|(place, it)| *place == 0 || !may_spill(&it.strategy));
-        let (strategies, is_drawn) = (kept.map(|it| timed(it.1)).collect(), case.is_drawn());
-        Ok(Self { name: case.name, is_drawn, trial, planned: planned.time.into(), strategies })
+        let (strategies, is_drawn): (Vec<_>, _) = (kept.map(|it| timed(it.1)).collect(), case.is_drawn());
+        let is_outdated =
+            !strategies.iter().any(|it| it.is_candidate && it.strategy.schedule == planned.strategy.schedule);
+        Ok(Self { name: case.name, is_drawn, trial, planned: planned.time.into(), is_outdated, strategies })
     }
 
     /// The time of what the planner would choose with these constants.
