@@ -293,7 +293,7 @@ impl Items<'_> {
     }
 }
 
-/// To escape megabytes of PTX, and for the compiler to undo that, would take a quarter of the macro's time.
+/// A debug build runs the macro unoptimized, and would be slow to escape megabytes of PTX.
 fn raw_string(ptx: &str) -> TokenStream {
     let literal: proc_macro::TokenStream = format!("r\"{ptx}\"").parse().expect("PTX has no quotation mark");
     literal.into()
