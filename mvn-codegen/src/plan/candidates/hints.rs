@@ -98,9 +98,9 @@ impl Request<'_> {
             needed * (eighths + u64::from(is_uncertain) * (1 + u64::from(demand.is_costly))) / 8
                 <= available_registers(&given, blocks)
         };
-        // It is high for a plain norm, and would cost that resident blocks.
         let holds_shifted = kernel.shifts_much() && !given.is_cooperative();
         let is_demanding = if is_backward { given.is_peeled() } else { demand.has_wide_weights || holds_shifted };
+        // The estimate is high for a plain norm, and would cost that resident blocks.
         let is_plain = demand.is_light && !is_demanding;
         let is_deep_strip = matches!(given.tiling, Tiling::Interleaved { .. }) && given.vectors > MOST_LEAN_VECTORS;
         if is_plain && given.threads() != CROWDED_THREADS && !(is_deep_strip && demand.is_costly) {

@@ -145,10 +145,7 @@ impl<'a> Request<'a> {
             Some((width, fold)) => {
                 self.schedule(Tiling::Interleaved { columns: 1, rows: 8, fold: fold as u32 }, width, 1)
             }
-            None => {
-                let (width, path) = self.along_rows(true);
-                self.schedule(Tiling::Rows { team: 1, teams: 1, path }, width, 1)
-            }
+            None => self.trial_row(self.along_rows(true)),
         };
         (trial.tiling, trial.width, self.task.whole_kernel(trial).accesses.iter().map(|it| it.1).collect())
     }

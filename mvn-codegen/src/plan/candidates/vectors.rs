@@ -31,7 +31,7 @@ impl Request<'_> {
             let peels = 2 * width < widest && may_peel && is_long && self.can_measure_shifted();
             return if peels { (widest, Path::Peeled) } else { (width, Path::Direct) };
         }
-        let trial = |width| self.schedule(Tiling::Rows { team: 1, teams: 1, path: Path::Direct }, width, 1);
+        let trial = |width| self.trial_row((width, Path::Direct));
         let contiguous = |tensor| is_contiguous(reduced, tensor);
         let off_grid = |&(tensor, access): &(Operand, Access)| access == Access::Gather && contiguous(tensor);
         let is_on_grid = self.len.divides(widest, volume(reduced))
@@ -101,11 +101,16 @@ impl Request<'_> {
         self.task.whole_kernel(schedule).accesses.iter().all(is_quick)
     }
 
-    /// Whether rows of this `width` and `path` [shift much](crate::plan::footprint::Footprint::shifts_much).
+    /// Whether rows with these `vectors` [shift much](crate::plan::footprint::Footprint::shifts_much).
     /// That depends on strides, which may have no say in the order of batch-invariant sets.
-    pub(super) fn shifts_much(self, (width, path): (u64, Path)) -> bool {
-        let trial = self.schedule(Tiling::Rows { team: 1, teams: 1, path }, width, 1);
-        path == Path::Peeled && !self.spec().batch_invariant && self.task.whole_kernel(trial).shifts_much()
+    pub(super) fn shifts_much(self, vectors: (u64, Path)) -> bool {
+        let trial = self.trial_row(vectors);
+        trial.is_peeled() && !self.spec().batch_invariant && self.task.whole_kernel(trial).shifts_much()
+    }
+
+    /// The least block of rows, which shows how vectors of this `width` and `path` would reach each tensor.
+    pub(super) fn trial_row(self, (width, path): (u64, Path)) -> Schedule {
+        self.schedule(Tiling::Rows { team: 1, teams: 1, path }, width, 1)
     }
 
     /// Those to try, widest first.
